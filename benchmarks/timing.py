@@ -1,0 +1,58 @@
+"""Time per call, over enough different inputs that no cache holds them."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+REPLAYS = 9
+_WORKING_SET = 400 << 20  # several times the L2 of any current GPU
+
+
+def bytes_of(*trees: Any) -> int:
+    return sum(leaf.numel() * leaf.element_size() for leaf in tree_leaves(trees))
+
+
+def input_sets(make: Callable[[], tuple[Tensor, ...]], moved: int, device: torch.device) -> list[tuple[Tensor, ...]]:
+    count = min(max(_WORKING_SET // moved, 4), 64) if device.type == "cuda" else 4
+    return [make() for _ in range(count)]
+
+
+def microseconds(fn: Callable[..., Any], inputs: Sequence[tuple[Tensor, ...]], device: torch.device) -> float:
+    """The median of ``REPLAYS`` rounds over ``inputs``. On CUDA a round is one graph, so launches cost nothing."""
+    fn(*inputs[0])
+    measure = _graph_rounds if device.type == "cuda" else _wall_clock_rounds
+    return statistics.median(measure(lambda: [fn(*args) for args in inputs], device)) / len(inputs)
+
+
+def copy_microseconds(moved: int, device: torch.device) -> float:
+    """The floor: a plain elementwise kernel that reads and writes ``moved`` bytes in all."""
+    return microseconds(torch.neg, input_sets(lambda: (torch.randn(moved // 8, device=device),), moved, device), device)
+
+
+def _graph_rounds(run: Callable[[], Any], device: torch.device) -> list[float]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = run()  # all stay alive, or each call would write to the same cached lines
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
+    graph.replay()
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    del outputs
+    return [1000 * start.elapsed_time(end) for start, end in zip(events, events[1:])]
+
+
+def _wall_clock_rounds(run: Callable[[], Any], device: torch.device) -> list[float]:
+    rounds = []
+    for _ in range(REPLAYS):
+        start = time.perf_counter()
+        run()
+        torch.get_device_module(device).synchronize()
+        rounds.append(1e6 * (time.perf_counter() - start))
+    return rounds

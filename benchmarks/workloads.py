@@ -1,0 +1,154 @@
+"""The workloads, each a function and a maker of its inputs."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+aten = torch.ops.aten
+bf16, f16, f32 = torch.bfloat16, torch.float16, torch.float32
+
+Case = tuple[Callable[..., Any], Callable[[], tuple[Tensor, ...]]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    group: str
+    kind: Callable[["Workload", torch.device], Case]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    out: tuple[int, ...] = ()
+    dim: int = -1
+    channels_last: bool = False
+
+    def build(self, device: torch.device) -> Case:
+        return self.kind(self, device)
+
+    def shrunk(self, elements: int) -> "Workload":
+        """The same planes or rows, but fewer of them, down to about ``elements`` in all."""
+        shape = list(self.shape)
+        fixed = len(self.out) if self.kind is not pyramid else 2
+        for dim in range(len(shape) - max(fixed, 1)):
+            if dim != self.dim % len(shape):
+                shape[dim] = max(shape[dim] * elements // max(math.prod(shape), elements), min(shape[dim], 2))
+        return replace(self, shape=tuple(shape))
+
+    def random(self, device: torch.device, shape: Sequence[int] | None = None) -> Tensor:
+        values = torch.randn(shape or self.shape, dtype=self.dtype, device=device)
+        if self.channels_last and values.dim() == len(self.shape):
+            return values.movedim(1, -1).contiguous().movedim(-1, 1)
+        return values
+
+    @property
+    def pooled_shape(self) -> tuple[int, ...]:
+        return (*self.shape[: -len(self.out)], *self.out)
+
+
+def _pool(kind: str, w: Workload) -> Callable[..., Any]:
+    return getattr(F, f"adaptive_{kind}_pool{len(w.out)}d")
+
+
+def avg(w: Workload, device: torch.device) -> Case:
+    pool = _pool("avg", w)
+    return lambda x: pool(x, w.out), lambda: (w.random(device),)
+
+
+def amax(w: Workload, device: torch.device) -> Case:
+    pool = _pool("max", w)
+    return lambda x: pool(x, w.out), lambda: (w.random(device),)
+
+
+def argmax(w: Workload, device: torch.device) -> Case:
+    pool = _pool("max", w)
+    return lambda x: pool(x, w.out, return_indices=True), lambda: (w.random(device),)
+
+
+def affine_relu_avg(w: Workload, device: torch.device) -> Case:
+    per_channel = (w.shape[1], 1, 1)
+    return (
+        lambda x, scale, shift: F.adaptive_avg_pool2d(F.relu(x * scale + shift), w.out),
+        lambda: (w.random(device), w.random(device, per_channel), w.random(device, per_channel)),
+    )
+
+
+def pyramid(w: Workload, device: torch.device) -> Case:
+    return lambda x: [F.adaptive_avg_pool2d(x, bins) for bins in w.out], lambda: (w.random(device),)
+
+
+def avg_backward(w: Workload, device: torch.device) -> Case:
+    backward, x = getattr(aten, f"_adaptive_avg_pool{len(w.out)}d_backward"), w.random(device)
+    return lambda grad: backward(grad, x.to(grad.dtype)), lambda: (w.random(device, w.pooled_shape),)
+
+
+def max_backward(w: Workload, device: torch.device) -> Case:
+    backward, x = getattr(aten, f"adaptive_max_pool{len(w.out)}d_backward"), w.random(device)
+
+    def inputs() -> tuple[Tensor, ...]:
+        return w.random(device, w.pooled_shape), _pool("max", w)(w.random(device), w.out, return_indices=True)[1]
+
+    return lambda grad, indices: backward(grad, x.to(grad.dtype), indices), inputs
+
+
+def softmax(w: Workload, device: torch.device) -> Case:
+    def inputs() -> tuple[Tensor, ...]:
+        scores = w.random(device)
+        scores.transpose(w.dim, -1).select(-2, 1).fill_(-math.inf)
+        return (scores,)
+
+    return lambda scores: aten._safe_softmax(scores, w.dim), inputs
+
+
+def masked_softmax(w: Workload, device: torch.device) -> Case:
+    def inputs() -> tuple[Tensor, ...]:
+        visible = torch.rand(w.shape[0], 1, *w.shape[2:], device=device) > 0.2
+        visible.select(2, 1).fill_(False)
+        return w.random(device), visible
+
+    return lambda scores, visible: aten._safe_softmax((scores * 0.125).masked_fill(~visible, -math.inf), -1), inputs
+
+
+POOL, BACKWARD, SOFTMAX = "pool", "pool backward", "softmax"
+
+WORKLOADS = [
+    Workload("avg_vgg_448", POOL, avg, (128, 512, 14, 14), bf16, (7, 7)),
+    Workload("avg_alexnet_odd", POOL, avg, (256, 256, 13, 13), bf16, (6, 6)),
+    Workload("avg_global", POOL, avg, (256, 2048, 7, 7), bf16, (1, 1)),
+    Workload("avg_psp_6", POOL, avg, (8, 2048, 65, 65), bf16, (6, 6)),
+    Workload("avg_psp_3_nhwc", POOL, avg, (8, 2048, 65, 65), bf16, (3, 3), channels_last=True),
+    Workload("avg_pvt_56", POOL, avg, (128, 64, 56, 56), f16, (7, 7)),
+    Workload("avg_few_planes", POOL, avg, (2, 3, 1080, 1920), f32, (7, 7)),
+    Workload("avg_area_resize", POOL, avg, (32, 3, 720, 1280), f32, (224, 224)),
+    Workload("avg_tokens_nhwc", POOL, avg, (64, 1152, 27, 27), bf16, (12, 12), channels_last=True),
+    Workload("avg_1d", POOL, avg, (64, 512, 1500), f16, (64,)),
+    Workload("avg_3d", POOL, avg, (8, 512, 16, 28, 28), bf16, (4, 6, 6)),
+    Workload("max_global", POOL, amax, (64, 256, 56, 56), bf16, (1, 1)),
+    Workload("max_spp_6", POOL, amax, (32, 512, 40, 40), bf16, (6, 6)),
+    Workload("max_idx_spp_6", POOL, argmax, (32, 512, 40, 40), bf16, (6, 6)),
+    Workload("max_idx_7_nhwc", POOL, argmax, (32, 256, 55, 57), bf16, (7, 7), channels_last=True),
+    Workload("max_idx_3d", POOL, argmax, (8, 256, 16, 28, 28), f16, (3, 5, 5)),
+    Workload("avg_small_global", POOL, avg, (8, 2048, 7, 7), f16, (1, 1)),
+    Workload("max_idx_small_global", POOL, argmax, (8, 2048, 7, 7), f16, (1, 1)),
+    Workload("avg_small_spp", POOL, avg, (2, 128, 56, 56), f16, (6, 6)),
+    Workload("max_idx_small_spp", POOL, argmax, (2, 128, 56, 56), f16, (6, 6)),
+    Workload("avg_small_odd", POOL, avg, (2, 64, 55, 57), bf16, (7, 7)),
+    Workload("max_idx_small_odd", POOL, argmax, (2, 64, 55, 57), bf16, (7, 7)),
+    Workload("fused_bn_relu_avg", POOL, affine_relu_avg, (32, 512, 40, 40), bf16, (6, 6)),
+    Workload("fused_pyramid", POOL, pyramid, (8, 2048, 65, 65), bf16, (1, 2, 3, 6)),
+    Workload("avg_bwd_psp_6", BACKWARD, avg_backward, (8, 2048, 65, 65), bf16, (6, 6)),
+    Workload("avg_bwd_3d", BACKWARD, avg_backward, (8, 512, 16, 28, 28), bf16, (4, 6, 6)),
+    Workload("max_bwd_spp_6", BACKWARD, max_backward, (32, 512, 40, 40), bf16, (6, 6)),
+    Workload("softmax_128", SOFTMAX, softmax, (256, 12, 128, 128), bf16),
+    Workload("softmax_vit_197", SOFTMAX, softmax, (64, 12, 197, 197), bf16),
+    Workload("softmax_512_f32", SOFTMAX, softmax, (16, 12, 512, 512), f32),
+    Workload("softmax_1500", SOFTMAX, softmax, (4, 8, 1500, 1500), f16),
+    Workload("softmax_4k", SOFTMAX, softmax, (1, 4, 4096, 4096), bf16),
+    Workload("softmax_32k", SOFTMAX, softmax, (2048, 32768), bf16),
+    Workload("softmax_decode_128k", SOFTMAX, softmax, (32, 131072), f32),
+    Workload("softmax_dim1", SOFTMAX, softmax, (8, 150, 128, 128), f32, dim=1),
+    Workload("fused_masked_softmax", SOFTMAX, masked_softmax, (4, 16, 2048, 2048), bf16),
+]

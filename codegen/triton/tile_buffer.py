@@ -1,0 +1,71 @@
+"""The IR node of a tile kernel."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import dependencies, ir
+from torch._inductor.utils import sympy_product
+from torch._inductor.virtualized import V, ops
+from torch.utils._ordered_set import OrderedSet
+
+from inductor_ext.codegen.triton.tile_kernel import TileKernel, TileProgram
+
+
+class TileBuffer(ir.TemplateBuffer):
+    """A template with one or more dense outputs of one shape, whose inputs are inlined expressions.
+
+    Inlining is what fuses producers. Stock's prologue fusion takes only single-use nodes that are read once.
+    """
+
+    def __init__(self, program: TileProgram, layouts: Sequence[ir.FixedLayout]) -> None:
+        super().__init__(layouts[0], [], self._make_kernel)
+        self.program = program
+        self._extra_outputs = [_ExtraOutput(self, layout) for layout in layouts[1:]]
+
+    def get_outputs(self) -> list[ir.Buffer]:
+        return [self, *self._extra_outputs]
+
+    def extract_read_writes(self, normalize: bool = False) -> dependencies.ReadWrites:
+        # Flat writes: a consumer fuses exactly when it walks the output in memory order.
+        def write(index: Sequence[sympy.Expr]) -> None:
+            for output in self.get_outputs():
+                ops.store(output.get_name(), index[0], "unused")
+
+        accesses = dependencies.extract_read_writes(write, [sympy_product(self.get_size())], normalize=normalize)
+        for source in self.program.sources:
+            accesses.reads |= OrderedSet(dependencies.StarDep(name) for name in source.get_read_names())
+        return accesses
+
+    def get_free_symbol_uses(self, unbacked_only: bool = False) -> OrderedSet[sympy.Symbol]:
+        symbols = self.get_layout().get_free_symbol_uses(unbacked_only)
+        return symbols.union(*(source.get_free_symbol_uses(unbacked_only) for source in self.program.sources))
+
+    def _make_kernel(self, node: ir.Buffer, hint_override: int | None = None) -> tuple[TileKernel, Callable[[], Any]]:
+        kernel = TileKernel(self.program, self.get_outputs())
+        return kernel, kernel.render_program
+
+
+class _ExtraOutput(ir.TemplateBuffer):
+    """A buffer with no operation of its own. Inductor takes only a few classes, this one among them, as realized."""
+
+    def __init__(self, producer: TileBuffer, layout: ir.FixedLayout) -> None:
+        ir.OperationBuffer.__init__(self, name=None, layout=layout)
+        self._producer = producer
+        self.inputs = []
+        self.operation_name = producer.get_operation_name()
+        self.name = V.graph.register_buffer(self)
+
+    def get_defining_op(self) -> ir.Operation:
+        return self._producer
+
+
+def launch(
+    program: TileProgram, size: Sequence[sympy.Expr], order: Sequence[int], dtypes: Sequence[torch.dtype]
+) -> list[ir.TensorBox]:
+    """Adds ``program`` to the graph. Its outputs are dense, with their dimensions in ``order``, slowest first."""
+    device = program.sources[0].get_device_or_error()
+    strides = ir.FlexibleLayout.fill_ordered(size, order[::-1])
+    buffer = TileBuffer(program, [ir.FixedLayout(device, dtype, size, strides) for dtype in dtypes])
+    return [ir.TensorBox.create(output) for output in buffer.get_outputs()]

@@ -1,0 +1,255 @@
+"""A Triton kernel written line by line, with Inductor generating the fused code at each read and write."""
+
+import abc
+import collections
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import dependencies, ir
+from torch._inductor.codegen.common import CSEVariable
+from torch._inductor.codegen.simd import constant_repr
+from torch._inductor.codegen.triton import IndexingOptions, TritonScheduling
+from torch._inductor.loop_body import LoopBody
+from torch._inductor.select_algorithm import PartialRender, TritonTemplateKernel
+from torch._inductor.utils import IndentedBuffer, Placeholder, sympy_dot, sympy_product, triton_type
+from torch._inductor.virtualized import V, ops
+from torch.utils._ordered_set import OrderedSet
+from torch.utils._sympy.functions import FloorDiv, ModularIndexing
+from torch.utils._sympy.symbol import SymT, symbol_is_type
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from inductor_ext._compat import CapturesEpilogue
+
+Masks = Mapping[sympy.Symbol, str | None]
+
+# Lanes past the end of a tensor are masked, but the indices that their masks test must not wrap around.
+_OVERHANG = 1 << 20
+# Inductor tracks a shape for each value, in terms of its own tiling. This one broadcasts with all of them.
+_ANY_SHAPE = ("1",)
+
+
+class TileProgram(abc.ABC):
+    """The body and launch of one kernel."""
+
+    name: str
+    warps: int
+    sources: Sequence[ir.Pointwise]
+    takes_epilogue = True
+
+    @abc.abstractmethod
+    def programs(self) -> sympy.Expr:
+        """The size of the one-dimensional grid."""
+
+    @abc.abstractmethod
+    def write(self, k: "TileKernel") -> None:
+        """Emits the body."""
+
+    def large_indices(self) -> Sequence[sympy.Expr]:
+        """Bounds on any index arithmetic that may exceed the sizes of the sources and outputs."""
+        return ()
+
+
+class TileKernel(CapturesEpilogue, TritonTemplateKernel):
+    def __init__(self, program: TileProgram, outputs: Sequence[ir.Buffer]) -> None:
+        self._wide_indices = False
+        super().__init__(
+            kernel_name=str(Placeholder.KERNEL_NAME),
+            input_nodes=(),
+            output_node=outputs[0],
+            defines="",
+            num_stages=1,
+            num_warps=program.warps,
+            grid_fn=None,
+            meta={},
+            call_sizes=(),
+        )
+        self._program = program
+        self._outputs = outputs
+        self._names: collections.Counter[str] = collections.Counter()
+        self._bodies: dict[int, LoopBody] = {}
+        self._masks: Masks = {}
+        self._load_options = ""
+        # One buffer for everything: lines come out in the order, and at the depth, in which they are asked for.
+        self.body = self.indexing_code = self.loads = self.compute = self.stores = IndentedBuffer(initial_indent=1)
+
+    # What programs call.
+
+    def line(self, text: str) -> None:
+        self.body.writeline(text)
+
+    def text(self, value: sympy.Expr | int | str) -> str:
+        return value if isinstance(value, str) else self.index_to_str(self.prepare_indexing(sympy.sympify(value)))
+
+    def let(self, name: str, value: sympy.Expr | int | str) -> str:
+        """A variable, named after ``name``, that holds ``value`` and is never assigned again."""
+        unique = self._fresh(name)
+        self.line(f"{unique} = {self.text(value)}")
+        return unique
+
+    def condition(self, name: str, text: str) -> str:
+        """Like ``let``, but a test that is already in scope is not repeated."""
+        if (known := self.cse.try_get(text)) is None:
+            known = self.create_cse_var(self.let(name, text), ValueRanges.unknown(), torch.bool, _ANY_SHAPE)
+            self.cse.put(text, known)
+        return str(known)
+
+    def index(self, name: str, value: sympy.Expr | str) -> sympy.Symbol:
+        """Like ``let``, for a tensor of non-negative indices that is to appear in index expressions."""
+        assert not name.startswith(("s", "u", "ps", "tmp", "x", "y", "z")), "Inductor reads meaning into this prefix"
+        return sympy.Symbol(self.let(name, value), integer=True, nonnegative=True)
+
+    def program_id(self) -> str:
+        return self._widened("tl.program_id(0)")
+
+    def arange(self, length: int, axis: int, rank: int) -> str:
+        subscript = ", ".join(":" if each == axis else "None" for each in range(rank))
+        return self._widened(f"tl.arange(0, {length})" + (f"[{subscript}]" if rank > 1 else ""))
+
+    def below(self, name: str, index: sympy.Expr, limit: sympy.Expr, step: int) -> str | None:
+        """The mask ``index < limit``, unless blocks of ``step`` are known to end exactly at ``limit``."""
+        if V.graph.sizevars.statically_known_multiple_of(limit, step):
+            return None
+        return self.let(name, f"{self.text(index)} < {self.text(limit)}")
+
+    @contextlib.contextmanager
+    def loop(self, start: sympy.Expr | int, stop: sympy.Expr | int, step: int) -> Iterator[str]:
+        counter = self._fresh("offset")
+        self.line(f"for {counter} in range({self.text(start)}, {self.text(stop)}, {step}):")
+        with self.body.indent(), self._scope():
+            yield counter
+
+    def read(self, source: ir.Pointwise, index: Sequence[sympy.Expr], masks: Masks, eviction: str = "") -> str:
+        """Computes ``source`` at ``index``. Masked lanes hold anything, and touch no memory.
+
+        A load gets the masks of just the variables in its address, so a per-channel scale is not read once per row.
+        """
+        if id(source) not in self._bodies:
+            (variables,), ranges = dependencies.index_vars_no_squeeze(source.get_size(), prefix="q")
+            self._bodies[id(source)] = LoopBody(source.make_loader(), [variables], ranges, variables, [])
+        self._masks = masks
+        self._load_options = f", eviction_policy={eviction!r}" if eviction else ""
+        return str(self._bodies[id(source)](index))
+
+    def offset(self, index: Sequence[sympy.Expr]) -> sympy.Expr:
+        """Where ``index`` lies in the outputs."""
+        return sympy_dot(index, self.output_node.get_stride())
+
+    def store_tile(self, offset: sympy.Expr | str, values: Sequence[str], *masks: str | None) -> None:
+        """Stores one value in each output, and runs the fused consumers on them."""
+        self.line(f"xindex = {self.text(offset)}")
+        if mask := all_of(*masks):
+            self.line(f"xmask = {mask}")
+        self._masks = {self.range_trees[0].index_sym(): "xmask" if mask else None}
+        self._load_options = ""
+        for entry in self.range_tree_nodes.values():
+            entry.cache_clear()  # they were derived from the previous tile's xindex
+        with self._scope():
+            (flat,), _ = self.split_and_set_ranges([[sympy_product(self.output_node.get_size())], []])
+            for output, value in zip(self._outputs, values, strict=True):
+                dtype = compute_dtype(output.get_dtype())
+                variable = self.cse.generate(
+                    self.body, f"({value}).to({triton_type(dtype)})", dtype=dtype, shape=_ANY_SHAPE
+                )
+                ops.store(output.get_name(), flat, variable)
+            for node in self.epilogue:
+                node.codegen(self.split_and_set_ranges(node.get_ranges()))
+
+    # What Inductor calls.
+
+    def render_program(self) -> PartialRender:
+        self._wide_indices = not self._fits_int32()
+        self.line(f"# inductor_ext: {self._program.name}")
+        self._program.write(self)
+        # The text is taken last, once the scheduler has dropped the stores that nothing outside reads.
+        body = self._register_hook("<TILE_BODY>", self.body.getvalue)
+        return PartialRender(f"{self.def_kernel()}{body}", self.render_hooks)
+
+    @property
+    def index_dtype(self) -> str:
+        return "tl.int64" if self._wide_indices else "tl.int32"
+
+    def additional_call_args_and_types(self) -> tuple[Any, Any]:
+        grid = (self._program.programs(), 1, 1)
+        return grid, [type(extent) for extent in grid]
+
+    def indexing(self, index: sympy.Expr, *, dense_indexing: bool = False, **unused: Any) -> IndexingOptions:
+        index = self.prepare_indexing(index)
+        text = self.index_to_str(index)
+        masks: OrderedSet[Any] = OrderedSet()
+        is_tensor = False
+        for symbol in sorted(index.free_symbols, key=str):
+            root = self.range_trees[0].index_sym() if symbol in self.range_tree_nodes else symbol
+            if symbol_is_type(symbol, SymT.TMP):
+                masks |= self.cse.varname_map[symbol.name].mask_vars
+            elif mask := self._masks.get(root):
+                masks.update(mask.split(" & "))
+            is_tensor |= root in self._masks
+        if not is_tensor:
+            text = f"{text} + tl.zeros([1], {self.index_dtype})"
+        if dense_indexing:  # a store
+            text = f"tl.broadcast_to({text}, xindex.shape)" if not is_tensor else text
+            masks.update(filter(None, self._masks.values()))
+        if self._load_mask is not None:
+            masks.add(self._load_mask)
+        return IndexingOptions(text, masks, "[1]", False, index, expand_shape=_ANY_SHAPE)
+
+    def load(self, name: str, index: sympy.Expr) -> CSEVariable:
+        if not index.free_symbols:
+            return super().load(name, index)
+        # Added to the pointer on its own, a constant becomes the load's immediate offset and costs no arithmetic.
+        constant, varying = self.prepare_indexing(index).as_coeff_Add()
+        constant, varying = (constant, varying) if constant > 0 else (0, constant + varying)
+        indexing = self.indexing(varying)
+        address = f"{self.args.input(name)} + ({indexing.index_str})" + (f" + {constant}" if constant else "")
+        other = f", other={constant_repr(self._load_other or 0.0)}" if indexing.has_tmpmask() else ""
+        stored = V.graph.get_dtype(name)
+        dtype = compute_dtype(stored)
+        cast = "" if dtype == stored != torch.bool else f".to({triton_type(dtype)})"
+        line = f"tl.load({address}, {indexing.mask_str}{other}{self._load_options}){cast}"
+        value = self.cse.generate(self.body, line, dtype=dtype, shape=_ANY_SHAPE)
+        value.mask_vars = indexing.mask_vars
+        return value
+
+    def _fits_int32(self) -> bool:
+        names = OrderedSet(name for source in self._program.sources for name in source.get_read_names())
+        for node in self.epilogue:
+            names |= node.used_buffer_names()
+        buffers = [*self._outputs, *map(V.graph.get_buffer, names)]
+        counts = [sympy_product(each.get_size()) for each in (self.output_node, *self._program.sources)]
+        return all(
+            TritonScheduling.can_use_32bit_indexing(bound + _OVERHANG, buffers)
+            for bound in (*counts, *self._program.large_indices())
+        )
+
+    def _widened(self, text: str) -> str:
+        return f"{text}.to(tl.int64)" if self._wide_indices else text
+
+    def _fresh(self, name: str) -> str:
+        self._names[name] += 1
+        return name if self._names[name] == 1 else f"{name}_{self._names[name]}"
+
+    def _scope(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps common subexpressions from being reused outside the block that defines them."""
+        return self.swap_buffers(self.body, self.body, self.body)
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def all_of(*masks: str | None) -> str | None:
+    return " & ".join(dict.fromkeys(term for mask in masks if mask for term in mask.split(" & "))) or None
+
+
+def unravel(flat: sympy.Expr, sizes: Sequence[sympy.Expr], order: Sequence[int]) -> list[sympy.Expr]:
+    """The coordinates of ``flat`` when the dimensions are laid out in ``order``, slowest first."""
+    coordinates = [sympy.S.Zero] * len(sizes)
+    varying = [dim for dim in order if sizes[dim] != 1]
+    stride = sympy.S.One
+    for dim in reversed(varying):
+        coordinates[dim] = FloorDiv(flat, stride) if dim == varying[0] else ModularIndexing(flat, stride, sizes[dim])
+        stride *= sizes[dim]
+    return coordinates

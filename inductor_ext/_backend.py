@@ -1,0 +1,56 @@
+"""The ``torch.compile`` entry point: stock's ``compile_fx`` with our passes, for one compile at a time."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor import config
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.virtualized import V
+
+from inductor_ext._passes import DecompositionTable, graph_passes
+from inductor_ext._settings import OPTION_PREFIX, Settings
+from inductor_ext.codegen.triton.fusion import TileFusion
+from inductor_ext.lowerings import FAMILIES
+
+
+class Backend:
+    __name__ = "inductor_ext"
+
+    def __init__(self) -> None:
+        self._used_cuda_graphs = False
+
+    def __call__(
+        self,
+        graph: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Any:
+        options = options or {}
+        settings = Settings.read(options, FAMILIES)
+        stock_options = {name: value for name, value in options.items() if not name.startswith(OPTION_PREFIX)}
+        patches = torch._TorchCompileInductorWrapper(mode, stock_options, None).config
+        with config.patch(patches):
+            self._used_cuda_graphs |= config.triton.cudagraphs
+            passes = graph_passes(settings)
+            decompositions = DecompositionTable(settings)
+        return compile_fx(graph, example_inputs, _compile_graph, {**patches, **passes}, decompositions)
+
+    def reset(self) -> None:
+        """Called by ``torch.compiler.reset()``."""
+        if self._used_cuda_graphs:
+            from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+            reset_cudagraph_trees()
+
+
+def _compile_graph(*args: Any, **kwargs: Any) -> Any:
+    """Compiles a forward or backward graph, the latter possibly long after ``Backend`` has returned."""
+    with V.set_choices_handler(TileFusion(V.choices)):
+        return compile_fx_inner(*args, **kwargs)
+
+
+backend = Backend()

@@ -1,0 +1,64 @@
+"""Bin arithmetic of adaptive pooling along one axis, for static and symbolic sizes."""
+
+import math
+from dataclasses import dataclass
+
+import sympy
+from torch.utils._sympy.functions import FloorDiv
+
+
+def ceil_div(dividend: sympy.Expr | int, divisor: sympy.Expr | int) -> sympy.Expr:
+    return FloorDiv(sympy.sympify(dividend + divisor - 1), sympy.sympify(divisor))
+
+
+@dataclass(frozen=True)
+class Axis:
+    """``size`` elements pooled into ``bins``. Bin ``i`` is ``[floor(i*size/bins), ceil((i+1)*size/bins))``."""
+
+    size: sympy.Expr
+    bins: sympy.Expr
+
+    @property
+    def is_static(self) -> bool:
+        return bool(self.size.is_number and self.bins.is_number)
+
+    @property
+    def is_even(self) -> bool:
+        """Whether the bins are known to be equal and disjoint."""
+        return bool((self.size / self.bins).is_integer)
+
+    @property
+    def widest(self) -> sympy.Expr:
+        """The size of the largest bin; with symbolic sizes, a bound on it."""
+        if self.is_even:
+            return self.size / self.bins
+        return ceil_div(self.size + self.bins - self._gcd, self.bins)
+
+    @property
+    def narrowest(self) -> int:
+        """A size that every bin reaches."""
+        return int(ceil_div(self.size, self.bins)) if self.is_static else 1
+
+    @property
+    def largest_product(self) -> sympy.Expr:
+        """A bound on the intermediate values of ``start`` and ``end``."""
+        return sympy.Max(self.size, self.bins) if self.is_even else (self.size + 1) * (self.bins + 1)
+
+    @property
+    def _gcd(self) -> int:
+        return math.gcd(int(self.size), int(self.bins)) if self.is_static else 1
+
+    def start(self, index: sympy.Expr) -> sympy.Expr:
+        return index * self.widest if self.is_even else FloorDiv(index * self.size, self.bins)
+
+    def end(self, index: sympy.Expr) -> sympy.Expr:
+        return (index + 1) * self.widest if self.is_even else ceil_div((index + 1) * self.size, self.bins)
+
+    def width(self, index: sympy.Expr) -> sympy.Expr:
+        if self.is_even or self.widest == self.narrowest:
+            return self.widest
+        return self.end(index) - self.start(index)
+
+    def transposed(self) -> "Axis":
+        """The axis whose bin ``i`` lists the bins of this one that cover element ``i``."""
+        return Axis(self.bins, self.size)

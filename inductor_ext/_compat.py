@@ -1,0 +1,38 @@
+"""Differences between the supported torch versions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+from torch._inductor import custom_graph_pass
+from torch._inductor.scheduler import SchedulerNode
+
+# Newer versions tell passes of this class whether the graph is for inference.
+GraphPass: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", custom_graph_pass.CustomGraphPass)
+
+
+def run_pass(graph_pass: Callable[..., Any], graph: fx.Graph, **context: Any) -> None:
+    """Hands on the arguments that a ``GraphPass`` of ours was called with, if ``graph_pass`` takes them."""
+    graph_pass(graph, **(context if isinstance(graph_pass, GraphPass) else {}))
+
+
+def custom_passes(configured: Any) -> tuple[Callable[..., Any], ...]:
+    """The passes in a ``*_custom_*_pass`` setting: one or none, and in newer versions also a list."""
+    if configured is None:
+        return ()
+    return tuple(configured) if isinstance(configured, (list, tuple)) else (configured,)
+
+
+class CapturesEpilogue:
+    """A mixin for template kernels that keeps the nodes that the scheduler fused after the template."""
+
+    epilogue: Sequence[SchedulerNode]
+
+    def codegen_template_override(self, scheduling: Any, template: Any, epilogue: Any, *rest: Any) -> None:
+        """The hook of torch 2.11. Returning nothing lets the usual path go on."""
+        self.epilogue = epilogue
+
+    def codegen_template_body(self, scheduling: Any, template: Any, epilogue: Any, *rest: Any, **named: Any) -> str:
+        """The hook of later versions."""
+        self.epilogue = epilogue
+        return super().codegen_template_body(scheduling, template, epilogue, *rest, **named)  # type: ignore[misc]

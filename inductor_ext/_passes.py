@@ -1,0 +1,95 @@
+"""Hands the ops of each enabled family to our lowerings, and keys the compile caches on that."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.decomposition import select_decomp_table
+
+from inductor_ext import _compat, _decisions, codegen, lowerings
+from inductor_ext._settings import Settings
+from inductor_ext.lowerings import FAMILIES
+from inductor_ext.lowerings.family import Stage
+
+_DISABLED = "its family is disabled"
+
+
+class DecompositionTable(dict[Any, Callable[..., Any]]):
+    """Stock's table, in which the enabled families' ATen ops become ours."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(select_decomp_table())
+        self._settings = settings
+        for name, family in FAMILIES.items():
+            for op, rewrite in family.decompositions.items():
+                self[op] = functools.partial(_leave, op, self.get(op)) if name in settings.disabled else rewrite
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The FX graph cache pickles the table into its key, and gives up on the functions in it.
+        return type(self), (self._settings,)
+
+
+def _leave(op: object, stock: Callable[..., Any] | None, operand: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    _decisions.record(op, operand, "stock", _DISABLED)
+    return stock(operand, *args, **kwargs) if stock else NotImplemented
+
+
+class Retarget(_compat.GraphPass):
+    """Runs the user's passes for a stage, then turns the nodes that a family recognises into its ops."""
+
+    def __init__(self, stage: Stage, settings: Settings) -> None:
+        self._stage = stage
+        self._settings = settings
+        self._user_passes = _compat.custom_passes(getattr(config, stage.value))
+
+    def __call__(self, graph: fx.Graph, **context: Any) -> None:
+        for user_pass in self._user_passes:
+            _compat.run_pass(user_pass, graph, **context)
+        for node in list(graph.nodes):
+            for name, family in FAMILIES.items():
+                recognise = family.recognisers.get(self._stage)
+                if recognise is None or (call := recognise(node)) is None:
+                    continue
+                if name in self._settings.disabled:
+                    _decisions.record(call.op, call.args[0].meta["val"], "stock", _DISABLED)
+                else:
+                    _retarget(node, call.op, call.args)
+
+    def uuid(self) -> Any:
+        user_keys = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._user_passes]
+        if not all(user_keys):
+            return None  # As with stock, a pass that has no key turns the caches off.
+        return source_digest(), repr(self._settings), *user_keys
+
+
+def graph_passes(settings: Settings) -> dict[str, Retarget]:
+    """Inductor config entries that install our passes after those that the config holds now."""
+    return {stage.value: Retarget(stage, settings) for stage in Stage}
+
+
+def _retarget(node: fx.Node, op: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    orphans = node.all_input_nodes
+    node.target, node.args, node.kwargs = op, args, {}
+    while orphans:
+        orphan = orphans.pop()
+        if not orphan.users and not orphan._erased and not orphan.is_impure():
+            orphans += orphan.all_input_nodes
+            node.graph.erase_node(orphan)
+
+
+@functools.cache
+def source_digest() -> str:
+    """Changes with any edit of our code, so that no cache entry outlives it."""
+    digest = hashlib.sha256()
+    # In a checkout the subpackages are links, which rglob does not follow.
+    subpackages = [Path(package.__path__[0]) for package in (lowerings, codegen)]
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    for file in files + [file for folder in subpackages for file in sorted(folder.rglob("*.py"))]:
+        digest.update(file.name.encode() + b"\0" + file.read_bytes())
+    return digest.hexdigest()

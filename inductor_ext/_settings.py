@@ -1,0 +1,45 @@
+"""The backend's own settings, from ``options=`` and the environment."""
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+OPTION_PREFIX = "ext."
+_VARIABLES = {"ext.disable": "INDUCTOR_EXT_DISABLE"}
+
+
+class SettingsError(ValueError):
+    """An option or environment variable of inductor-ext has an invalid name or value."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything that changes what we generate. Its ``repr`` is part of the cache key."""
+
+    disabled: tuple[str, ...] = ()
+
+    @classmethod
+    def read(cls, options: Mapping[str, Any], families: Collection[str]) -> "Settings":
+        for name in options:
+            if name.startswith(OPTION_PREFIX) and name not in _VARIABLES:
+                raise SettingsError(f"unknown option {name!r}; inductor-ext's options are {', '.join(_VARIABLES)}")
+        return cls(disabled=_parse_families(*_lookup("ext.disable", options), families))
+
+
+def _lookup(option: str, options: Mapping[str, Any]) -> tuple[str, Any]:
+    """The value in force, after the name under which the user gave it."""
+    if options.get(option) is not None:
+        return f"options[{option!r}]", options[option]
+    return _VARIABLES[option], os.environ.get(_VARIABLES[option], "")
+
+
+def _parse_families(origin: str, value: Any, families: Collection[str]) -> tuple[str, ...]:
+    parts = value if isinstance(value, (list, tuple, set, frozenset)) else [value]
+    if not all(isinstance(part, str) for part in parts):
+        raise SettingsError(f"{origin} must be a string or a list of strings, not {value!r}")
+    words = {word for part in parts for word in part.lower().replace(",", " ").split()}
+    valid = [*families, "all"]
+    if unknown := sorted(words.difference(valid)):
+        raise SettingsError(f"{origin} holds the unknown word {unknown[0]!r}; valid words are {', '.join(valid)}")
+    return tuple(sorted(families if "all" in words else words))

@@ -1,0 +1,55 @@
+"""How an op family claims ATen ops, and the ops of our own that it turns them into."""
+
+import enum
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch._inductor.lowering import register_lowering
+from torch._inductor.virtualized import V
+from torch._ops import OpOverload
+
+from inductor_ext import _decisions
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+_library = torch.library.Library("inductor_ext", "DEF")
+
+
+class Stage(enum.Enum):
+    """A point in the pipeline, named by the Inductor setting that hooks it."""
+
+    JOINT = "joint_custom_post_pass"  # after stock's attention patterns, before the backward is split off
+    POST_GRAD = "post_grad_custom_post_pass"
+
+
+class Call(NamedTuple):
+    op: OpOverload
+    args: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Family:
+    # Replace ATen ops while the graph is traced, ahead of stock's decompositions.
+    decompositions: Mapping[OpOverload, Callable[..., Any]] = field(default_factory=dict)
+    # Give the call of ours that computes a node, if there is one.
+    recognisers: Mapping[Stage, Callable[[fx.Node], Call | None]] = field(default_factory=dict)
+
+
+def define_op(
+    schema: str, *, eager: Callable[..., Any], fake: Callable[..., Any], lowering: Callable[..., Any]
+) -> OpOverload:
+    """Defines an op in our namespace. Only our passes emit it, so stock never meets its lowering."""
+    name = _library.define(schema)
+    _library.impl(name, eager, "CompositeExplicitAutograd")  # constant folding runs ops for real
+    op = getattr(torch.ops.inductor_ext, name).default
+    torch.library.register_fake(op, fake, lib=_library)
+    register_lowering(op, type_promotion_kind=None)(lowering)
+    return op
+
+
+def decide(choice: str, reason: str) -> None:
+    """Logs what the op that is being lowered becomes."""
+    _decisions.record_node(V.graph.current_node, choice, reason)

@@ -1,0 +1,57 @@
+"""Small pieces of Inductor IR that the op families share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import config, ir
+from torch._inductor.virtualized import ops
+
+Index = Sequence[sympy.Expr]
+Loader = Callable[[Index], Any]
+
+UNROLL_LIMIT = 32
+
+
+def expression(like: ir.IRNode, size: Sequence[sympy.Expr], load: Loader, dtype: torch.dtype) -> ir.Pointwise:
+    return ir.Pointwise(device=like.get_device_or_error(), dtype=dtype, inner_fn=load, ranges=list(size))
+
+
+def inlined(x: ir.IRNode) -> ir.Pointwise:
+    """``x`` as an expression that is evaluated wherever it is read."""
+    return expression(x, x.get_size(), x.make_loader(), x.get_dtype())
+
+
+def tensor(values: ir.Pointwise) -> ir.TensorBox:
+    return ir.Pointwise.create(device=values.device, dtype=values.dtype, inner_fn=values.inner_fn, ranges=values.ranges)
+
+
+def reduce(
+    like: ir.IRNode,
+    kind: Any,
+    dtype: torch.dtype,
+    size: Sequence[sympy.Expr],
+    over: Sequence[sympy.Expr],
+    term: Callable[[Index, Index], Any],
+) -> ir.TensorBox:
+    """Reduces ``term(index, inner index)``, whose type is ``dtype``. Up to ``UNROLL_LIMIT`` terms make no loop."""
+    result_dtype = torch.int64 if kind == "argmax" else dtype
+    with config.patch(unroll_reductions_threshold=UNROLL_LIMIT + 1):
+        result = ir.Reduction.create(like.get_device_or_error(), result_dtype, dtype, term, size, over, kind)
+    if isinstance(result.data.data, ir.Reduction):
+        result.realize()
+    return result
+
+
+def rounded(value: Any, source: torch.dtype, through: torch.dtype, result: torch.dtype) -> Any:
+    """``value`` after a real cast to ``through``. Inductor leaves plain casts to half precision out of fused code."""
+    narrow = ops.to_dtype(value, through, src_dtype=source, use_compute_types=False)
+    return ops.to_dtype(narrow, result, src_dtype=through)
+
+
+def is_computed(x: ir.IRNode) -> bool:
+    """Whether ``x`` is, or is a view of, the result of code that Inductor generates."""
+    while isinstance(x, (ir.MutableBox, ir.BaseView)):
+        x = x.data
+    return isinstance(x, (ir.Loops, ir.ComputedBuffer))

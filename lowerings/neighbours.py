@@ -1,0 +1,106 @@
+"""What surrounds the op that is being lowered: who reads its result, and how its input lies in memory."""
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from unittest import mock
+
+import sympy
+import torch
+from torch import fx
+from torch._inductor import dependencies, ir
+from torch._inductor.virtualized import V
+from torch._ops import OpOverload
+
+aten = torch.ops.aten
+
+_REDUCTIONS = (aten.sum, aten.mean, aten.amax, aten.amin, aten.max, aten.min, aten.argmax, aten.argmin, aten.var_mean)
+
+
+def is_pointwise(node: fx.Node) -> bool:
+    op = node.target
+    return isinstance(op, OpOverload) and (
+        torch.Tag.pointwise in op.tags or op is torch.ops.prims.convert_element_type.default
+    )
+
+
+def is_reduction(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target.overloadpacket in _REDUCTIONS
+
+
+def readers(node: fx.Node) -> Iterator[fx.Node]:
+    """The nodes that use the data of ``node``, looking through views."""
+    for user in node.users:
+        if user.target is operator.getitem or (isinstance(user.target, OpOverload) and user.target.is_view):
+            yield from readers(user)
+        else:
+            yield user
+
+
+def feeds_reduction(node: fx.Node) -> bool:
+    """Whether a reduction of the same size reads ``node``, directly or through pointwise ops."""
+    numel = node.meta["val"].numel()
+    pending, seen = [node], {node}
+    while pending:
+        for reader in readers(pending.pop()):
+            if is_reduction(reader):
+                return True
+            same_size = is_pointwise(reader) and torch.fx.experimental.symbolic_shapes.statically_known_true(
+                reader.meta["val"].numel() == numel
+            )
+            if same_size and reader not in seen:
+                seen.add(reader)
+                pending.append(reader)
+    return False
+
+
+def memory_strides(x: ir.TensorBox) -> list[int]:
+    """Stride hints of the largest buffer that ``x`` is computed from.
+
+    The FX graph's strides do not serve: Inductor changes layouts, as when it makes convolutions channels-last.
+    """
+    load = x.make_loader()
+
+    def accesses() -> dependencies.ReadWrites:
+        with mock.patch.object(ir.FlexibleLayout, "allow_indexing", True):
+            return dependencies.extract_read_writes(load, x.get_size())
+
+    def largest(reads: dependencies.ReadWrites) -> dependencies.MemoryDep | None:
+        direct = [dep for dep in reads.reads if isinstance(dep, dependencies.MemoryDep) and not dep.is_indirect()]
+        return max(direct, key=lambda dep: (len(dep.index.free_symbols), dep.numbytes_hint()), default=None)
+
+    if (main := largest(accesses())) is None:
+        return list(V.graph.sizevars.optimization_hints(ir.FlexibleLayout.contiguous_strides(x.get_size())))
+    buffer = V.graph.try_get_buffer(main.name)
+    if isinstance(buffer, ir.ComputedBuffer):
+        buffer.decide_layout()
+    settled = accesses()
+    return [abs(stride) for stride in V.graph.sizevars.stride_hints(largest(settled).index, settled.range_vars)]
+
+
+def slowest_first(strides: Sequence[int]) -> list[int]:
+    """Dimensions by falling stride. Those that are broadcast or of size one (stride 0) come first."""
+    return sorted(range(len(strides)), key=lambda dim: (strides[dim] != 0, -strides[dim]))
+
+
+def result_order(input_order: Sequence[int]) -> Sequence[int]:
+    """The order in which to lay out the result: eager's if it leaves the graph, else that of the input."""
+    node = V.graph.current_node
+    if all(reader.op != "output" for reader in readers(node)):
+        return input_order
+    return eager_order()
+
+
+def eager_order() -> list[int]:
+    value = V.graph.current_node.meta["val"]
+    example = value if isinstance(value, torch.Tensor) else value[0]
+    strides = V.graph.sizevars.optimization_hints(ir.convert_shape_to_inductor(example.stride()))
+    sizes = ir.convert_shape_to_inductor(example.shape)
+    return slowest_first([0 if size == 1 else stride for size, stride in zip(sizes, strides)])
+
+
+def alignment(size: Sequence[sympy.Expr], strides: Sequence[int]) -> int:
+    """The largest power of two known to divide the length and the start of every contiguous run, up to 16."""
+    if 1 not in strides or not size[strides.index(1)].is_number:
+        return 1
+    return math.gcd(16, int(size[strides.index(1)]), *(stride for stride in strides if stride != 1))

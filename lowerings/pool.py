@@ -1,0 +1,123 @@
+"""The adaptive pooling family: which ATen ops it takes, and the ops of ours that stand for them.
+
+Our ops pool the last ``len(output_size)`` dimensions. 1-d pools reach us as 2-d ones.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._inductor.lowering import fallback_handler
+from torch._inductor.virtualized import V
+from torch._ops import OpOverload
+from torch._prims_common import suggest_memory_format
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from inductor_ext import _decisions
+from inductor_ext.lowerings import pool_backward, pool_forward
+from inductor_ext.lowerings.family import FLOAT_DTYPES, Call, Family, Stage, decide, define_op
+
+aten = torch.ops.aten
+
+_AVG = {2: aten._adaptive_avg_pool2d.default, 3: aten._adaptive_avg_pool3d.default}
+_MAX = {2: aten.adaptive_max_pool2d.default, 3: aten.adaptive_max_pool3d.default}
+_AVG_BACKWARD = {2: aten._adaptive_avg_pool2d_backward.default, 3: aten._adaptive_avg_pool3d_backward.default}
+_MAX_BACKWARD = {2: aten.adaptive_max_pool2d_backward.default, 3: aten.adaptive_max_pool3d_backward.default}
+
+
+def _why_aten(x: Tensor, other_sizes: Sequence[Any]) -> str | None:
+    """ATen itself answers the calls that are errors or have nothing to compute, which keeps its exact behaviour."""
+    if x.dtype not in FLOAT_DTYPES:
+        return f"{x.dtype} is not a floating-point type that eager pools"
+    if any(guard_or_false(size <= 0) for size in (*x.shape, *other_sizes)):
+        return "the input or the output is empty"
+    return None
+
+
+def _is_channels_last(x: Tensor, rank: int) -> bool:
+    """Whether eager gives a channels-last result. Of its 3-d pools only the CPU's do, whatever ``meta`` says."""
+    if x.dim() != rank + 2 or (rank == 3 and x.device.type != "cpu"):
+        return False
+    return suggest_memory_format(x) != torch.contiguous_format
+
+
+def _empty(like: Tensor, plane: Sequence[Any], channels_last: bool, dtype: torch.dtype | None = None) -> Tensor:
+    layout = {4: torch.channels_last, 5: torch.channels_last_3d}[like.dim()] if channels_last else None
+    size = [*like.shape[: -len(plane)], *plane]
+    return torch.empty(size, dtype=dtype or like.dtype, device=like.device, memory_format=layout)
+
+
+def _pooled(x: Tensor, size: Sequence[Any], dtype: torch.dtype | None = None) -> Tensor:
+    return _empty(x, size, _is_channels_last(x, len(size)), dtype)
+
+
+def _or_aten(lowering: Callable[..., Any], aten_ops: dict[int, OpOverload]) -> Callable[..., Any]:
+    def lower(x: Any, size: Sequence[Any]) -> Any:
+        operand, sizes = fx.map_arg(V.graph.current_node.args, lambda node: node.meta["val"])
+        if reason := _why_aten(operand, sizes):
+            decide("ATen", reason)
+            return fallback_handler(aten_ops[len(size)], add_to_fallback_set=False)(x, size)
+        return lowering(x, size)
+
+    return lower
+
+
+avg_pool = define_op(
+    "adaptive_avg_pool(Tensor x, SymInt[] output_size) -> Tensor",
+    eager=lambda x, size: _AVG[len(size)](x, size),
+    fake=_pooled,
+    lowering=_or_aten(pool_forward.average, _AVG),
+)
+max_pool = define_op(
+    "adaptive_max_pool(Tensor x, SymInt[] output_size) -> (Tensor, Tensor)",
+    eager=lambda x, size: _MAX[len(size)](x, size),
+    fake=lambda x, size: (_pooled(x, size), _pooled(x, size, torch.int64)),
+    lowering=_or_aten(pool_forward.maximum, _MAX),
+)
+# The gradients take the size of the input, not the input as ATen's do, so training need not keep it alive.
+avg_pool_backward = define_op(
+    "adaptive_avg_pool_backward(Tensor grad, SymInt[] plane, bool channels_last) -> Tensor",
+    eager=lambda grad, plane, last: _AVG_BACKWARD[len(plane)](grad, _empty(grad, plane, last)),
+    fake=_empty,
+    lowering=pool_backward.average,
+)
+max_pool_backward = define_op(
+    "adaptive_max_pool_backward(Tensor grad, Tensor indices, SymInt[] plane, bool channels_last) -> Tensor",
+    eager=lambda grad, indices, plane, last: _MAX_BACKWARD[len(plane)](grad, _empty(grad, plane, last), indices),
+    fake=lambda grad, indices, plane, last: _empty(grad, plane, last),
+    lowering=pool_backward.maximum,
+)
+
+
+def _forward(ours: OpOverload, rank: int, x: Tensor, size: Sequence[Any]) -> Any:
+    return ours(x, list(size) * rank if len(size) == 1 else size)
+
+
+def _backward(op: OpOverload, ours: OpOverload, rank: int, grad: Tensor, x: Tensor, *indices: Tensor) -> Any:
+    if reason := _why_aten(grad, x.shape):
+        _decisions.record(op, grad, "ATen", reason)
+        return NotImplemented
+    return ours(grad, *indices, x.shape[-rank:], _is_channels_last(x, rank))
+
+
+def _global_average(node: fx.Node) -> Call | None:
+    """ATen turns a pool to size one into a mean, always with the dimensions in this order."""
+    if node.target is not aten.mean.dim or node.kwargs or node.args[1:] not in (([-1, -2], True), ([-1, -2, -3], True)):
+        return None
+    x, rank = node.args[0], len(node.args[1])
+    if x.meta["val"].dim() - rank not in (1, 2) or _why_aten(x.meta["val"], ()):
+        return None
+    return Call(avg_pool, (x, [1] * rank))
+
+
+FAMILY = Family(
+    decompositions={
+        **{op: functools.partial(_forward, avg_pool, rank) for rank, op in _AVG.items()},
+        **{op: functools.partial(_forward, max_pool, rank) for rank, op in _MAX.items()},
+        **{op: functools.partial(_backward, op, avg_pool_backward, rank) for rank, op in _AVG_BACKWARD.items()},
+        **{op: functools.partial(_backward, op, max_pool_backward, rank) for rank, op in _MAX_BACKWARD.items()},
+    },
+    recognisers={Stage.POST_GRAD: _global_average},
+)

@@ -1,0 +1,107 @@
+"""Adaptive pooling as Inductor IR, for any rank and any code generator."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import ir
+from torch._inductor.utils import sympy_dot, sympy_product
+from torch._inductor.virtualized import ops
+
+from inductor_ext._bins import Axis
+from inductor_ext.codegen.triton.tile_kernel import compute_dtype, unravel
+from inductor_ext.lowerings.ir_helpers import Index, Loader, expression, reduce, tensor
+
+
+class Windows:
+    """The windows of the trailing dimensions, all padded to the size of the largest."""
+
+    def __init__(self, x: ir.IRNode, axes: Sequence[Axis]) -> None:
+        self.axes = axes
+        self.batch_rank = len(x.get_size()) - len(axes)
+        self.result_size = [*x.get_size()[: self.batch_rank], *(axis.bins for axis in axes)]
+        self.extent = [axis.widest for axis in axes]
+
+    def element(self, index: Index, inner: Index) -> list[sympy.Expr]:
+        starts = [axis.start(each) for axis, each in zip(self.axes, index[self.batch_rank :])]
+        return [*index[: self.batch_rank], *(start + step for start, step in zip(starts, inner))]
+
+    def widths(self, index: Index) -> list[sympy.Expr]:
+        return [axis.width(each) for axis, each in zip(self.axes, index[self.batch_rank :])]
+
+    def read(self, load: Loader, index: Index, inner: Index, padding: float) -> Any:
+        tests = [
+            ops.lt(ops.index_expr(step, torch.int32), ops.index_expr(width, torch.int32))
+            for axis, step, width in zip(self.axes, map(sympy.sympify, inner), self.widths(index))
+            if width != axis.widest and not (step.is_number and step < axis.narrowest)
+        ]
+        if not tests:
+            return load(self.element(index, inner))
+        return ops.masked(functools.reduce(ops.and_, tests), lambda: load(self.element(index, inner)), padding)
+
+
+def average(x: ir.Pointwise, axes: Sequence[Axis]) -> ir.TensorBox:
+    windows, wide = Windows(x, axes), compute_dtype(x.dtype)
+
+    def load(index: Index) -> Any:
+        return ops.to_dtype(x.inner_fn(index), wide, src_dtype=x.dtype)
+
+    def term(index: Index, inner: Index) -> Any:
+        return windows.read(load, index, inner, 0.0)
+
+    total = reduce(x, "sum", wide, windows.result_size, windows.extent, term).make_loader()
+
+    def mean(index: Index) -> Any:
+        area = ops.index_expr(sympy_product(windows.widths(index)), wide)
+        return ops.to_dtype(ops.truediv(total(index), area), x.dtype, src_dtype=wide)
+
+    return tensor(expression(x, windows.result_size, mean, x.dtype))
+
+
+def maximum(x: ir.Pointwise, axes: Sequence[Axis]) -> ir.TensorBox:
+    windows = Windows(x, axes)
+
+    def term(index: Index, inner: Index) -> Any:
+        return windows.read(x.inner_fn, index, inner, float("-inf"))
+
+    return reduce(x, "max", x.dtype, windows.result_size, windows.extent, term)
+
+
+def winner(like: ir.IRNode, size: Sequence[sympy.Expr], count: sympy.Expr, candidate: Any) -> Loader:
+    """Which of ``count`` candidates eager picks: the last NaN, or else the first of the largest."""
+
+    def nan_position(index: Index, inner: Index) -> Any:
+        position = ops.to_dtype(ops.index_expr(inner[0], torch.int64), torch.int64)
+        return ops.where(ops.isnan(candidate(index, inner)), position, ops.constant(-1, torch.int64))
+
+    # One flat loop: argmax counts in loop order, and Inductor reorders nested loops to suit the strides.
+    largest = reduce(like, "argmax", like.get_dtype(), size, [count], candidate).make_loader()
+    last_nan = reduce(like, "max", torch.int64, size, [count], nan_position).make_loader()
+
+    def choose(index: Index) -> Any:
+        return ops.where(ops.ge(last_nan(index), ops.constant(0, torch.int64)), last_nan(index), largest(index))
+
+    return choose
+
+
+def maximum_indices(x: ir.Pointwise, axes: Sequence[Axis]) -> ir.TensorBox:
+    windows = Windows(x, axes)
+    count = sympy_product(windows.extent)
+    plane_strides = ir.FlexibleLayout.contiguous_strides([axis.size for axis in axes])
+
+    def steps(flat: sympy.Expr) -> list[sympy.Expr]:
+        return unravel(sympy.sympify(flat), windows.extent, range(len(axes)))
+
+    def candidate(index: Index, inner: Index) -> Any:
+        return windows.read(x.inner_fn, index, steps(inner[0]), float("-inf"))
+
+    chosen = winner(x, windows.result_size, count, candidate)
+
+    def position(index: Index) -> Any:
+        flat = ops.indirect_indexing(chosen(index), count, check=False, wrap_neg=False)
+        element = windows.element(index, steps(flat))[windows.batch_rank :]
+        return ops.index_expr(sympy_dot(element, plane_strides), torch.int64)
+
+    return tensor(expression(x, windows.result_size, position, torch.int64))

@@ -1,0 +1,143 @@
+"""The safe softmax family.
+
+Stock's attention patterns match ``_safe_softmax`` only in its decomposed form. So it is left to decompose, and what
+those patterns did not take is put back together.
+"""
+
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch._inductor import ir
+from torch._inductor import lowering as stock
+from torch._inductor.utils import sympy_product
+from torch._inductor.virtualized import V, ops
+
+from inductor_ext.codegen.triton import softmax_plan, target
+from inductor_ext.codegen.triton.softmax import NormalisedParts, PartStatistics, Rows, Softmax
+from inductor_ext.codegen.triton.tile_buffer import launch
+from inductor_ext.codegen.triton.tile_kernel import compute_dtype
+from inductor_ext.lowerings import neighbours
+from inductor_ext.lowerings.family import FLOAT_DTYPES, Call, Family, Stage, decide, define_op
+from inductor_ext.lowerings.ir_helpers import Index, expression, inlined, rounded, tensor
+
+aten = torch.ops.aten
+
+_NEG_INF = float("-inf")
+
+
+def _lower(x: ir.TensorBox, dim: int, dtype: torch.dtype) -> ir.TensorBox:
+    if reason := _why_aten(x, dtype):
+        decide("ATen", reason)
+        return stock.fallback_handler(aten._safe_softmax.default, add_to_fallback_set=False)(x, dim, dtype)
+    if not x.get_size():
+        return stock.squeeze(_lower(stock.unsqueeze(x, 0), 0, dtype))
+    dim %= len(x.get_size())
+    scores, may_overflow = _scores(x, dtype)
+    if not target.uses_triton(x.get_device_or_error()):
+        decide("Inductor IR", "the device's code generator is not Triton")
+    elif neighbours.feeds_reduction(V.graph.current_node):
+        decide("Inductor IR", "in this form it can share a kernel with the reduction that reads it")
+    else:
+        return _tiled(x, scores, dim, dtype, may_overflow)
+    return stock.to_dtype(_portable(tensor(scores), dim, may_overflow), dtype)
+
+
+def _why_aten(x: ir.TensorBox, dtype: torch.dtype) -> str | None:
+    if dtype not in FLOAT_DTYPES or x.get_dtype().is_complex:
+        return f"eager has no softmax from {x.get_dtype()} to {dtype}"
+    return "the input is empty" if x.is_zero_elements() else None
+
+
+def _scores(x: ir.TensorBox, dtype: torch.dtype) -> tuple[ir.Pointwise, bool]:
+    """The input as eager's softmax sees it, in the type to compute in, and whether the cast to ``dtype`` narrows.
+
+    Eager looks for dead rows before that cast, so a row that the cast alone takes to -inf gives NaN. Such elements
+    become the lowest value of the wider type here, which no value of ``dtype`` comes near.
+    """
+    given, load = x.get_dtype(), x.make_loader()
+    narrows = given != dtype and not (given in FLOAT_DTYPES and torch.promote_types(given, dtype) == dtype)
+    wide = torch.float64 if torch.float64 in (given, dtype) else torch.float32
+
+    def score(index: Index) -> Any:
+        value = ops.to_dtype(load(index), wide, src_dtype=given)
+        if not narrows or dtype == wide:
+            return value
+        cast, minus_inf = rounded(value, wide, dtype, wide), ops.constant(_NEG_INF, wide)
+        overflowed = ops.logical_and(ops.eq(cast, minus_inf), ops.ne(value, minus_inf))
+        return ops.where(overflowed, ops.constant(torch.finfo(wide).min, wide), cast)
+
+    return expression(x, x.get_size(), score, wide), narrows and dtype != wide
+
+
+def _portable(scores: ir.TensorBox, dim: int, lowest_is_overflow: bool) -> ir.TensorBox:
+    wide = scores.get_dtype()
+    lowest = torch.finfo(wide).min
+    scores.mark_reuse(2)
+    top = stock.reduce_amax(scores, dim, keepdims=True)
+
+    def weigh(score: Any, top: Any) -> Any:
+        return ops.exp(ops.sub(score, ops.maximum(top, ops.constant(lowest, wide))))
+
+    def invert(total: Any, top: Any) -> Any:
+        inverse, zero = ops.reciprocal(total), ops.constant(0, wide)
+        if lowest_is_overflow:
+            inverse = ops.where(ops.eq(top, ops.constant(lowest, wide)), ops.constant(float("nan"), wide), inverse)
+        return ops.where(ops.eq(total, zero), zero, inverse)
+
+    weights = stock.make_pointwise(weigh)(scores, stock.expand(top, scores.get_size()))
+    weights.mark_reuse(2)
+    scale = stock.make_pointwise(invert)(stock.sum_(weights, dim, keepdims=True), top)
+    return stock.mul(weights, scale)
+
+
+def _tiled(x: ir.TensorBox, scores: ir.Pointwise, dim: int, dtype: torch.dtype, may_overflow: bool) -> ir.TensorBox:
+    size, strides = x.get_size(), neighbours.memory_strides(x)
+    order = neighbours.slowest_first(strides)
+    shape = softmax_plan.SoftmaxShape(
+        rows=target.hint(sympy_product([*size[:dim], *size[dim + 1 :]])),
+        length=target.hint(size[dim]),
+        static_length=bool(size[dim].is_number),
+        run=max(strides[dim], 1),
+        aligned=neighbours.alignment(size, strides),
+        itemsize=min(max(x.get_dtype().itemsize, 2), dtype.itemsize),
+        multiprocessors=target.multiprocessors(x.get_device_or_error()),
+    )
+    plan = softmax_plan.plan_softmax(shape)
+    rows = Rows(scores, dim, order, may_overflow)
+    if plan.parts == 1:
+        decide("Triton tile kernel", f"one kernel finds dead rows from their sum; {plan}")
+        return launch(Softmax(rows, plan), size, neighbours.result_order(order), [dtype])[0]
+    decide("Triton tile kernel", f"there are too few rows to fill the device, so two kernels split them; {plan}")
+    statistics = PartStatistics(rows, plan)
+    partial = launch(statistics, statistics.work, order, [scores.dtype] * 2)
+    return launch(NormalisedParts(rows, plan, *map(inlined, partial)), size, neighbours.result_order(order), [dtype])[0]
+
+
+def _fake(x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    return aten._safe_softmax(x, dim, dtype)
+
+
+safe_softmax = define_op(
+    "safe_softmax(Tensor x, int dim, ScalarType dtype) -> Tensor", eager=_fake, fake=_fake, lowering=_lower
+)
+
+
+def _operand(node: Any, op: Any) -> Any:
+    return node.args[0] if isinstance(node, fx.Node) and node.target is op else None
+
+
+def _decomposed(node: fx.Node) -> Call | None:
+    """Matches ``where(all(x == -inf, dim), 0, softmax(x, dim))``, in which ``all`` has become ``not any not``."""
+    # FX keeps a copy of the overload, which compares unequal to the original.
+    if getattr(node.meta.get("original_aten"), "overloadpacket", None) is not aten._safe_softmax:
+        return None
+    any_live = _operand(_operand(node, aten.where.self), aten.logical_not.default)
+    is_masked = _operand(_operand(any_live, aten.any.dim), aten.logical_not.default)
+    if (x := _operand(is_masked, aten.eq.Scalar)) is None:
+        return None
+    return Call(safe_softmax, (x, any_live.args[1], node.meta["val"].dtype))
+
+
+FAMILY = Family(recognisers={Stage.JOINT: _decomposed})

@@ -1,0 +1,113 @@
+"""Runs Inductor's Triton output on CPU tensors, in Triton's interpreter.
+
+It is made stricter than a GPU: an access outside the kernel's arguments raises, and masked lanes load NaN.
+"""
+
+import dataclasses
+import math
+import os
+import types
+
+import numpy as np
+import torch
+
+
+def install():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import interpreter
+
+    triton.runtime.driver.set_active(types.SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", 90, 32)))
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)  # or asserts pass
+    builder.create_assert = _assert_all
+    _allow_runtime_loop_bounds(interpreter)
+    _round_to_bfloat16(interpreter)
+    _map_libdevice(interpreter)
+    _check_memory(interpreter)
+
+
+def _assert_all(condition, message):
+    if not np.all(condition.data):
+        raise RuntimeError(message)
+
+
+def _allow_runtime_loop_bounds(interpreter):
+    """Triton 3.6 calls ``int`` on a one-element array, which new NumPy refuses."""
+    stock_patch = interpreter._patch_lang_tensor
+
+    def patch(tensor, scope):
+        stock_patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch
+
+
+def _round_to_bfloat16(interpreter):
+    """The interpreter's own conversion truncates."""
+    import triton.language as tl
+
+    stock_cast = interpreter.InterpreterBuilder.cast_impl
+
+    def cast(self, source, dtype):
+        if source.dtype.scalar == tl.bfloat16:
+            source = interpreter.TensorHandle((source.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+        if dtype.scalar != tl.bfloat16:
+            return stock_cast(self, source, dtype)
+        bits = torch.from_numpy(source.data.astype(np.float32)).bfloat16().view(torch.uint16)
+        return interpreter.TensorHandle(bits.numpy(), tl.bfloat16)
+
+    interpreter.InterpreterBuilder.cast_impl = cast
+
+
+def _map_libdevice(interpreter):
+    import triton.language as tl
+    from triton.language.extra import libdevice
+
+    def lifted(function):
+        def call(x, *others):
+            result = function(x.handle.data, *(other.handle.data for other in others))
+            dtype = tl.int1 if result.dtype == bool else x.dtype
+            result = result if result.dtype == bool else result.astype(x.handle.data.dtype)
+            return tl.tensor(
+                interpreter.TensorHandle(result, dtype), tl.block_type(dtype, list(result.shape)) if x.shape else dtype
+            )
+
+        return call
+
+    functions = {name: getattr(np, name) for name in ("exp", "expm1", "log1p", "sqrt", "tanh", "isnan", "isinf")}
+    functions |= {"pow": np.power, "erf": np.vectorize(math.erf), "rsqrt": lambda x: 1 / np.sqrt(x)}
+    for name, function in functions.items():
+        setattr(libdevice, name, lifted(function))
+
+
+def _check_memory(interpreter):
+    builder, executor = interpreter.InterpreterBuilder, interpreter.GridExecutor
+    stock_prepare, stock_load, stock_store = executor._init_args_hst, builder.create_masked_load, builder.create_masked_store
+    storages = []
+
+    def prepare(self, args, kwargs):
+        args, kwargs = stock_prepare(self, args, kwargs)
+        storages[:] = [arg.untyped_storage() for arg in args if isinstance(arg, torch.Tensor)]
+        return args, kwargs
+
+    def check(pointers, mask):
+        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+        if addresses.size:
+            low, high = int(addresses.min()), int(addresses.max())
+            if not any(each.data_ptr() <= low and high < each.data_ptr() + each.nbytes() for each in storages):
+                raise IndexError("a kernel reached outside its arguments")
+
+    def load(self, pointers, mask, other, *rest):
+        check(pointers, mask)
+        loaded = stock_load(self, pointers, mask, other, *rest)
+        if other is None and loaded.data.dtype.kind == "f":
+            loaded.data = np.where(mask.data, loaded.data, loaded.data.dtype.type("nan"))
+        return loaded
+
+    def store(self, pointers, value, mask, *rest):
+        check(pointers, mask)
+        return stock_store(self, pointers, value, mask, *rest)
+
+    executor._init_args_hst, builder.create_masked_load, builder.create_masked_store = prepare, load, store

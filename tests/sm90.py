@@ -1,0 +1,39 @@
+"""Builds the Triton kernels of generated code for an H100, with no GPU. Run it in a process with no interpreter."""
+
+import importlib.util
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+_KERNEL = re.compile(r"async_compile\.triton\('\w+', '''\n(.*?)\n''',", re.DOTALL)
+_DECORATOR = re.compile(r"@triton_heuristics\.\w+\(\n.*?\n\)\n(?=@triton\.jit)", re.DOTALL)
+
+
+def tile_kernels(code):
+    return [source for source in _KERNEL.findall(code) if "# inductor_ext:" in source]
+
+
+def build(source, folder):
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    settings = _DECORATOR.search(source)[0]
+    name = re.search(r"^def (\w+)", source, re.MULTILINE)[1]
+    path = Path(tempfile.mkdtemp(dir=folder), "kernel.py")
+    path.write_text(re.sub(r"triton_helpers\.set_driver_to_\w+\(\)", "", source.replace(settings, "")))
+    module = importlib.util.module_from_spec(importlib.util.spec_from_file_location("kernel", path))
+    module.__spec__.loader.exec_module(module)
+    signature = dict(re.findall(r"'(\w+)': '([*\w]+)'", re.search(r"'signature': \{.*?\}", settings)[0]))
+    aligned = {(number,): [["tt.divisibility", 16]] for number, kind in enumerate(signature.values()) if "*" in kind}
+    options = {"num_warps": int(re.search(r"num_warps=(\d+)", settings)[1]), "num_stages": 1}
+    kernel = ASTSource(getattr(module, name), signature, attrs=aligned)
+    return triton.compile(kernel, target=GPUTarget("cuda", 90, 32), options=options)
+
+
+if __name__ == "__main__":
+    for file in map(Path, sys.argv[1:]):
+        compiled = build(file.read_text(), file.parent)
+        file.with_suffix(".ptx").write_text(compiled.asm["ptx"])
+        file.with_suffix(".cubin").write_bytes(compiled.asm["cubin"])
