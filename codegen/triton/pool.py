@@ -30,10 +30,15 @@ class _Walk:
     origin: sympy.Symbol  # where each lane starts
     stride: int = 1
     extent: sympy.Expr = sympy.S.One  # the longest distance to cover
-    room: str = "1"  # the distance from ``origin`` to the end of the window
+    lane: str = "0"  # how far ``origin`` lies into the window
+    width: str = "1"
     safe: int = 1  # the distance up to which every lane of every window is inside
     mask: str | None = None  # guards the loads of lanes that are dropped only after the fold
     unroll: int = 1
+
+    def holds(self, step: int) -> str:
+        # In this form Triton can see that whole vectors are inside or outside.
+        return f"{self.lane} < {self.width}" + (f" - {step}" if step else "")
 
     @property
     def span(self) -> int:
@@ -85,7 +90,7 @@ class Pool(TileProgram):
 
     def write(self, k: TileKernel) -> None:
         plan, rank = self.plan, len(self.axes)
-        item = k.index("window", f"{k.program_id()} * {plan.block} + {k.arange(plan.block, 0, 3)}")
+        item = k.index("window", f"program * {plan.block} + {k.arange(plan.block, 0, 3)}")
         live = k.below("live", item, sympy_product(self._work()), plan.block)
         part, *place = unravel(item, self._work(), self._order)
         batch, bins = place[:-rank], place[-rank:]
@@ -100,7 +105,7 @@ class Pool(TileProgram):
                 widths.append(width if width == axis.widest else k.index("width", width))
                 walk = self._walk(k, number, axis.start(bins[number]), widths[-1], part)
                 if walk.extent.is_number and walk.extent <= walk.stride and 0 < walk.safe < walk.stride:
-                    member = k.let("member", f"{walk.room} > 0")
+                    member = k.let("member", walk.holds(0))
                     walk = _Walk(walk.origin, mask=member)
             walks.append(walk)
 
@@ -123,9 +128,9 @@ class Pool(TileProgram):
             extent = ceil_div(axis.widest, self.plan.parts * lanes) * lanes
             start, safe = start + part * extent, 0
             room = k.let("room", f"tl.minimum({k.text(width - part * extent)}, {k.text(extent)})")
-        lane = k.arange(lanes, 2, 3)
+        lane = k.let("lane", k.arange(lanes, 2, 3))
         origin = k.index("first", f"{k.text(start)} + {lane}")
-        return _Walk(origin, lanes, extent, f"{room} - {lane}" if lanes > 1 or width.is_number else room, safe)
+        return _Walk(origin, lanes, extent, lane, room, safe)
 
     def _shared_row(self, k: TileKernel, group: sympy.Expr) -> tuple[_Walk, sympy.Expr, str, str | None]:
         """One load spans the row of a whole group of windows, which pick their lanes after the fold."""
@@ -150,7 +155,7 @@ class Pool(TileProgram):
             walks = [_inside_loop(k, walk, loops) if walk.loops else walk for walk in walks]
             for steps in itertools.product(*(range(0, walk.span, walk.stride) for walk in walks)):
                 insides = [
-                    None if step + walk.stride <= walk.safe else k.condition("inside", f"{walk.room} > {step}")
+                    None if step + walk.stride <= walk.safe else k.condition("inside", walk.holds(step))
                     for walk, step in zip(walks, steps)
                 ]
                 masks = {walk.origin: all_of(live, walk.mask, inside) for walk, inside in zip(walks, insides)}
@@ -176,7 +181,7 @@ def _inside_loop(k: TileKernel, walk: _Walk, loops: contextlib.ExitStack) -> _Wa
     # Every iteration is whole if even the narrowest window holds them all.
     whole = walk.extent.is_number and ceil_div(walk.extent, walk.span) * walk.span <= walk.safe
     origin = k.index("at", f"{walk.origin} + {offset}")
-    return replace(walk, origin=origin, room=f"{walk.room} - {offset}", safe=walk.span if whole else 0)
+    return replace(walk, origin=origin, width=f"{walk.width} - {offset}", safe=walk.span if whole else 0)
 
 
 def _masked(mask: str | None, value: str, other: str) -> str:
@@ -198,6 +203,7 @@ class AvgPool(Pool):
 
 class MaxPool(Pool):
     name = "adaptive_max_pool"
+    helpers = "\n@triton.jit\ndef larger_or_nan(a, b):\n    return tl.maximum(a, b, tl.PropagateNan.ALL)\n"
 
     def begin(self, k: TileKernel) -> None:
         k.line(f"best = tl.full({self.tile}, {_NEG_INF}, {self.accumulator})")
@@ -207,11 +213,12 @@ class MaxPool(Pool):
         k.line(f"best = {_masked(inside, larger, 'best')}")
 
     def finish(self, k: TileKernel, member: str | None, origin: sympy.Expr, area: sympy.Expr) -> list[str]:
-        return [k.let("top", f"triton_helpers.max2({_masked(member, 'best', _NEG_INF)}, 2)[:, :, None]")]
+        return [k.let("top", f"tl.reduce({_masked(member, 'best', _NEG_INF)}, 2, larger_or_nan, keep_dims=True)")]
 
 
 class MaxPoolWithIndices(MaxPool):
     name = "adaptive_max_pool with indices"
+    helpers = ""
 
     def begin(self, k: TileKernel) -> None:
         super().begin(k)

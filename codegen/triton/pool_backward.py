@@ -77,8 +77,8 @@ class DenseGradient(_GradientProgram):
     def write(self, k: TileKernel) -> None:
         plan, size = self.plan, self.sources[0].get_size()
         run_size, per_program = self._run * self.plane_size, self._run * plan.planes
-        k.line(f"block = {k.program_id()} % ({k.text(self._blocks)})")
-        k.line(f"first_plane = {k.program_id()} // ({k.text(self._blocks)}) * {per_program}")
+        k.line(f"block = program % ({k.text(self._blocks)})")
+        k.line(f"first_plane = program // ({k.text(self._blocks)}) * {per_program}")
         flat = k.index("flat", f"block * {plan.block} + {k.arange(plan.block, 0, 1)}")
         live = k.below("live", flat, run_size, plan.block)
         plane = k.index("plane", f"first_plane + {flat} // ({k.text(self.plane_size)})")
@@ -119,7 +119,7 @@ class SparseGradient(_GradientProgram):
     def write(self, k: TileKernel) -> None:
         plan, (gradient, indices) = self.plan, self.sources
         plane_size = f"({k.text(self.plane_size)})"
-        k.line(f"first_plane = {k.program_id()} * {plan.planes}")
+        k.line(f"first_plane = program * {plan.planes}")
         k.line(f"last_plane = tl.minimum(first_plane + {plan.planes}, {k.text(self.planes)})")
         zeros = k.let("blank", f"tl.zeros([{plan.block}], {triton_type(compute_dtype(gradient.get_dtype()))})")
         with k.loop(0, plan.planes * self.plane_size, plan.block) as offset:

@@ -55,7 +55,7 @@ class _RowProgram(TileProgram):
 
     def begin(self, k: TileKernel) -> None:
         plan, dtype = self.plan, self.rows.scores.get_dtype()
-        self.row = k.index("row", f"{k.program_id()} * {plan.block} + {k.arange(plan.block, 0, 2)}")
+        self.row = k.index("row", f"program * {plan.block} + {k.arange(plan.block, 0, 2)}")
         self.live = k.below("live", self.row, sympy_product(self.work), plan.block)
         self.place = unravel(self.row, self.work, self.rows.order)
         start = self.place[self.rows.dim] * self.part_length
@@ -84,7 +84,7 @@ class _RowProgram(TileProgram):
         value = k.read(self.rows.scores, self.at(chunk.column + chunk.distance), masks, eviction)
         if chunk.inside:
             value = f'tl.where({chunk.inside}, {value}, float("-inf"))'
-        return k.let("score", f"{value} + tl.zeros([{self.plan.block}, {self.plan.lanes}], lowest.dtype)")
+        return k.let("score", f"tl.broadcast_to({value}, [{self.plan.block}, {self.plan.lanes}])")
 
     def store(self, k: TileKernel, chunk: _Chunk, weight: str) -> None:
         k.store_tile(k.offset(self.at(chunk.column + chunk.distance)), [f"{weight} * scale"], self.live, chunk.inside)

@@ -38,6 +38,7 @@ class TileProgram(abc.ABC):
     warps: int
     sources: Sequence[ir.Pointwise]
     takes_epilogue = True
+    helpers = ""  # Triton functions that the body calls
 
     @abc.abstractmethod
     def programs(self) -> sympy.Expr:
@@ -45,7 +46,7 @@ class TileProgram(abc.ABC):
 
     @abc.abstractmethod
     def write(self, k: "TileKernel") -> None:
-        """Emits the body."""
+        """Emits the body, in which ``program`` is the position in the grid."""
 
     def large_indices(self) -> Sequence[sympy.Expr]:
         """Bounds on any index arithmetic that may exceed the sizes of the sources and outputs."""
@@ -100,9 +101,6 @@ class TileKernel(CapturesEpilogue, TritonTemplateKernel):
         """Like ``let``, for a tensor of non-negative indices that is to appear in index expressions."""
         assert not name.startswith(("s", "u", "ps", "tmp", "x", "y", "z")), "Inductor reads meaning into this prefix"
         return sympy.Symbol(self.let(name, value), integer=True, nonnegative=True)
-
-    def program_id(self) -> str:
-        return self._widened("tl.program_id(0)")
 
     def arange(self, length: int, axis: int, rank: int) -> str:
         subscript = ", ".join(":" if each == axis else "None" for each in range(rank))
@@ -162,10 +160,14 @@ class TileKernel(CapturesEpilogue, TritonTemplateKernel):
     def render_program(self) -> PartialRender:
         self._wide_indices = not self._fits_int32()
         self.line(f"# inductor_ext: {self._program.name}")
+        self.line(f"program = {self._widened('tl.program_id(0)')}")
+        if self._program.programs().is_number:
+            # With this bound no index can go negative, and each division by a constant takes half the instructions.
+            self.line(f"tl.assume(program < {self._program.programs()})")
         self._program.write(self)
         # The text is taken last, once the scheduler has dropped the stores that nothing outside reads.
         body = self._register_hook("<TILE_BODY>", self.body.getvalue)
-        return PartialRender(f"{self.def_kernel()}{body}", self.render_hooks)
+        return PartialRender(f"{self.def_kernel()}{body}\n{self._program.helpers}", self.render_hooks)
 
     @property
     def index_dtype(self) -> str:
