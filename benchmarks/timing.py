@@ -1,5 +1,6 @@
 """Time per call, over enough different inputs that no cache holds them."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -45,7 +46,7 @@ def _graph_rounds(run: Callable[[], Any], device: torch.device) -> list[float]:
         event.record()
     torch.cuda.synchronize()
     del outputs
-    return [1000 * start.elapsed_time(end) for start, end in zip(events, events[1:])]
+    return [1000 * start.elapsed_time(end) for start, end in itertools.pairwise(events)]
 
 
 def _wall_clock_rounds(run: Callable[[], Any], device: torch.device) -> list[float]:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 import sympy
-from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 
 def ceil_div(dividend: sympy.Expr | int, divisor: sympy.Expr | int) -> sympy.Expr:
@@ -26,6 +26,11 @@ class Axis:
     def is_even(self) -> bool:
         """Whether the bins are known to be equal and disjoint."""
         return bool((self.size / self.bins).is_integer)
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether the bins are known to be equal, though they may overlap."""
+        return self.is_even or bool(self.widest == self.narrowest)
 
     @property
     def widest(self) -> sympy.Expr:
@@ -54,10 +59,13 @@ class Axis:
     def end(self, index: sympy.Expr) -> sympy.Expr:
         return (index + 1) * self.widest if self.is_even else ceil_div((index + 1) * self.size, self.bins)
 
-    def width(self, index: sympy.Expr) -> sympy.Expr:
-        if self.is_even or self.widest == self.narrowest:
-            return self.widest
-        return self.end(index) - self.start(index)
+    def reach(self, index: sympy.Expr) -> sympy.Expr:
+        """Step ``n`` from the start of a bin is inside it if ``n * bins < reach``.
+
+        Kernels use this in place of ``end - start``. ptxas 12.8 fuses a 64-bit subtraction into the multiplication that
+        stands for a division, and drops the carry when zero is subtracted.
+        """
+        return ModularIndexing(index * self.size, 1, self.bins) + self.size
 
     def transposed(self) -> "Axis":
         """The axis whose bin ``i`` lists the bins of this one that cover element ``i``."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._inductor.lowering import register_lowering
+from torch._inductor.lowering import fallback_handler, register_lowering
 from torch._inductor.virtualized import V
 from torch._ops import OpOverload
 
@@ -39,14 +39,29 @@ class Family:
 
 
 def define_op(
-    schema: str, *, eager: Callable[..., Any], fake: Callable[..., Any], lowering: Callable[..., Any]
+    schema: str,
+    *,
+    eager: Callable[..., Any],
+    fake: Callable[..., Any],
+    lowering: Callable[..., Any],
+    why_aten: Callable[..., str | None],
 ) -> OpOverload:
-    """Defines an op in our namespace. Only our passes emit it, so stock never meets its lowering."""
+    """Defines an op in our namespace. Only our passes emit it, so stock never meets its lowering.
+
+    ``why_aten`` gets the example arguments. When it gives a reason, the compiled code calls ``eager``.
+    """
     name = _library.define(schema)
-    _library.impl(name, eager, "CompositeExplicitAutograd")  # constant folding runs ops for real
+    _library.impl(name, eager, "CompositeExplicitAutograd")
     op = getattr(torch.ops.inductor_ext, name).default
     torch.library.register_fake(op, fake, lib=_library)
-    register_lowering(op, type_promotion_kind=None)(lowering)
+
+    @register_lowering(op, type_promotion_kind=None)
+    def lower(*args: Any) -> Any:
+        if reason := why_aten(*fx.map_arg(V.graph.current_node.args, lambda node: node.meta["val"])):
+            decide("ATen", reason)
+            return fallback_handler(op, add_to_fallback_set=False)(*args)
+        return lowering(*args)
+
     return op
 
 

@@ -4,20 +4,18 @@ Our ops pool the last ``len(output_size)`` dimensions. 1-d pools reach us as 2-d
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._inductor.lowering import fallback_handler
-from torch._inductor.virtualized import V
 from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from inductor_ext import _decisions
 from inductor_ext.lowerings import pool_backward, pool_forward
-from inductor_ext.lowerings.family import FLOAT_DTYPES, Call, Family, Stage, decide, define_op
+from inductor_ext.lowerings.family import FLOAT_DTYPES, Call, Family, Stage, define_op
 
 aten = torch.ops.aten
 
@@ -53,28 +51,19 @@ def _pooled(x: Tensor, size: Sequence[Any], dtype: torch.dtype | None = None) ->
     return _empty(x, size, _is_channels_last(x, len(size)), dtype)
 
 
-def _or_aten(lowering: Callable[..., Any], aten_ops: dict[int, OpOverload]) -> Callable[..., Any]:
-    def lower(x: Any, size: Sequence[Any]) -> Any:
-        operand, sizes = fx.map_arg(V.graph.current_node.args, lambda node: node.meta["val"])
-        if reason := _why_aten(operand, sizes):
-            decide("ATen", reason)
-            return fallback_handler(aten_ops[len(size)], add_to_fallback_set=False)(x, size)
-        return lowering(x, size)
-
-    return lower
-
-
 avg_pool = define_op(
     "adaptive_avg_pool(Tensor x, SymInt[] output_size) -> Tensor",
     eager=lambda x, size: _AVG[len(size)](x, size),
     fake=_pooled,
-    lowering=_or_aten(pool_forward.average, _AVG),
+    lowering=pool_forward.average,
+    why_aten=_why_aten,
 )
 max_pool = define_op(
     "adaptive_max_pool(Tensor x, SymInt[] output_size) -> (Tensor, Tensor)",
     eager=lambda x, size: _MAX[len(size)](x, size),
     fake=lambda x, size: (_pooled(x, size), _pooled(x, size, torch.int64)),
-    lowering=_or_aten(pool_forward.maximum, _MAX),
+    lowering=pool_forward.maximum,
+    why_aten=_why_aten,
 )
 # The gradients take the size of the input, not the input as ATen's do, so training need not keep it alive.
 avg_pool_backward = define_op(
@@ -82,12 +71,14 @@ avg_pool_backward = define_op(
     eager=lambda grad, plane, last: _AVG_BACKWARD[len(plane)](grad, _empty(grad, plane, last)),
     fake=_empty,
     lowering=pool_backward.average,
+    why_aten=lambda grad, plane, last: _why_aten(grad, plane),
 )
 max_pool_backward = define_op(
     "adaptive_max_pool_backward(Tensor grad, Tensor indices, SymInt[] plane, bool channels_last) -> Tensor",
     eager=lambda grad, indices, plane, last: _MAX_BACKWARD[len(plane)](grad, _empty(grad, plane, last), indices),
     fake=lambda grad, indices, plane, last: _empty(grad, plane, last),
     lowering=pool_backward.maximum,
+    why_aten=lambda grad, indices, plane, last: _why_aten(grad, plane),
 )
 
 
@@ -95,9 +86,9 @@ def _forward(ours: OpOverload, rank: int, x: Tensor, size: Sequence[Any]) -> Any
     return ours(x, list(size) * rank if len(size) == 1 else size)
 
 
-def _backward(op: OpOverload, ours: OpOverload, rank: int, grad: Tensor, x: Tensor, *indices: Tensor) -> Any:
-    if reason := _why_aten(grad, x.shape):
-        _decisions.record(op, grad, "ATen", reason)
+def _backward(ours: OpOverload, rank: int, grad: Tensor, x: Tensor, *indices: Tensor) -> Any:
+    if grad.shape[:-rank] != x.shape[:-rank] or grad.dtype != x.dtype or any(grad.shape != i.shape for i in indices):
+        _decisions.record(ours, grad, "ATen", "the gradient does not fit the input")
         return NotImplemented
     return ours(grad, *indices, x.shape[-rank:], _is_channels_last(x, rank))
 
@@ -116,8 +107,8 @@ FAMILY = Family(
     decompositions={
         **{op: functools.partial(_forward, avg_pool, rank) for rank, op in _AVG.items()},
         **{op: functools.partial(_forward, max_pool, rank) for rank, op in _MAX.items()},
-        **{op: functools.partial(_backward, op, avg_pool_backward, rank) for rank, op in _AVG_BACKWARD.items()},
-        **{op: functools.partial(_backward, op, max_pool_backward, rank) for rank, op in _MAX_BACKWARD.items()},
+        **{op: functools.partial(_backward, avg_pool_backward, rank) for rank, op in _AVG_BACKWARD.items()},
+        **{op: functools.partial(_backward, max_pool_backward, rank) for rank, op in _MAX_BACKWARD.items()},
     },
     recognisers={Stage.POST_GRAD: _global_average},
 )

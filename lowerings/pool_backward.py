@@ -5,33 +5,34 @@ There are no atomics, and the order of each sum is fixed, so the result is the s
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch._inductor import ir
+from torch._inductor import lowering as stock
 from torch._inductor.utils import sympy_dot, sympy_product
 from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import FloorDiv
 
 from inductor_ext._bins import Axis
-from inductor_ext.codegen.triton import pool_backward as kernels
 from inductor_ext.codegen.triton import target
+from inductor_ext.codegen.triton.pool import ShareSum
+from inductor_ext.codegen.triton.pool_backward import DenseGradient, SparseGradient
 from inductor_ext.codegen.triton.tile_buffer import launch
 from inductor_ext.codegen.triton.tile_kernel import compute_dtype
-from inductor_ext.lowerings import neighbours
+from inductor_ext.lowerings import neighbours, pool_tiled
 from inductor_ext.lowerings.family import decide
 from inductor_ext.lowerings.ir_helpers import Index, expression, inlined, reduce, tensor
-from inductor_ext.lowerings.pool_forward import overflows_int32, pooled_axes
-from inductor_ext.lowerings.pool_portable import Windows
+from inductor_ext.lowerings.pool_forward import pooled_axes, why_portable
+from inductor_ext.lowerings.pool_portable import Windows, area
 
 # What the bin at an index of the output adds to the element at a position of its plane.
 Share = Callable[[Index, Index], Any]
 
 _WORTH_A_TABLE = 4  # input elements per table entry
-_SPARSE_RATIO = 8  # input elements per bin
-_LARGEST_SPARSE_PLANE = 1 << 16
 
 
 def average(grad: ir.TensorBox, plane: Sequence[sympy.Expr], channels_last: bool) -> ir.TensorBox:
@@ -39,19 +40,21 @@ def average(grad: ir.TensorBox, plane: Sequence[sympy.Expr], channels_last: bool
     load, wide = grad.make_loader(), compute_dtype(grad.get_dtype())
 
     def share(index: Index, position: Index) -> Any:
-        area = sympy_product([axis.width(each) for axis, each in zip(axes, index[-len(axes) :])])
-        return ops.truediv(ops.to_dtype(load(index), wide, src_dtype=grad.get_dtype()), ops.index_expr(area, wide))
+        value = ops.to_dtype(load(index), wide, src_dtype=grad.get_dtype())
+        return ops.truediv(value, area(axes, index[-len(axes) :], wide))
 
     if not _shrinks(axes):
         return _gather_from_many(grad, axes, share)
     stretches = sympy_product([_stretches(axis) for axis in axes])
     worth_a_table = _WORTH_A_TABLE * target.hint(stretches) <= target.hint(sympy_product(plane))
-    if worth_a_table and not all(map(_is_disjoint, axes)) and not overflows_int32(axes):
-        return _write(_look_up(grad, axes, share), axes, None)
-    return _write(_gather_from_two(grad, axes, share), axes, None)
+    if worth_a_table and not all(axis.is_even for axis in axes) and not _overflows_int32(axes):
+        return _write(_look_up(grad, axes, share), axes, channels_last)
+    return _write(_gather_from_two(grad, axes, share), axes, channels_last)
 
 
-def maximum(grad: ir.TensorBox, indices: ir.TensorBox, plane: Sequence[sympy.Expr], channels_last: bool) -> ir.TensorBox:
+def maximum(
+    grad: ir.TensorBox, indices: ir.TensorBox, plane: Sequence[sympy.Expr], channels_last: bool
+) -> ir.TensorBox:
     axes = pooled_axes(plane, grad.get_size()[-len(plane) :])
     load, load_index, wide = grad.make_loader(), indices.make_loader(), compute_dtype(grad.get_dtype())
     plane_strides = ir.FlexibleLayout.contiguous_strides([axis.size for axis in axes])
@@ -62,7 +65,18 @@ def maximum(grad: ir.TensorBox, indices: ir.TensorBox, plane: Sequence[sympy.Exp
 
     if not _shrinks(axes):
         return _gather_from_many(grad, axes, share)
-    return _write(_gather_from_two(grad, axes, share), axes, inlined(indices))
+    gradient = _gather_from_two(grad, axes, share)
+    if channels_last or not _is_sparse(axes) or not target.uses_triton(grad.get_device_or_error()):
+        return _write(gradient, axes, channels_last)
+    decide("Triton tile kernel", "few elements get a gradient, and the rest are zeroed")
+    size = gradient.get_size()
+    return launch(SparseGradient(gradient, inlined(indices), axes), size, range(len(size)), [gradient.dtype])[0]
+
+
+def _is_sparse(axes: Sequence[Axis]) -> bool:
+    """A gather at every element costs two loads for each bin that may cover it, so overlaps tip the balance early."""
+    elements_per_bin = math.prod(target.hint(axis.size) / target.hint(axis.bins) for axis in axes)
+    return elements_per_bin >= (8 if all(axis.is_even for axis in axes) else 2)
 
 
 def _shrinks(axes: Sequence[Axis]) -> bool:
@@ -70,10 +84,6 @@ def _shrinks(axes: Sequence[Axis]) -> bool:
     return V.graph.sizevars.evaluate_expr(
         sympy.And(*(sympy.Le(axis.bins, axis.size) for axis in axes)), fallback_value=False
     )
-
-
-def _is_disjoint(axis: Axis) -> bool:
-    return axis.is_even
 
 
 def _stretches(axis: Axis) -> sympy.Expr:
@@ -131,56 +141,56 @@ def _look_up(grad: ir.TensorBox, axes: Sequence[Axis], share: Share) -> ir.Point
 
     def gather(index: Index) -> Any:
         covers = map(_covering, axes, index[-rank:])
-        return load([*index[:-rank], *(first if axis.is_even else first + last for axis, (first, last) in zip(axes, covers))])
+        return load(
+            [*index[:-rank], *(first if axis.is_even else first + last for axis, (first, last) in zip(axes, covers))]
+        )
 
     return expression(grad, _input_size(grad, axes), gather, grad.get_dtype())
 
 
 def _gather_from_many(grad: ir.TensorBox, axes: Sequence[Axis], share: Share) -> ir.TensorBox:
     """With more bins than elements, this is a sum pool of the shares, with the roles of the two swapped."""
-    wide = compute_dtype(grad.get_dtype())
-    windows = Windows(grad, [axis.transposed() for axis in axes])
-    decide("Inductor IR", "some axis has more bins than elements")
+    rank, dtype, wide = len(axes), grad.get_dtype(), compute_dtype(grad.get_dtype())
+    swapped = [axis.transposed() for axis in axes]
+    if reason := why_portable(grad, swapped):
+        decide("Inductor IR", reason)
+        windows = Windows(grad, swapped)
 
-    def term(index: Index, inner: Index) -> Any:
-        return windows.read(lambda source: share(source, index[-len(axes) :]), index, inner, 0.0)
+        def term(index: Index, inner: Index) -> Any:
+            return windows.read(lambda source: share(source, index[-rank:]), index, inner, 0.0)
 
-    total = reduce(grad, "sum", wide, windows.result_size, windows.extent, term).make_loader()
-    return tensor(
-        expression(grad, windows.result_size, lambda index: ops.to_dtype(total(index), grad.get_dtype()), grad.get_dtype())
-    )
+        return stock.to_dtype(reduce(grad, "sum", wide, windows.result_size, windows.extent, term), dtype)
+    size = [*grad.get_size(), *(axis.size for axis in axes)]
+    shares = expression(grad, size, lambda index: share(index[:-rank], index[-rank:]), wide)
+    return pool_tiled.pool(ShareSum, grad, shares, swapped)[0]
 
 
-def _write(gradient: ir.Pointwise, axes: Sequence[Axis], indices: ir.Pointwise | None) -> ir.TensorBox:
-    order = neighbours.eager_order()
-    size, dtype = gradient.get_size(), gradient.get_dtype()
-    planar = [dim for dim in order if size[dim] != 1] == [dim for dim in range(len(size)) if size[dim] != 1]
-    if reason := _why_portable(gradient, axes, planar):
+def _memory_order(rank: int, channels_last: bool) -> list[int]:
+    return [0, *range(2, rank), 1] if channels_last else list(range(rank))
+
+
+def _write(gradient: ir.Pointwise, axes: Sequence[Axis], channels_last: bool) -> ir.TensorBox:
+    if reason := _why_inline(gradient, axes, channels_last):
         decide("Inductor IR", reason)
         return tensor(gradient)
-    planes = target.hint(sympy_product(size[: -len(axes)]))
-    plane_size = target.hint(sympy_product(size[-len(axes) :]))
-    bins = target.hint(sympy_product([axis.bins for axis in axes]))
-    program: kernels.TileProgram
-    if indices is not None and planar and _SPARSE_RATIO * bins <= plane_size <= _LARGEST_SPARSE_PLANE:
-        plan = kernels.plan_sparse(planes, plane_size, dtype.itemsize)
-        decide("Triton tile kernel", f"few elements get a gradient, and the rest are zeroed; {plan}")
-        program = kernels.SparseGradient(gradient, indices, axes, plan)
-    else:
-        plan = kernels.plan_dense(planes, plane_size, dtype.itemsize)
-        decide("Triton tile kernel", f"bins are worked out once for several planes; {plan}")
-        program = kernels.DenseGradient(gradient, axes, plan, list(range(len(size))) if planar else order)
-    return launch(program, size, order, [dtype])[0]
+    decide("Triton tile kernel", "bins are worked out once for several planes")
+    order = _memory_order(len(gradient.get_size()), channels_last)
+    return launch(DenseGradient(gradient, axes, order), gradient.get_size(), order, [gradient.dtype])[0]
 
 
-def _why_portable(gradient: ir.Pointwise, axes: Sequence[Axis], planar: bool) -> str | None:
+def _why_inline(gradient: ir.Pointwise, axes: Sequence[Axis], channels_last: bool) -> str | None:
     if not target.uses_triton(gradient.get_device_or_error()):
         return "the device's code generator is not Triton"
-    if overflows_int32(axes) or not all(axis.is_static for axis in axes):
-        return None
-    if not planar:
+    if _overflows_int32(axes) or not all(axis.is_static for axis in axes):
+        return None  # Inductor's own kernels would divide by symbolic sizes in 64 bits, for every element
+    if channels_last:
         return "with channels last, one bin lookup serves a whole vector"
-    readers = list(neighbours.readers(V.graph.current_node))
+    readers = neighbours.readers(V.graph.current_node)
     if all(neighbours.is_pointwise(reader) or neighbours.is_reduction(reader) for reader in readers):
         return "its consumers compute it in place of a load"
     return None
+
+
+def _overflows_int32(axes: Sequence[Axis]) -> bool:
+    """Inductor's own Triton kernels multiply by constants in int32 whenever the tensors are small enough."""
+    return any(axis.is_static and axis.largest_product >= 2**31 for axis in axes)

@@ -28,18 +28,39 @@ class Windows:
         starts = [axis.start(each) for axis, each in zip(self.axes, index[self.batch_rank :])]
         return [*index[: self.batch_rank], *(start + step for start, step in zip(starts, inner))]
 
-    def widths(self, index: Index) -> list[sympy.Expr]:
-        return [axis.width(each) for axis, each in zip(self.axes, index[self.batch_rank :])]
-
     def read(self, load: Loader, index: Index, inner: Index, padding: float) -> Any:
         tests = [
-            ops.lt(ops.index_expr(step, torch.int32), ops.index_expr(width, torch.int32))
-            for axis, step, width in zip(self.axes, map(sympy.sympify, inner), self.widths(index))
-            if width != axis.widest and not (step.is_number and step < axis.narrowest)
+            ops.lt(_integer(axis, step * axis.bins), _reach(axis, each))
+            for axis, each, step in zip(self.axes, index[self.batch_rank :], map(sympy.sympify, inner))
+            if not axis.is_uniform and not (step.is_number and step < axis.narrowest)
         ]
         if not tests:
             return load(self.element(index, inner))
         return ops.masked(functools.reduce(ops.and_, tests), lambda: load(self.element(index, inner)), padding)
+
+
+def _integer(axis: Axis, value: sympy.Expr) -> Any:
+    return ops.index_expr(value, torch.int32 if axis.is_static and axis.largest_product < 2**31 else torch.int64)
+
+
+def _reach(axis: Axis, index: sympy.Expr) -> Any:
+    """``Axis.reach``, kept out of sympy.
+
+    Inductor evaluates an index expression that repeats along a dimension on the flat index of the whole tensor, where
+    its products can overflow.
+    """
+    product, bins = _integer(axis, index * axis.size), _integer(axis, axis.bins)
+    return ops.add(ops.sub(product, ops.mul(ops.truncdiv(product, bins), bins)), _integer(axis, axis.size))
+
+
+def area(axes: Sequence[Axis], bins: Index, dtype: torch.dtype) -> Any:
+    """The number of elements in a window."""
+    factors = [ops.index_expr(sympy_product([axis.widest for axis in axes if axis.is_uniform]), dtype)]
+    for axis, index in zip(axes, bins):
+        if not axis.is_uniform:
+            rounded_up = ops.add(_reach(axis, index), _integer(axis, axis.bins - 1))
+            factors.append(ops.to_dtype(ops.truncdiv(rounded_up, _integer(axis, axis.bins)), dtype))
+    return functools.reduce(ops.mul, factors)
 
 
 def average(x: ir.Pointwise, axes: Sequence[Axis]) -> ir.TensorBox:
@@ -54,8 +75,8 @@ def average(x: ir.Pointwise, axes: Sequence[Axis]) -> ir.TensorBox:
     total = reduce(x, "sum", wide, windows.result_size, windows.extent, term).make_loader()
 
     def mean(index: Index) -> Any:
-        area = ops.index_expr(sympy_product(windows.widths(index)), wide)
-        return ops.to_dtype(ops.truediv(total(index), area), x.dtype, src_dtype=wide)
+        count = area(axes, index[windows.batch_rank :], wide)
+        return ops.to_dtype(ops.truediv(total(index), count), x.dtype, src_dtype=wide)
 
     return tensor(expression(x, windows.result_size, mean, x.dtype))
 

@@ -6,18 +6,17 @@ those patterns did not take is put back together.
 
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor, fx
 from torch._inductor import ir
 from torch._inductor import lowering as stock
 from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import V, ops
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from inductor_ext.codegen.triton import softmax_plan, target
 from inductor_ext.codegen.triton.softmax import NormalisedParts, PartStatistics, Rows, Softmax
 from inductor_ext.codegen.triton.tile_buffer import launch
-from inductor_ext.codegen.triton.tile_kernel import compute_dtype
 from inductor_ext.lowerings import neighbours
 from inductor_ext.lowerings.family import FLOAT_DTYPES, Call, Family, Stage, decide, define_op
 from inductor_ext.lowerings.ir_helpers import Index, expression, inlined, rounded, tensor
@@ -28,9 +27,6 @@ _NEG_INF = float("-inf")
 
 
 def _lower(x: ir.TensorBox, dim: int, dtype: torch.dtype) -> ir.TensorBox:
-    if reason := _why_aten(x, dtype):
-        decide("ATen", reason)
-        return stock.fallback_handler(aten._safe_softmax.default, add_to_fallback_set=False)(x, dim, dtype)
     if not x.get_size():
         return stock.squeeze(_lower(stock.unsqueeze(x, 0), 0, dtype))
     dim %= len(x.get_size())
@@ -44,10 +40,10 @@ def _lower(x: ir.TensorBox, dim: int, dtype: torch.dtype) -> ir.TensorBox:
     return stock.to_dtype(_portable(tensor(scores), dim, may_overflow), dtype)
 
 
-def _why_aten(x: ir.TensorBox, dtype: torch.dtype) -> str | None:
-    if dtype not in FLOAT_DTYPES or x.get_dtype().is_complex:
-        return f"eager has no softmax from {x.get_dtype()} to {dtype}"
-    return "the input is empty" if x.is_zero_elements() else None
+def _why_aten(x: Tensor, dim: int, dtype: torch.dtype) -> str | None:
+    if dtype not in FLOAT_DTYPES or x.is_complex():
+        return f"eager has no softmax from {x.dtype} to {dtype}"
+    return "the input is empty" if guard_or_false(x.numel() == 0) else None
 
 
 def _scores(x: ir.TensorBox, dtype: torch.dtype) -> tuple[ir.Pointwise, bool]:
@@ -96,9 +92,8 @@ def _tiled(x: ir.TensorBox, scores: ir.Pointwise, dim: int, dtype: torch.dtype, 
     size, strides = x.get_size(), neighbours.memory_strides(x)
     order = neighbours.slowest_first(strides)
     shape = softmax_plan.SoftmaxShape(
-        rows=target.hint(sympy_product([*size[:dim], *size[dim + 1 :]])),
-        length=target.hint(size[dim]),
-        static_length=bool(size[dim].is_number),
+        rows=max(target.hint(sympy_product([*size[:dim], *size[dim + 1 :]])), 1),
+        length=max(target.hint(size[dim]), 1),
         run=max(strides[dim], 1),
         aligned=neighbours.alignment(size, strides),
         itemsize=min(max(x.get_dtype().itemsize, 2), dtype.itemsize),
@@ -115,12 +110,16 @@ def _tiled(x: ir.TensorBox, scores: ir.Pointwise, dim: int, dtype: torch.dtype, 
     return launch(NormalisedParts(rows, plan, *map(inlined, partial)), size, neighbours.result_order(order), [dtype])[0]
 
 
-def _fake(x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+def _eager(x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     return aten._safe_softmax(x, dim, dtype)
 
 
 safe_softmax = define_op(
-    "safe_softmax(Tensor x, int dim, ScalarType dtype) -> Tensor", eager=_fake, fake=_fake, lowering=_lower
+    "safe_softmax(Tensor x, int dim, ScalarType dtype) -> Tensor",
+    eager=_eager,
+    fake=_eager,
+    lowering=_lower,
+    why_aten=_why_aten,
 )
 
 

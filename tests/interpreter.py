@@ -76,7 +76,8 @@ def _map_libdevice(interpreter):
 
         return call
 
-    functions = {name: getattr(np, name) for name in ("exp", "expm1", "log1p", "sqrt", "tanh", "isnan", "isinf")}
+    same_names = ("exp", "expm1", "log1p", "sqrt", "tanh", "isnan", "isinf", "trunc", "floor", "ceil")
+    functions = {name: getattr(np, name) for name in same_names}
     functions |= {"pow": np.power, "erf": np.vectorize(math.erf), "rsqrt": lambda x: 1 / np.sqrt(x)}
     for name, function in functions.items():
         setattr(libdevice, name, lifted(function))
@@ -84,7 +85,11 @@ def _map_libdevice(interpreter):
 
 def _check_memory(interpreter):
     builder, executor = interpreter.InterpreterBuilder, interpreter.GridExecutor
-    stock_prepare, stock_load, stock_store = executor._init_args_hst, builder.create_masked_load, builder.create_masked_store
+    stock_prepare, stock_load, stock_store = (
+        executor._init_args_hst,
+        builder.create_masked_load,
+        builder.create_masked_store,
+    )
     storages = []
 
     def prepare(self, args, kwargs):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch._inductor.dependencies import MemoryDep
 from torch._inductor.scheduler import BaseSchedulerNode, Scheduler
 
 from inductor_ext.codegen.triton.tile_buffer import TileBuffer
@@ -19,9 +20,11 @@ class TileFusion:
     def can_fuse(self, scheduler: Scheduler, first: BaseSchedulerNode, second: BaseSchedulerNode, score: int) -> bool:
         tile = first.get_template_node()
         if isinstance(tile, TileBuffer):
-            consumes = any(dep.name in first.get_buffer_names() for dep in second.read_writes.reads)
-            if not (consumes and tile.program.takes_epilogue):
+            reads = second.read_writes.reads
+            if not any(dep.name in first.get_buffer_names() for dep in reads):
                 return False
+            if tile.program.stores_twice and any(isinstance(dep, MemoryDep) and dep.is_indirect() for dep in reads):
+                return False  # a bounds check could fire on the value that is later replaced
             # Stock may see no shared data, since our write is flat and the consumer's loops are not merged yet.
             score = max(score, 1)
         return self._stock.can_fuse(scheduler, first, second, score)

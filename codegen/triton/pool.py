@@ -7,17 +7,17 @@ its own, and the lanes are combined once, at the end. Bins are worked out once p
 import abc
 import contextlib
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import sympy
 from torch._inductor import ir
 from torch._inductor.utils import sympy_dot, sympy_product, triton_type
-from torch.utils._sympy.functions import FloorDiv
 
 from inductor_ext._bins import Axis, ceil_div
-from inductor_ext.codegen.triton.pool_plan import PoolPlan
-from inductor_ext.codegen.triton.target import ceil_pow2, hint
+from inductor_ext.codegen.triton.pool_plan import PoolPlan, split_axis
+from inductor_ext.codegen.triton.target import hint
 from inductor_ext.codegen.triton.tile_kernel import TileKernel, TileProgram, all_of, compute_dtype, unravel
 
 _NEG_INF = 'float("-inf")'
@@ -27,18 +27,11 @@ _NEG_INF = 'float("-inf")'
 class _Walk:
     """The path of the lanes along one axis of their window."""
 
-    origin: sympy.Symbol  # where each lane starts
-    stride: int = 1
-    extent: sympy.Expr = sympy.S.One  # the longest distance to cover
-    lane: str = "0"  # how far ``origin`` lies into the window
-    width: str = "1"
-    safe: int = 1  # the distance up to which every lane of every window is inside
-    mask: str | None = None  # guards the loads of lanes that are dropped only after the fold
-    unroll: int = 1
-
-    def holds(self, step: int) -> str:
-        # In this form Triton can see that whole vectors are inside or outside.
-        return f"{self.lane} < {self.width}" + (f" - {step}" if step else "")
+    axis: Axis
+    stride: int  # the number of lanes
+    unroll: int
+    extent: sympy.Expr  # the longest distance to cover
+    safe: int  # the distance up to which every lane of every window is inside
 
     @property
     def span(self) -> int:
@@ -49,8 +42,40 @@ class _Walk:
         return not (self.extent.is_number and self.extent <= self.span)
 
 
+@dataclass(frozen=True)
+class _Cursor:
+    """Where the lanes stand on one axis."""
+
+    walk: _Walk
+    position: sympy.Symbol  # in the plane
+    depth: str  # in the window
+    reach: sympy.Expr | None  # of uneven bins
+
+    def holds(self, k: TileKernel, step: int) -> str | None:
+        """The lanes that are still inside their window ``step`` further on."""
+        axis = self.walk.axis
+        if step + self.walk.stride <= self.walk.safe:
+            return None
+        if self.reach is None:  # in this form Triton sees that whole vectors are inside or outside
+            return k.condition("inside", f"{self.depth} < {k.text(axis.widest - step)}")
+        return k.condition("inside", f"({self.depth} + {step}) * ({k.text(axis.bins)}) < {self.reach}")
+
+    def width(self) -> sympy.Expr:
+        return self.walk.axis.widest if self.reach is None else ceil_div(self.reach, self.walk.axis.bins)
+
+    def in_loop(self, k: TileKernel, loops: contextlib.ExitStack) -> "_Cursor":
+        walk = self.walk
+        offset = loops.enter_context(k.loop(0, walk.extent, walk.span))
+        # Every iteration is whole if even the narrowest window holds them all.
+        whole = walk.extent.is_number and ceil_div(walk.extent, walk.span) * walk.span <= walk.safe
+        position = k.index("at", f"{self.position} + {offset}")
+        return _Cursor(replace(walk, safe=walk.span if whole else 0), position, f"{self.depth} + {offset}", self.reach)
+
+
 class Pool(TileProgram):
     """With ``plan.parts > 1`` the output has a further, leading dimension, which the caller must reduce."""
+
+    reads_window = False  # whether the source is indexed by the element and then by the window
 
     def __init__(
         self, source: ir.Pointwise, axes: Sequence[Axis], lane_axis: int, order: Sequence[int], plan: PoolPlan
@@ -59,13 +84,14 @@ class Pool(TileProgram):
         self.warps = plan.warps
         self.axes = axes
         self.plan = plan
-        self._lane_axis = lane_axis
-        self._order = [0, *(dim + 1 for dim in order)]
-        self._batch = list(source.get_size()[: -len(axes)])
-        self._split_axis = next((number for number, axis in enumerate(axes) if axis.widest != 1), 0)
-        self._plane_strides = ir.FlexibleLayout.contiguous_strides([axis.size for axis in axes])
-        self.tile = f"[{plan.block}, 1, {plan.lanes}]"
+        self.tile = f"[{plan.block}, {plan.lanes}]"
         self.accumulator = triton_type(compute_dtype(source.get_dtype()))
+        self._batch = list(source.get_size()[: len(order) - len(axes)])
+        self._work = [sympy.Integer(plan.parts), *self._batch, *(axis.bins for axis in axes)]
+        self._order = [0, *(dim + 1 for dim in order)]
+        self._plane_strides = ir.FlexibleLayout.contiguous_strides([axis.size for axis in axes])
+        self._split_axis = split_axis(axes)
+        self._walks = _walks(axes, lane_axis, plan)
 
     @abc.abstractmethod
     def begin(self, k: TileKernel) -> None:
@@ -83,105 +109,72 @@ class Pool(TileProgram):
         """Combines the lanes that are ``member`` of a window into its results."""
 
     def programs(self) -> sympy.Expr:
-        return ceil_div(sympy_product(self._work()), self.plan.block)
+        return ceil_div(sympy_product(self._work), self.plan.block)
 
     def large_indices(self) -> Sequence[sympy.Expr]:
-        return [axis.largest_product for axis in self.axes]
+        overshoot = [0 if walk.axis.is_even else walk.span * self.plan.parts * walk.axis.bins for walk in self._walks]
+        elements = sympy_product([*self._batch, *(axis.size for axis in self.axes)])
+        return [elements, *(axis.largest_product + extra for axis, extra in zip(self.axes, overshoot))]
 
     def write(self, k: TileKernel) -> None:
         plan, rank = self.plan, len(self.axes)
-        item = k.index("window", f"program * {plan.block} + {k.arange(plan.block, 0, 3)}")
-        live = k.below("live", item, sympy_product(self._work()), plan.block)
-        part, *place = unravel(item, self._work(), self._order)
+        window = k.index("window", f"program * {plan.block} + {k.arange(plan.block, 0, 2)}")
+        live = k.below("live", window, sympy_product(self._work), plan.block)
+        part, *place = unravel(window, self._work, self._order)
         batch, bins = place[:-rank], place[-rank:]
-
-        walks, widths, member, exists = [], [], None, None
-        for number, axis in enumerate(self.axes):
-            if number == self._lane_axis and (plan.group > 1 or plan.vector > 1):
-                walk, bins[number], member, exists = self._shared_row(k, bins[number])
-                widths.append(axis.width(bins[number]))
-            else:
-                width = axis.width(bins[number])
-                widths.append(width if width == axis.widest else k.index("width", width))
-                walk = self._walk(k, number, axis.start(bins[number]), widths[-1], part)
-                if walk.extent.is_number and walk.extent <= walk.stride and 0 < walk.safe < walk.stride:
-                    member = k.let("member", walk.holds(0))
-                    walk = _Walk(walk.origin, mask=member)
-            walks.append(walk)
+        starts = [
+            _start(k, walk, index, part if number == self._split_axis else 0)
+            for number, (walk, index) in enumerate(zip(self._walks, bins))
+        ]
+        # Lanes that never move along their axis are dropped once, after the fold, and not at every step of it.
+        member = all_of(*(cursor.holds(k, 0) for cursor in starts if _stands_still(cursor.walk)))
+        in_order = not any(outer.unroll > 1 and inner.loops for outer, inner in itertools.combinations(self._walks, 2))
+        origin = sympy_dot([cursor.position for cursor in starts], self._plane_strides)
 
         self.begin(k)
-        self._traverse(k, _with_unrolling(walks, plan.unroll), batch, item, live)
-        origin = sympy_dot([walk.origin for walk in walks], self._plane_strides)
-        results = self.finish(k, member, origin, sympy_product(widths))
-        k.store_tile(k.offset([part] * (plan.parts > 1) + batch + bins), results, live, exists)
-
-    def _work(self) -> list[sympy.Expr]:
-        bins = [axis.bins for axis in self.axes]
-        bins[self._lane_axis] = ceil_div(bins[self._lane_axis], self.plan.group)
-        return [sympy.Integer(self.plan.parts), *self._batch, *bins]
-
-    def _walk(self, k: TileKernel, number: int, start: sympy.Expr, width: sympy.Expr, part: sympy.Expr) -> _Walk:
-        axis = self.axes[number]
-        lanes = self.plan.lanes if number == self._lane_axis else 1
-        extent, safe, room = axis.widest, axis.narrowest, k.text(width)
-        if self.plan.parts > 1 and number == self._split_axis:
-            extent = ceil_div(axis.widest, self.plan.parts * lanes) * lanes
-            start, safe = start + part * extent, 0
-            room = k.let("room", f"tl.minimum({k.text(width - part * extent)}, {k.text(extent)})")
-        lane = k.let("lane", k.arange(lanes, 2, 3))
-        origin = k.index("first", f"{k.text(start)} + {lane}")
-        return _Walk(origin, lanes, extent, lane, room, safe)
-
-    def _shared_row(self, k: TileKernel, group: sympy.Expr) -> tuple[_Walk, sympy.Expr, str, str | None]:
-        """One load spans the row of a whole group of windows, which pick their lanes after the fold."""
-        plan, axis = self.plan, self.axes[self._lane_axis]
-        start = FloorDiv(axis.start(group * plan.group), plan.vector) * plan.vector
-        stop = ceil_div(axis.end((group + 1) * plan.group - 1), plan.vector) * plan.vector
-        column = k.index("first", f"{k.text(start)} + {k.arange(plan.lanes, 2, 3)}")
-        wanted = k.let("wanted", f"({column} < {k.text(stop)}) & ({column} < {k.text(axis.size)})")
-        slot = k.index("place", k.arange(ceil_pow2(plan.group), 1, 3))
-        index = group * plan.group + slot
-        member = k.let("member", f"({column} >= {k.text(axis.start(index))}) & ({column} < {k.text(axis.end(index))})")
-        exists = k.let("exists", f"({slot} < {plan.group}) & ({k.text(index)} < {k.text(axis.bins)})")
-        return _Walk(column, mask=wanted), index, member, exists
-
-    def _traverse(
-        self, k: TileKernel, walks: Sequence[_Walk], batch: Sequence[sympy.Expr], item: sympy.Symbol, live: str | None
-    ) -> None:
-        """All loops come first and the unrolled steps last, so that many loads are in flight together."""
-        in_order = not any(outer.unroll > 1 and inner.loops for outer, inner in itertools.combinations(walks, 2))
-        origins = [walk.origin for walk in walks]
+        # All loops come first and the unrolled steps last, so that many loads are in flight together.
         with contextlib.ExitStack() as loops:
-            walks = [_inside_loop(k, walk, loops) if walk.loops else walk for walk in walks]
-            for steps in itertools.product(*(range(0, walk.span, walk.stride) for walk in walks)):
-                insides = [
-                    None if step + walk.stride <= walk.safe else k.condition("inside", walk.holds(step))
-                    for walk, step in zip(walks, steps)
-                ]
-                masks = {walk.origin: all_of(live, walk.mask, inside) for walk, inside in zip(walks, insides)}
-                position = [walk.origin + step for walk, step in zip(walks, steps)]
-                value = k.read(self.sources[0], [*batch, *position], {item: live, **masks})
-                distance = sympy_dot([at - origin for at, origin in zip(position, origins)], self._plane_strides)
-                self.fold(k, value, all_of(*insides), distance, in_order)
+            cursors = [cursor.in_loop(k, loops) if cursor.walk.loops else cursor for cursor in starts]
+            for steps in itertools.product(*(range(0, walk.span, walk.stride) for walk in self._walks)):
+                insides = [cursor.holds(k, step) for cursor, step in zip(cursors, steps)]
+                masks = {cursor.position: all_of(live, inside) for cursor, inside in zip(cursors, insides)}
+                position = [cursor.position + step for cursor, step in zip(cursors, steps)]
+                index = [*batch, *position, *(bins if self.reads_window else ())]
+                value = k.read(self.sources[0], index, {window: live, **masks})
+                moving = [inside for inside, walk in zip(insides, self._walks) if not _stands_still(walk)]
+                distance = sympy.expand(sympy_dot(position, self._plane_strides) - origin)
+                self.fold(k, value, all_of(*moving), distance, in_order)
+
+        results = self.finish(k, member, origin, sympy_product([cursor.width() for cursor in starts]))
+        k.store_tile(k.offset([part, *place] if plan.parts > 1 else place), results, live)
 
 
-def _with_unrolling(walks: Sequence[_Walk], budget: int) -> list[_Walk]:
-    """Shares out the steps per loop iteration. Inner axes are served first, and iterations are made equal."""
-    unrolled = []
-    for walk in reversed(walks):
-        steps = max(hint(ceil_div(walk.extent, walk.stride)), 1)
-        iterations = -(-steps // max(budget, 1))
-        unrolled.append(replace(walk, unroll=-(-steps // iterations)))
+def _walks(axes: Sequence[Axis], lane_axis: int, plan: PoolPlan) -> list[_Walk]:
+    """Shares out the unrolled steps. Inner axes are served first, and a loop's iterations are made equal."""
+    walks, budget = [], plan.unroll
+    for number, axis in reversed(list(enumerate(axes))):
+        lanes = plan.lanes if number == lane_axis else 1
+        parts = plan.parts if number == split_axis(axes) else 1
+        steps = max(hint(ceil_div(axis.widest, lanes * parts)), 1)
+        unroll = math.ceil(steps / math.ceil(steps / max(budget, 1)))
         budget //= steps
-    return unrolled[::-1]
+        if parts == 1:
+            walks.append(_Walk(axis, lanes, unroll, axis.widest, axis.narrowest))
+        else:
+            walks.append(_Walk(axis, lanes, unroll, ceil_div(axis.widest, parts * lanes * unroll) * lanes * unroll, 0))
+    return walks[::-1]
 
 
-def _inside_loop(k: TileKernel, walk: _Walk, loops: contextlib.ExitStack) -> _Walk:
-    offset = loops.enter_context(k.loop(0, walk.extent, walk.span))
-    # Every iteration is whole if even the narrowest window holds them all.
-    whole = walk.extent.is_number and ceil_div(walk.extent, walk.span) * walk.span <= walk.safe
-    origin = k.index("at", f"{walk.origin} + {offset}")
-    return replace(walk, origin=origin, width=f"{walk.width} - {offset}", safe=walk.span if whole else 0)
+def _stands_still(walk: _Walk) -> bool:
+    return walk.unroll == 1 and not walk.loops and walk.safe > 0
+
+
+def _start(k: TileKernel, walk: _Walk, index: sympy.Expr, part: sympy.Expr | int) -> _Cursor:
+    axis = walk.axis
+    index = index if axis.is_even else k.opaque("bin", index)
+    depth = k.let("depth", k.arange(walk.stride, 1, 2) + (f" + {k.text(part * walk.extent)}" if part else ""))
+    position = k.index("first", f"{k.text(axis.start(index))} + {depth}")
+    return _Cursor(walk, position, depth, None if axis.is_uniform else k.index("reach", axis.reach(index)))
 
 
 def _masked(mask: str | None, value: str, other: str) -> str:
@@ -198,7 +191,17 @@ class AvgPool(Pool):
         k.line(f"total = {_masked(inside, f'total + {value}', 'total')}")
 
     def finish(self, k: TileKernel, member: str | None, origin: sympy.Expr, area: sympy.Expr) -> list[str]:
-        return [k.let("mean", f"tl.sum({_masked(member, 'total', '0.0')}, 2, keep_dims=True) / ({k.text(area)})")]
+        return [k.let("mean", f"tl.sum({_masked(member, 'total', '0.0')}, 1, keep_dims=True) / ({k.text(area)})")]
+
+
+class ShareSum(AvgPool):
+    """A pooling gradient as a pool itself: each window lists the bins that cover one element of the input."""
+
+    name = "adaptive pool gradient"
+    reads_window = True
+
+    def finish(self, k: TileKernel, member: str | None, origin: sympy.Expr, area: sympy.Expr) -> list[str]:
+        return super().finish(k, member, origin, sympy.S.One)
 
 
 class MaxPool(Pool):
@@ -213,7 +216,7 @@ class MaxPool(Pool):
         k.line(f"best = {_masked(inside, larger, 'best')}")
 
     def finish(self, k: TileKernel, member: str | None, origin: sympy.Expr, area: sympy.Expr) -> list[str]:
-        return [k.let("top", f"tl.reduce({_masked(member, 'best', _NEG_INF)}, 2, larger_or_nan, keep_dims=True)")]
+        return [k.let("top", f"tl.reduce({_masked(member, 'best', _NEG_INF)}, 1, larger_or_nan, keep_dims=True)")]
 
 
 class MaxPoolWithIndices(MaxPool):
@@ -237,7 +240,7 @@ class MaxPoolWithIndices(MaxPool):
         # One integer maximum picks the last NaN (rank >= 0), or else the first of the largest (rank < 0).
         lowest = 1 - (1 << (63 if k.index_dtype == "tl.int64" else 31))
         k.line(f"found += {k.text(origin)}")
-        k.line(f"top = tl.max({_masked(member, 'best', _NEG_INF)}, 2, keep_dims=True)")
+        k.line(f"top = tl.max({_masked(member, 'best', _NEG_INF)}, 1, keep_dims=True)")
         k.line(f"rank = tl.where(best != best, found, tl.where(best == top, -1 - found, {lowest}))")
-        k.line(f"rank = tl.max({_masked(member, 'rank', str(lowest))}, 2, keep_dims=True)")
+        k.line(f"rank = tl.max({_masked(member, 'rank', str(lowest))}, 1, keep_dims=True)")
         return ['tl.where(rank < 0, top, float("nan"))', "tl.where(rank < 0, -1 - rank, rank)"]

@@ -1,11 +1,15 @@
-"""How a pooling kernel spreads its work over lanes, warps and programs."""
+"""How a pooling kernel spreads its work over lanes, warps and programs. The constants were fitted on an H100."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from inductor_ext._bins import Axis
 from inductor_ext.codegen.triton.target import VECTOR_BYTES, WARP, ceil_pow2, floor_pow2, hint
+
+_THREADS = 128
+_UNROLL = 40
+_PROGRAM_BYTES = 2000
 
 
 @dataclass(frozen=True)
@@ -19,21 +23,93 @@ class PoolShape:
     with_indices: bool
     multiprocessors: int
 
+    @property
+    def width(self) -> int:
+        return max(hint(self.axes[self.lane_axis].widest), 1)
+
+    @property
+    def window(self) -> int:
+        return math.prod(max(hint(axis.widest), 1) for axis in self.axes)
+
+    @property
+    def vector(self) -> int:
+        return min(self.aligned, VECTOR_BYTES // self.itemsize)
+
+    @property
+    def output_bytes(self) -> int:
+        return self.itemsize + 8 * self.with_indices
+
+    @property
+    def resident(self) -> int:
+        """About as many threads as it takes to keep the memory busy."""
+        return 960 * self.multiprocessors
+
 
 @dataclass(frozen=True)
 class PoolPlan:
     block: int  # windows per program
     lanes: int  # elements of a window's row that are loaded side by side
     warps: int
-    unroll: int = 32  # most loads per lane in straight-line code
-    vector: int = 1  # loads start at a multiple of this; the lanes must then span the whole row
-    group: int = 1  # neighbouring windows that share their loads; likewise
+    unroll: int = _UNROLL  # most steps in straight-line code
     parts: int = 1  # pieces of each window that go to different programs
 
 
+def split_axis(axes: Sequence[Axis]) -> int:
+    """The axis along which windows are cut into parts: the outermost, so that the parts follow in row-major order."""
+    return next((number for number, axis in enumerate(axes) if axis.widest != 1), 0)
+
+
 def plan_pool(shape: PoolShape) -> PoolPlan:
-    width = hint(shape.axes[shape.lane_axis].widest)
-    if shape.run > 1:
-        return PoolPlan(block=1024, lanes=1, warps=4)
-    lanes = min(ceil_pow2(width), 32)
-    return PoolPlan(block=256 // lanes, lanes=lanes, warps=4)
+    channels_last = shape.run > 1 and (shape.run >= 8 or shape.aligned > 1)
+    return _across_channels(shape) if channels_last else _along_rows(shape)
+
+
+def _along_rows(shape: PoolShape) -> PoolPlan:
+    """A few threads share each window: enough to load whole sectors, too few for combining them to matter."""
+    axis = shape.axes[shape.lane_axis]
+    vectorises = shape.run == 1 and axis.is_even and axis.widest.is_number
+    vector = math.gcd(shape.vector, shape.width) if vectorises else 1
+    across = ceil_pow2(-(-shape.width // vector))
+    loads_per_thread = 24 if vector == 1 else 8
+    threads = min(ceil_pow2(-(-shape.window // (vector * loads_per_thread))), across, WARP)
+    # With few windows, latency decides. Past one warp, threads come only while they stay busy.
+    while shape.outputs * threads < shape.resident // 2 and threads < (
+        across if threads < WARP else min(across // 4, 256)
+    ):
+        threads *= 2
+    block = max(_THREADS // threads, 1)
+    if shape.outputs * threads >= 4 * shape.resident:
+        # Programs start at a fixed rate, so each must bring enough bytes.
+        moved = (
+            shape.itemsize * math.prod(hint(each.size) / hint(each.bins) for each in shape.axes) + shape.output_bytes
+        )
+        block *= 2 if block * moved < _PROGRAM_BYTES or shape.window == shape.width <= 64 else 1
+    plan = PoolPlan(block, threads * vector, max(threads, _THREADS) // WARP, _UNROLL if vector == 1 else 16)
+    return replace(plan, parts=_parts(shape, plan.lanes, shape.outputs * threads))
+
+
+def _across_channels(shape: PoolShape) -> PoolPlan:
+    """Each thread takes a vector of channels through the window. Lanes join in only if the device is not full."""
+    vector, lanes = min(shape.vector, 2 if shape.with_indices else 8), 1
+    while shape.outputs * lanes // vector < shape.resident:
+        can_widen = 2 * lanes <= min(shape.width, 128)
+        if can_widen and (shape.window >= 64 * lanes or (vector <= 2 and shape.window >= 8 * lanes)):
+            lanes *= 2
+        elif vector > 2:
+            vector //= 2
+        else:
+            break
+    sector = max(32 // (vector * shape.itemsize), 1)
+    threads = min(max(_THREADS, lanes * sector), 512)
+    parts = _parts(shape, lanes, shape.outputs * lanes // vector)
+    return PoolPlan(threads // lanes * vector, lanes, threads // WARP, _UNROLL if vector <= 2 else 24, parts)
+
+
+def _parts(shape: PoolShape, lanes: int, threads: int) -> int:
+    """A second kernel pays off only when the device is far from full and each thread has a long way to go."""
+    outermost = split_axis(shape.axes)
+    steps_along = hint(shape.axes[outermost].widest) // (lanes if outermost == shape.lane_axis else 1)
+    steps = shape.window // lanes
+    if 2 * threads >= shape.resident or steps < 64:
+        return 1
+    return min(ceil_pow2(shape.resident // max(threads, 1)), floor_pow2(steps_along), floor_pow2(steps // 8))

@@ -51,7 +51,7 @@ class _RowProgram(TileProgram):
         return ceil_div(sympy_product(self.work), self.plan.block)
 
     def large_indices(self) -> Sequence[sympy.Expr]:
-        return [self.part_length * self.plan.parts]
+        return [*super().large_indices(), self.part_length * self.plan.parts]
 
     def begin(self, k: TileKernel) -> None:
         plan, dtype = self.plan, self.rows.scores.get_dtype()
@@ -109,7 +109,9 @@ class _RowProgram(TileProgram):
         return weights
 
     def set_scale(self, k: TileKernel) -> None:
-        inverse = 'tl.where(top == lowest, float("nan"), 1.0 / total)' if self.rows.lowest_is_overflow else "1.0 / total"
+        inverse = (
+            'tl.where(top == lowest, float("nan"), 1.0 / total)' if self.rows.lowest_is_overflow else "1.0 / total"
+        )
         k.line(f"scale = tl.where(total == 0.0, 0.0, {inverse})")
 
     def rescan(self, k: TileKernel, start: int, stop: sympy.Expr) -> None:
@@ -166,7 +168,7 @@ class NormalisedParts(_RowProgram):
         self.begin(k)
         part = k.index("part", k.arange(self.plan.parts, 1, 2))
         for name, source in zip(("lane_top", "lane_total"), self.sources[1:], strict=True):
-            k.line(f"{name} = {k.read(source, self.at(part), {self.row: self.live, part: None})}")
+            k.line(f"{name} = {k.read(source, self.at(part), {self.row: self.live})}")
         self.combine(k, [], scanned=True)
         self.set_scale(k)
         self.rescan(k, 0, self.part_length)

@@ -1,15 +1,18 @@
-"""How a softmax kernel spreads its work over lanes, warps and programs."""
+"""How a softmax kernel spreads its work over lanes, warps and programs. The constants were fitted on an H100."""
 
 from dataclasses import dataclass
 
-from inductor_ext.codegen.triton.target import ceil_pow2
+from inductor_ext.codegen.triton.target import VECTOR_BYTES, WARP, ceil_pow2, floor_pow2
+
+_THREADS = 128
+_LONGEST_HELD = 16384  # elements that one program keeps in registers
+_PROGRAM_BYTES = 1500  # programs start at a fixed rate, so each must read this much
 
 
 @dataclass(frozen=True)
 class SoftmaxShape:
     rows: int
     length: int
-    static_length: bool
     run: int  # rows that lie side by side in memory: 1 when each row is contiguous
     aligned: int  # a power of two that divides the start of every run or row
     itemsize: int
@@ -27,5 +30,45 @@ class SoftmaxPlan:
 
 
 def plan_softmax(shape: SoftmaxShape) -> SoftmaxPlan:
-    lanes = min(ceil_pow2(shape.length), 8192)
-    return SoftmaxPlan(max(1024 // lanes, 1), lanes, 1, 4)
+    vector = min(shape.aligned, VECTOR_BYTES // shape.itemsize)
+    return _side_by_side(shape, vector) if shape.run > 1 else _contiguous(shape, vector)
+
+
+def _contiguous(shape: SoftmaxShape, vector: int) -> SoftmaxPlan:
+    length = shape.length
+    if length > _LONGEST_HELD // 2 and 4 * shape.rows < 3 * shape.multiprocessors:
+        lanes = _THREADS * max(vector, 4)
+        parts = min(ceil_pow2(8 * shape.multiprocessors // shape.rows) // 2, floor_pow2(length // (2 * lanes)), 256)
+        return SoftmaxPlan(1, lanes, 0, _THREADS // WARP, unroll=2, parts=parts)
+    if length > _LONGEST_HELD:
+        # Large programs keep few rows in flight, so that the second read finds them in the L2 cache.
+        if length * shape.itemsize <= 65536 and vector > 1:
+            return SoftmaxPlan(1, 512 * vector, 32 // vector, 16, unroll=2)
+        return SoftmaxPlan(1, 1024 * max(vector, 2), 0 if vector > 1 else 8, 32, unroll=4)
+    # Up to a warp per row, threads are added while each has a few loads; past that, while each has 16 elements.
+    threads = min(ceil_pow2(-(-length // max(4, vector))), WARP)
+    threads = min(max(threads, ceil_pow2(-(-length // 16))), 512)
+    lanes = threads * max(vector, 2 if length > 16 * threads else 1)
+    held = -(-length // lanes)
+    block = max(_THREADS // threads, 1)
+    if shape.rows * threads >= 4096 * shape.multiprocessors:
+        block = max(block, ceil_pow2(-(-_PROGRAM_BYTES // (length * shape.itemsize))))
+    return SoftmaxPlan(block, lanes, held, max(threads, _THREADS) // WARP)
+
+
+def _side_by_side(shape: SoftmaxShape, vector: int) -> SoftmaxPlan:
+    """Rows are strided, so loads run across many of them."""
+    length = shape.length
+    if length > _LONGEST_HELD // 16:
+        block = min(ceil_pow2(shape.rows), 128 // shape.itemsize)
+        lanes = 512 * max(vector, 2) // block
+        programs = -(-shape.rows // block)
+        wanted = ceil_pow2(shape.multiprocessors // programs) if 2 * programs < shape.multiprocessors else 1
+        return SoftmaxPlan(block, lanes, 0, 16, unroll=4, parts=min(wanted, floor_pow2(length // (4 * lanes)), 64))
+    lanes = ceil_pow2(-(-length // 5))
+    held = -(-length // lanes)
+    block = min(max(64, ceil_pow2(2048 // length)), floor_pow2(_LONGEST_HELD * 5 // 4 // (lanes * held)))
+    while block > 16 and shape.rows < 2 * block * shape.multiprocessors:
+        block //= 2
+    threads = ceil_pow2(block * lanes * held // (12 if vector == 1 else 40))
+    return SoftmaxPlan(block, lanes, held, min(max(threads, _THREADS), 512) // WARP)

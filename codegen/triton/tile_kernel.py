@@ -29,6 +29,7 @@ Masks = Mapping[sympy.Symbol, str | None]
 _OVERHANG = 1 << 20
 # Inductor tracks a shape for each value, in terms of its own tiling. This one broadcasts with all of them.
 _ANY_SHAPE = ("1",)
+_SIZE_SYMBOLS = (SymT.SIZE, SymT.PRECOMPUTED_SIZE, SymT.UNBACKED_INT)
 
 
 class TileProgram(abc.ABC):
@@ -37,7 +38,7 @@ class TileProgram(abc.ABC):
     name: str
     warps: int
     sources: Sequence[ir.Pointwise]
-    takes_epilogue = True
+    stores_twice = False  # whether an element may be stored again, with another value
     helpers = ""  # Triton functions that the body calls
 
     @abc.abstractmethod
@@ -49,8 +50,8 @@ class TileProgram(abc.ABC):
         """Emits the body, in which ``program`` is the position in the grid."""
 
     def large_indices(self) -> Sequence[sympy.Expr]:
-        """Bounds on any index arithmetic that may exceed the sizes of the sources and outputs."""
-        return ()
+        """Bounds on any index arithmetic that may exceed the sizes of the buffers."""
+        return [sympy_product(source.get_size()) for source in self.sources]
 
 
 class TileKernel(CapturesEpilogue, TritonTemplateKernel):
@@ -102,6 +103,14 @@ class TileKernel(CapturesEpilogue, TritonTemplateKernel):
         assert not name.startswith(("s", "u", "ps", "tmp", "x", "y", "z")), "Inductor reads meaning into this prefix"
         return sympy.Symbol(self.let(name, value), integer=True, nonnegative=True)
 
+    def opaque(self, name: str, value: sympy.Expr) -> sympy.Symbol:
+        """Like ``index``, for a small value that is to be divided. It adds a zero that the compiler cannot see.
+
+        LLVM does the arithmetic on values that it knows to be small in 16 bits. That takes more instructions, and
+        ptxas 12.8 miscompiles it when two such values share a register.
+        """
+        return self.index(name, f"{self.text(value)} + tl.program_id(1)")
+
     def arange(self, length: int, axis: int, rank: int) -> str:
         subscript = ", ".join(":" if each == axis else "None" for each in range(rank))
         return self._widened(f"tl.arange(0, {length})" + (f"[{subscript}]" if rank > 1 else ""))
@@ -113,7 +122,7 @@ class TileKernel(CapturesEpilogue, TritonTemplateKernel):
         return self.let(name, f"{self.text(index)} < {self.text(limit)}")
 
     @contextlib.contextmanager
-    def loop(self, start: sympy.Expr | int, stop: sympy.Expr | int, step: int) -> Iterator[str]:
+    def loop(self, start: sympy.Expr | int | str, stop: sympy.Expr | int | str, step: int) -> Iterator[str]:
         counter = self._fresh("offset")
         self.line(f"for {counter} in range({self.text(start)}, {self.text(stop)}, {step}):")
         with self.body.indent(), self._scope():
@@ -177,6 +186,16 @@ class TileKernel(CapturesEpilogue, TritonTemplateKernel):
         grid = (self._program.programs(), 1, 1)
         return grid, [type(extent) for extent in grid]
 
+    def prepare_indexing(self, index: sympy.Expr) -> sympy.Expr:
+        """Leaves to the host whatever depends on sizes alone and costs more than a multiplication."""
+        index = super().prepare_indexing(index)
+        on_host = {
+            term: V.graph.sizevars.lookup_precomputed_size(term)
+            for term in sorted(index.atoms(sympy.Function, sympy.Max, sympy.Min), key=str)
+            if term.is_integer and all(symbol_is_type(symbol, _SIZE_SYMBOLS) for symbol in term.free_symbols)
+        }
+        return index.xreplace(on_host)
+
     def indexing(self, index: sympy.Expr, *, dense_indexing: bool = False, **unused: Any) -> IndexingOptions:
         index = self.prepare_indexing(index)
         text = self.index_to_str(index)
@@ -188,7 +207,7 @@ class TileKernel(CapturesEpilogue, TritonTemplateKernel):
                 masks |= self.cse.varname_map[symbol.name].mask_vars
             elif mask := self._masks.get(root):
                 masks.update(mask.split(" & "))
-            is_tensor |= root in self._masks
+            is_tensor |= not symbol_is_type(symbol, (SymT.TMP, SymT.FLOAT, SymT.UNBACKED_FLOAT, *_SIZE_SYMBOLS))
         if not is_tensor:
             text = f"{text} + tl.zeros([1], {self.index_dtype})"
         if dense_indexing:  # a store
@@ -220,10 +239,9 @@ class TileKernel(CapturesEpilogue, TritonTemplateKernel):
         for node in self.epilogue:
             names |= node.used_buffer_names()
         buffers = [*self._outputs, *map(V.graph.get_buffer, names)]
-        counts = [sympy_product(each.get_size()) for each in (self.output_node, *self._program.sources)]
         return all(
             TritonScheduling.can_use_32bit_indexing(bound + _OVERHANG, buffers)
-            for bound in (*counts, *self._program.large_indices())
+            for bound in (sympy_product(self.output_node.get_size()), *self._program.large_indices())
         )
 
     def _widened(self, text: str) -> str:

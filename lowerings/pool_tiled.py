@@ -1,0 +1,90 @@
+"""Sets up a Triton pooling kernel for an input's layout, and combines the parts of split windows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import ir
+from torch._inductor import lowering as stock
+from torch._inductor.utils import sympy_product
+from torch._inductor.virtualized import ops
+
+from inductor_ext._bins import Axis
+from inductor_ext.codegen.triton import pool_plan, target
+from inductor_ext.codegen.triton.pool import MaxPool, MaxPoolWithIndices, Pool
+from inductor_ext.codegen.triton.tile_buffer import launch
+from inductor_ext.codegen.triton.tile_kernel import compute_dtype, unravel
+from inductor_ext.lowerings import neighbours, pool_portable
+from inductor_ext.lowerings.family import decide
+from inductor_ext.lowerings.ir_helpers import Index, expression, tensor
+
+
+def pool(kernel: type[Pool], x: ir.TensorBox, source: ir.Pointwise, axes: Sequence[Axis]) -> list[ir.TensorBox]:
+    """Pools ``source``, which is computed from ``x`` and laid out as it is."""
+    strides = neighbours.memory_strides(x)
+    if not kernel.reads_window:
+        source, axes, strides = _with_global_axes_merged(source, axes, strides)
+    batch_rank = len(strides) - len(axes)
+    order = neighbours.slowest_first(strides)
+    size = [*x.get_size()[:batch_rank], *(axis.bins for axis in axes)]
+    pooled = [dim for dim in order if dim >= batch_rank and axes[dim - batch_rank].widest != 1]
+    lane_dim = pooled[-1] if pooled else len(size) - 1
+    shape = pool_plan.PoolShape(
+        axes=axes,
+        lane_axis=lane_dim - batch_rank,
+        outputs=target.hint(sympy_product(size)),
+        run=max(strides[lane_dim], 1),
+        aligned=neighbours.alignment(source.get_size(), strides),
+        itemsize=x.get_dtype().itemsize,
+        with_indices=kernel is MaxPoolWithIndices,
+        multiprocessors=target.multiprocessors(x.get_device_or_error()),
+    )
+    plan = pool_plan.plan_pool(shape)
+    decide("Triton tile kernel", f"bins are worked out once per window; {plan}")
+    program = kernel(source, axes, shape.lane_axis, order, plan)
+    index_dtypes = [torch.int64] * shape.with_indices
+    if plan.parts == 1:
+        return launch(program, size, neighbours.result_order(order), [x.get_dtype(), *index_dtypes])
+    values, *indices = launch(
+        program,
+        [sympy.Integer(plan.parts), *size],
+        [0, *(dim + 1 for dim in order)],
+        [compute_dtype(x.get_dtype()), *index_dtypes],
+    )
+    combined = stock.reduce_amax(values, 0) if issubclass(kernel, MaxPool) else stock.sum_(values, 0)
+    return [stock.to_dtype(combined, x.get_dtype()), *(_winning_indices(values, each) for each in indices)]
+
+
+def _with_global_axes_merged(
+    source: ir.Pointwise, axes: Sequence[Axis], strides: list[int]
+) -> tuple[ir.Pointwise, Sequence[Axis], list[int]]:
+    """Folds the trailing axes that have one bin, and follow each other in memory, into the last."""
+    size, count, span = source.get_size(), 0, 0
+    for axis, stride in zip(reversed(axes), reversed(strides)):
+        if axis.bins != 1 or (axis.size != 1 and span not in (0, stride)):
+            break
+        count, span = count + 1, span if axis.size == 1 else stride * target.hint(axis.size)
+    if count < 2:
+        return source, axes, strides
+    merged = [sympy.S.One] * (count - 1) + [sympy_product(size[-count:])]
+
+    def load(index: Index) -> Any:
+        return source.inner_fn([*index[:-count], *unravel(index[-1], size[-count:], range(count))])
+
+    return (
+        expression(source, [*size[:-count], *merged], load, source.dtype),
+        [*axes[:-count], *(Axis(extent, sympy.S.One) for extent in merged)],
+        [*strides[:-count], *[0] * (count - 1), min(filter(None, strides[-count:]), default=0)],
+    )
+
+
+def _winning_indices(values: ir.TensorBox, indices: ir.TensorBox) -> ir.TensorBox:
+    parts, *size = values.get_size()
+    load_value, load_index = values.make_loader(), indices.make_loader()
+    chosen = pool_portable.winner(values, size, parts, lambda index, inner: load_value([*inner, *index]))
+
+    def pick(index: Index) -> Any:
+        return load_index([ops.indirect_indexing(chosen(index), parts, check=False, wrap_neg=False), *index])
+
+    return tensor(expression(values, size, pick, torch.int64))

@@ -1,0 +1,64 @@
+import importlib.util
+import os
+import sys
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, settings
+
+from tests import interpreter
+
+HAS_GPU = torch.cuda.is_available()
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+if HAS_TRITON and not HAS_GPU:
+    assert "triton" not in sys.modules, "the interpreter must be chosen before Triton is imported"
+    interpreter.install()
+
+# Each example is a compile, so there are few, always the same, and no shrinking unless asked for.
+_common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=12, derandomize=True, phases=[Phase.generate], **_common)
+settings.register_profile("thorough", max_examples=100, phases=[Phase.generate], **_common)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def isolated_compiles(monkeypatch):
+    """Graph caches are off because tests swap launch plans, which no cache key covers."""
+    for variable in [name for name in os.environ if name.startswith("INDUCTOR_EXT_")]:
+        monkeypatch.delenv(variable)
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+
+
+@pytest.fixture
+def cpp():
+    from tests.harness import Target
+
+    return Target("cpp", "cpu")
+
+
+@pytest.fixture
+def triton():
+    """Triton on the GPU if there is one, and else in the interpreter."""
+    from tests.harness import Target
+
+    if not HAS_TRITON:
+        pytest.skip("Triton is not installed")
+    return Target("triton", "cuda" if HAS_GPU else "cpu")
+
+
+@pytest.fixture
+def gpu(triton):
+    if not HAS_GPU:
+        pytest.skip("needs a GPU")
+    return triton
+
+
+@pytest.fixture(params=["cpp", "triton"])
+def target(request):
+    return request.getfixturevalue(request.param)

@@ -1,0 +1,138 @@
+"""Compiles a function for one code generator, and compares it with eager in float64."""
+
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch._inductor.utils import run_and_get_code
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+ROOT = Path(__file__).parent.parent
+INF, NAN = float("inf"), float("nan")
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+safe_softmax = torch.ops.aten._safe_softmax
+
+
+@dataclass
+class Run:
+    outputs: list
+    graphs: list[str]  # generated code: the forward, then the backward
+
+    @property
+    def code(self):
+        return "\n".join(self.graphs)
+
+    @property
+    def kernels(self):
+        return [len(re.findall(r"^ +(?:triton_\w+\.run|cpp_fused\w*)\(", graph, re.MULTILINE)) for graph in self.graphs]
+
+    @property
+    def tile_kernels(self):
+        return re.findall(r"# inductor_ext: (.+)", self.code)
+
+    @property
+    def fallbacks(self):
+        return re.findall(r"^ +\w+ = torch\.ops\.(\w+\.\w+)", self.code, re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    device: str
+
+    @property
+    def options(self):
+        return {"cpu_backend": "triton"} if (self.name, self.device) == ("triton", "cpu") else {}
+
+    def compile(self, fn, backend="inductor_ext", options=None, **kwargs):
+        return torch.compile(fn, backend=backend, fullgraph=True, options={**self.options, **(options or {})}, **kwargs)
+
+    def place(self, *args):
+        return tree_map_only(torch.Tensor, lambda x: copy_of(x, self.device), args)
+
+    def run(self, fn, *args, grad=False, **kwargs):
+        torch.compiler.reset()
+        return Run(*run_and_get_code(evaluate, self.compile(fn, **kwargs), self.place(*args), grad))
+
+    def check(self, fn, *args, grad=False, **kwargs):
+        run = self.run(fn, *args, grad=grad, **kwargs)
+        self.compare(run.outputs, fn, args, grad)
+        return run
+
+    def compare(self, outputs, fn, args, grad=False):
+        """Values must be those of float64 eager on the CPU; types and layouts those of eager on this device."""
+        exact = evaluate(fn, tree_map_only(torch.Tensor, _widened, args), grad)
+        eager = evaluate(fn, self.place(*args), grad=False)
+        for number, (got, want) in enumerate(zip(outputs, exact, strict=True)):
+            torch.testing.assert_close(
+                got.cpu(), want.to(got.dtype), equal_nan=True, msg=f"output {number}: {{}}".format
+            )
+        for got, like in zip(outputs, eager):
+            assert (got.dtype, layout_of(got)) == (like.dtype, layout_of(like))
+
+
+def evaluate(fn, args, grad):
+    """The outputs, followed with ``grad`` by the gradients of the floating-point inputs."""
+    leaves = [x.requires_grad_() for x in tree_leaves(args) if grad and torch.is_tensor(x) and x.is_floating_point()]
+    outputs = tree_leaves(fn(*args))
+    if grad:
+        live = [output for output in outputs if output.requires_grad]
+        seeds = [(torch.arange(output.numel()) % 5 - 1).view(output.shape).to(output) for output in live]
+        outputs += torch.autograd.grad(live, leaves, seeds)
+    return [output.detach() for output in outputs]
+
+
+def copy_of(x, device, dtype=None):
+    """Keeps the strides and the offset, gaps and overlaps included."""
+    storage = torch.empty(0, dtype=x.dtype).set_(x.detach().cpu().untyped_storage())
+    return storage.to(device, dtype, copy=True).as_strided(x.shape, x.stride(), x.storage_offset()).detach()
+
+
+def _widened(x):
+    return copy_of(x, "cpu", torch.float64 if x.is_floating_point() else None)
+
+
+def layout_of(x):
+    return [stride for size, stride in zip(x.shape, x.stride()) if size > 1 and x.numel()]
+
+
+def channels_last(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def avg_pool(x, size):
+    return getattr(F, f"adaptive_avg_pool{len(size)}d")(x, size)
+
+
+def max_pool(x, size):
+    return getattr(F, f"adaptive_max_pool{len(size)}d")(x, size)
+
+
+def indexed_max_pool(x, size):
+    return getattr(F, f"adaptive_max_pool{len(size)}d")(x, size, return_indices=True)
+
+
+POOLS = [avg_pool, max_pool, indexed_max_pool]
+
+
+def with_specials(x, share=0.05):
+    """``x`` with ties everywhere, and some NaN and infinite elements."""
+    specials = torch.tensor([NAN, INF, -INF, -INF], dtype=x.dtype)[torch.randint(4, x.shape)]
+    return x.copy_(torch.where(torch.rand(x.shape) < share, specials, x.round()))
+
+
+def python(*args, cwd=ROOT, check=True, **variables):
+    """Runs a new interpreter. A first argument with line breaks is the program."""
+    if "\n" in args[0]:
+        args = ("-c", textwrap.dedent(args[0]), *args[1:])
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment |= {name: str(value) for name, value in variables.items()}
+    done = subprocess.run([sys.executable, *map(str, args)], cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 or not check, done.stdout + done.stderr
+    return done

@@ -1,0 +1,43 @@
+"""Random ranks, sizes, strides, types and special values, forward and backward, against float64."""
+
+import pytest
+import torch
+from hypothesis import given, note
+from hypothesis import strategies as st
+
+from tests.harness import FLOATS, POOLS, safe_softmax, with_specials
+
+
+@st.composite
+def tensors(draw, shape):
+    torch.manual_seed(draw(st.integers(0, 1000)))
+    order = draw(st.permutations(range(len(shape))))
+    step = draw(st.sampled_from([1, 1, 2]))
+    stored = torch.randn([shape[dim] for dim in order] + [step], dtype=draw(st.sampled_from(FLOATS)))
+    if draw(st.booleans()):
+        with_specials(stored, draw(st.sampled_from([0.01, 0.2])))
+    return stored[..., -1].permute([order.index(dim) for dim in range(len(shape))])
+
+
+@pytest.mark.parametrize("pool", POOLS)
+@given(data=st.data())
+def test_pools(target, pool, data):
+    rank = data.draw(st.integers(1, 3))
+    extents = st.integers(1, {1: 300, 2: 40, 3: 12}[rank])
+    batch = data.draw(st.lists(st.sampled_from([2, 1, 3, 8]), min_size=1, max_size=2))
+    x = data.draw(tensors(batch + data.draw(st.lists(extents, min_size=rank, max_size=rank))))
+    size = data.draw(st.tuples(*[st.integers(1, 9)] * rank))
+    note(f"{x.shape}, strides {x.stride()}, {x.dtype}")
+    target.check(lambda x: pool(x, size), x, grad=True, dynamic=data.draw(st.sampled_from([False, False, True])))
+
+
+@given(data=st.data())
+def test_softmax(target, data):
+    shape = data.draw(st.lists(st.integers(1, 6), max_size=3))
+    dim = data.draw(st.integers(0, len(shape)))
+    shape.insert(dim, data.draw(st.integers(1, 3000)))
+    x = data.draw(tensors(shape))
+    note(f"{x.shape}, strides {x.stride()}, {x.dtype}")
+    # A half-precision gradient is computed from the rounded output, in eager too, so float64 is no reference for it.
+    grad = x.dtype in (torch.float32, torch.float64)
+    target.check(lambda x: safe_softmax(x, dim), x, grad=grad, dynamic=data.draw(st.sampled_from([False, False, True])))

@@ -1,0 +1,125 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.utils import counters
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tests.harness import FLOATS, INF, NAN, channels_last, evaluate, safe_softmax
+
+
+def special_rows(length, dtype=torch.float32):
+    rows = torch.randn(8, length, dtype=dtype)
+    rows[0] = rows[1] = rows[2] = -INF
+    rows[1, -1] = 1.0
+    rows[2, length // 2] = rows[3, -1] = NAN
+    rows[4, length // 3] = INF
+    rows[5] = torch.finfo(dtype).min
+    rows[6, ::2] = -INF
+    return rows
+
+
+@pytest.mark.parametrize("length", [1, 2, 37, 128, 197, 1500, 4099, 40000, 140000])
+def test_any_row_length(target, length):
+    run = target.check(lambda x: safe_softmax(x, -1), special_rows(length))
+    assert run.outputs[0][0].count_nonzero() == 0
+    assert run.fallbacks == []
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_dtypes(target, dtype):
+    target.check(lambda x: safe_softmax(x, -1), special_rows(70, dtype))
+
+
+@pytest.mark.parametrize("layout", [torch.clone, channels_last, lambda x: x.mT], ids=["dense", "nhwc", "transposed"])
+def test_any_dim(target, layout):
+    x = torch.randn(3, 21, 5, 16).masked_fill(torch.rand(3, 21, 5, 16) < 0.6, -INF)
+    target.check(lambda x: [safe_softmax(x, dim) for dim in (0, 1, -2, 3)], layout(x))
+
+
+@pytest.mark.parametrize(
+    ("given", "dtype"),
+    [
+        (torch.bfloat16, torch.float32),
+        (torch.float16, torch.float64),
+        (torch.float32, torch.float16),
+        (torch.float32, torch.bfloat16),
+        (torch.bfloat16, torch.float16),
+        (torch.float16, torch.bfloat16),
+        (torch.float64, torch.float32),
+    ],
+    ids=str,
+)
+def test_dtype_casts_after_the_test_for_dead_rows(target, given, dtype):
+    x = 30 * special_rows(40, given)
+    x[5] = x[7, :20] = torch.finfo(given).min
+    got = target.run(lambda x: safe_softmax(x, 1, dtype), x).outputs[0]
+    torch.testing.assert_close(got.cpu(), safe_softmax(x, 1, dtype), equal_nan=True)
+
+
+def test_integers_need_a_dtype(target):
+    x = torch.arange(6).view(2, 3)
+    target.check(lambda x: (safe_softmax(x, 1, torch.float32), safe_softmax(x > 1, 1, torch.float64)), x)
+    with pytest.raises(RuntimeError, match="not implemented for 'Long'"):
+        target.run(lambda x: safe_softmax(x, 1), x)
+
+
+def test_zero_dim_and_empty(target):
+    xs = [torch.tensor(2.0), torch.tensor(-INF), torch.tensor(INF), torch.randn(3, 0), torch.randn(0, 3)]
+    target.check(lambda *xs: [safe_softmax(x, -1) for x in xs], *xs)
+
+
+def test_scale_mask_and_casts_make_one_kernel_that_reads_the_row_once(triton):
+    def fn(scores, visible):
+        return safe_softmax((scores.float() * 0.125).masked_fill(~visible, -INF), -1).to(scores.dtype)
+
+    visible = torch.rand(2, 1, 5, 2048) > 0.3
+    visible[:, :, 1] = False
+    run = triton.check(fn, torch.randn(2, 3, 5, 2048).bfloat16(), visible)
+    assert (run.kernels, run.tile_kernels) == ([1], ["safe_softmax"])
+    assert " in range(" not in run.code
+
+
+@pytest.mark.parametrize("length", [37, 3000])
+def test_backward_is_one_kernel_and_zero_for_dead_rows(target, length):
+    run = target.check(lambda x: safe_softmax(x, -1), special_rows(length), grad=True)
+    assert run.outputs[1][0].count_nonzero() == 0
+    assert run.kernels == [1, 1]
+
+
+def test_a_reduction_of_the_result_stays_in_the_same_kernel(triton):
+    run = triton.check(lambda x, v: (safe_softmax(x, -1) * v).sum(-1), special_rows(50), torch.randn(50))
+    assert run.kernels == [1]
+
+
+def test_math_attention_with_a_query_that_sees_nothing(target):
+    def fn(q, k, v, visible):
+        with sdpa_kernel(SDPBackend.MATH):
+            return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+
+    visible = torch.ones(35, 35, dtype=torch.bool).tril()
+    visible[4] = False
+    run = target.check(
+        fn, torch.randn(1, 4, 35, 8), torch.randn(1, 2, 35, 8), torch.randn(1, 2, 35, 8), visible, grad=True
+    )
+    assert "inductor_ext.safe_softmax" in run.graphs[0]
+
+
+@pytest.mark.parametrize("softmax", [torch.softmax, safe_softmax], ids=["softmax", "safe_softmax"])
+def test_attention_becomes_sdpa_whenever_it_does_in_stock(cpp, softmax):
+    def attention(q, k, v):
+        q, k, v = (each.permute(0, 2, 1, 3) for each in (q, k, v))
+        if softmax is torch.softmax:
+            return softmax((q @ k.transpose(-2, -1)) / 4.0, -1) @ v
+        scale = torch.ops.aten.mul.Scalar
+        return softmax(scale(q, 0.5) @ scale(k.transpose(-2, -1), 0.5), -1) @ v
+
+    args = [torch.randn(2, 8, 4, 16) for _ in range(3)]
+    fused = []
+    for backend in ("inductor", "inductor_ext"):
+        counters.clear()
+        run = cpp.run(attention, *args, backend=backend)
+        torch.testing.assert_close(run.outputs, evaluate(attention, args, grad=False))
+        fused.append(counters["inductor"]["fuse_attention"])
+    if not fused[0]:
+        pytest.skip("this version of torch has no such pattern")
+    assert fused == [1, 1]
