@@ -51,15 +51,14 @@ class Retarget(_compat.GraphPass):
     def __call__(self, graph: fx.Graph, **context: Any) -> None:
         for user_pass in self._user_passes:
             _compat.run_pass(user_pass, graph, **context)
-        for node in list(graph.nodes):
-            for name, family in FAMILIES.items():
-                recognise = family.recognisers.get(self._stage)
-                if recognise is None or (call := recognise(node)) is None:
-                    continue
-                if name in self._settings.disabled:
-                    _decisions.record(call.op, call.args[0].meta["val"], "stock", _DISABLED)
-                else:
-                    _retarget(node, call.op, call.args)
+        for name, family in FAMILIES.items():
+            for recognise in family.recognisers.get(self._stage, ()):
+                for node in list(graph.nodes):
+                    call = recognise(node)
+                    if call and name in self._settings.disabled:
+                        _decisions.record(call.op, call.args[0].meta["val"], "stock", _DISABLED)
+                    elif call:
+                        _retarget(node, call.op, call.args)
 
     def uuid(self) -> Any:
         user_keys = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._user_passes]

@@ -1,7 +1,7 @@
 """How an op family claims ATen ops, and the ops of our own that it turns them into."""
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -35,7 +35,7 @@ class Family:
     # Replace ATen ops while the graph is traced, ahead of stock's decompositions.
     decompositions: Mapping[OpOverload, Callable[..., Any]] = field(default_factory=dict)
     # Give the call of ours that computes a node, if there is one.
-    recognisers: Mapping[Stage, Callable[[fx.Node], Call | None]] = field(default_factory=dict)
+    recognisers: Mapping[Stage, Sequence[Callable[[fx.Node], Call | None]]] = field(default_factory=dict)
 
 
 def define_op(

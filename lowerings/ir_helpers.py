@@ -8,10 +8,12 @@ import torch
 from torch._inductor import config, ir
 from torch._inductor.virtualized import ops
 
+from inductor_ext.codegen.triton.target import uses_triton
+
 Index = Sequence[sympy.Expr]
 Loader = Callable[[Index], Any]
 
-UNROLL_LIMIT = 32
+UNROLL_LIMIT = 16
 
 
 def expression(like: ir.IRNode, size: Sequence[sympy.Expr], load: Loader, dtype: torch.dtype) -> ir.Pointwise:
@@ -35,9 +37,11 @@ def reduce(
     over: Sequence[sympy.Expr],
     term: Callable[[Index, Index], Any],
 ) -> ir.TensorBox:
-    """Reduces ``term(index, inner index)``, whose type is ``dtype``. Up to ``UNROLL_LIMIT`` terms make no loop."""
+    """Reduces ``term(index, inner index)``, whose type is ``dtype``. In Triton a few terms make no loop."""
     result_dtype = torch.int64 if kind == "argmax" else dtype
-    with config.patch(unroll_reductions_threshold=UNROLL_LIMIT + 1):
+    # The C++ generator spends about a tenth of a second in sympy on each unrolled load.
+    unrolled = UNROLL_LIMIT + 1 if uses_triton(like.get_device_or_error()) else config.unroll_reductions_threshold
+    with config.patch(unroll_reductions_threshold=unrolled):
         result = ir.Reduction.create(like.get_device_or_error(), result_dtype, dtype, term, size, over, kind)
     if isinstance(result.data.data, ir.Reduction):
         result.realize()

@@ -11,6 +11,7 @@ from torch import fx
 from torch._inductor import dependencies, ir
 from torch._inductor.virtualized import V
 from torch._ops import OpOverload
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
 
@@ -24,6 +25,10 @@ def is_pointwise(node: fx.Node) -> bool:
     )
 
 
+def is_view(node: fx.Node) -> bool:
+    return node.target is operator.getitem or (isinstance(node.target, OpOverload) and node.target.is_view)
+
+
 def is_reduction(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target.overloadpacket in _REDUCTIONS
 
@@ -31,7 +36,7 @@ def is_reduction(node: fx.Node) -> bool:
 def readers(node: fx.Node) -> Iterator[fx.Node]:
     """The nodes that use the data of ``node``, looking through views."""
     for user in node.users:
-        if user.target is operator.getitem or (isinstance(user.target, OpOverload) and user.target.is_view):
+        if is_view(user):
             yield from readers(user)
         else:
             yield user
@@ -45,9 +50,7 @@ def feeds_reduction(node: fx.Node) -> bool:
         for reader in readers(pending.pop()):
             if is_reduction(reader):
                 return True
-            same_size = is_pointwise(reader) and torch.fx.experimental.symbolic_shapes.statically_known_true(
-                reader.meta["val"].numel() == numel
-            )
+            same_size = is_pointwise(reader) and statically_known_true(reader.meta["val"].numel() == numel)
             if same_size and reader not in seen:
                 seen.add(reader)
                 pending.append(reader)
@@ -88,11 +91,7 @@ def result_order(input_order: Sequence[int]) -> Sequence[int]:
     node = V.graph.current_node
     if all(reader.op != "output" for reader in readers(node)):
         return input_order
-    return eager_order()
-
-
-def eager_order() -> list[int]:
-    value = V.graph.current_node.meta["val"]
+    value = node.meta["val"]
     example = value if isinstance(value, torch.Tensor) else value[0]
     strides = V.graph.sizevars.optimization_hints(ir.convert_shape_to_inductor(example.stride()))
     sizes = ir.convert_shape_to_inductor(example.shape)

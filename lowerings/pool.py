@@ -14,7 +14,7 @@ from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from inductor_ext import _decisions
-from inductor_ext.lowerings import pool_backward, pool_forward
+from inductor_ext.lowerings import arg_reductions, pool_backward, pool_forward
 from inductor_ext.lowerings.family import FLOAT_DTYPES, Call, Family, Stage, define_op
 
 aten = torch.ops.aten
@@ -35,14 +35,12 @@ def _why_aten(x: Tensor, other_sizes: Sequence[Any]) -> str | None:
 
 
 def _is_channels_last(x: Tensor, rank: int) -> bool:
-    """Whether eager gives a channels-last result. Of its 3-d pools only the CPU's do, whatever ``meta`` says."""
-    if x.dim() != rank + 2 or (rank == 3 and x.device.type != "cpu"):
-        return False
-    return suggest_memory_format(x) != torch.contiguous_format
+    """Whether eager gives a channels-last result, which only its batched 2-d pools do."""
+    return rank == 2 and x.dim() == 4 and suggest_memory_format(x) == torch.channels_last
 
 
 def _empty(like: Tensor, plane: Sequence[Any], channels_last: bool, dtype: torch.dtype | None = None) -> Tensor:
-    layout = {4: torch.channels_last, 5: torch.channels_last_3d}[like.dim()] if channels_last else None
+    layout = torch.channels_last if channels_last else None
     size = [*like.shape[: -len(plane)], *plane]
     return torch.empty(size, dtype=dtype or like.dtype, device=like.device, memory_format=layout)
 
@@ -103,6 +101,8 @@ def _global_average(node: fx.Node) -> Call | None:
     return Call(avg_pool, (x, [1] * rank))
 
 
+_OUR_OPS = (avg_pool, max_pool, avg_pool_backward, max_pool_backward)
+
 FAMILY = Family(
     decompositions={
         **{op: functools.partial(_forward, avg_pool, rank) for rank, op in _AVG.items()},
@@ -110,5 +110,5 @@ FAMILY = Family(
         **{op: functools.partial(_backward, avg_pool_backward, rank) for rank, op in _AVG_BACKWARD.items()},
         **{op: functools.partial(_backward, max_pool_backward, rank) for rank, op in _MAX_BACKWARD.items()},
     },
-    recognisers={Stage.POST_GRAD: _global_average},
+    recognisers={Stage.POST_GRAD: [_global_average, functools.partial(arg_reductions.after, _OUR_OPS)]},
 )

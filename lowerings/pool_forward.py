@@ -14,9 +14,7 @@ from inductor_ext.codegen.triton.pool import AvgPool, MaxPool, MaxPoolWithIndice
 from inductor_ext.codegen.triton.tile_kernel import compute_dtype
 from inductor_ext.lowerings import pool_portable, pool_tiled
 from inductor_ext.lowerings.family import decide
-from inductor_ext.lowerings.ir_helpers import expression, inlined, is_computed, rounded
-
-_SMALL_WINDOW = 16
+from inductor_ext.lowerings.ir_helpers import UNROLL_LIMIT, expression, inlined, is_computed, rounded
 
 
 def average(x: ir.TensorBox, bins: Sequence[sympy.Expr]) -> ir.TensorBox:
@@ -50,7 +48,7 @@ def why_portable(x: ir.TensorBox, axes: Sequence[Axis], with_indices: bool = Fal
     if with_indices:
         return None
     window = sympy_product([axis.widest for axis in axes])
-    if all(axis.is_static and axis.is_even for axis in axes) and window <= _SMALL_WINDOW:
+    if all(axis.is_static and axis.is_even for axis in axes) and window <= UNROLL_LIMIT:
         return f"an even window of {window} elements needs no bin arithmetic"
     shared = len(V.graph.current_node.args[0].users) > 1
     if all(axis.bins == 1 for axis in axes) and shared and is_computed(x):

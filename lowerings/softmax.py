@@ -4,6 +4,7 @@ Stock's attention patterns match ``_safe_softmax`` only in its decomposed form. 
 those patterns did not take is put back together.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from inductor_ext.codegen.triton import softmax_plan, target
 from inductor_ext.codegen.triton.softmax import NormalisedParts, PartStatistics, Rows, Softmax
 from inductor_ext.codegen.triton.tile_buffer import launch
-from inductor_ext.lowerings import neighbours
+from inductor_ext.lowerings import arg_reductions, neighbours
 from inductor_ext.lowerings.family import FLOAT_DTYPES, Call, Family, Stage, decide, define_op
 from inductor_ext.lowerings.ir_helpers import Index, expression, inlined, rounded, tensor
 
@@ -33,6 +34,8 @@ def _lower(x: ir.TensorBox, dim: int, dtype: torch.dtype) -> ir.TensorBox:
     scores, may_overflow = _scores(x, dtype)
     if not target.uses_triton(x.get_device_or_error()):
         decide("Inductor IR", "the device's code generator is not Triton")
+    elif sympy_product(x.get_size()) == 1:
+        decide("Inductor IR", "there is one element")
     elif neighbours.feeds_reduction(V.graph.current_node):
         decide("Inductor IR", "in this form it can share a kernel with the reduction that reads it")
     else:
@@ -139,4 +142,6 @@ def _decomposed(node: fx.Node) -> Call | None:
     return Call(safe_softmax, (x, any_live.args[1], node.meta["val"].dtype))
 
 
-FAMILY = Family(recognisers={Stage.JOINT: _decomposed})
+FAMILY = Family(
+    recognisers={Stage.JOINT: [_decomposed], Stage.POST_GRAD: [functools.partial(arg_reductions.after, [safe_softmax])]}
+)

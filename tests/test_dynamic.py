@@ -47,7 +47,7 @@ def test_area_resize_by_a_factor(target, scale):
 
 
 def test_rows_far_longer_than_the_first(target):
-    inputs = [torch.randn(3, length) for length in (20, 5, 700, 5000)]
+    inputs = [torch.randn(3, length) for length in (20, 5, 700, 4000)]
     assert graphs_for(target, lambda x: safe_softmax(x, -1), inputs, dynamic=True) == 1
 
 

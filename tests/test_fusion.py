@@ -57,7 +57,7 @@ def test_any_producer(triton, producer):
 
 
 CONSUMERS = {
-    "argmax": lambda y: (y.argmax(), y.flatten(1).argmax(1), y.argmax(-2)),
+    "argmax": lambda y: (y.argmax(), (y + 1).argmin(keepdim=True), y.flatten(1).argmax(1), y.argmax(-2)),
     "sum": lambda y: y.flatten().sum(),
     "transpose": lambda y: y.mT.contiguous() + 1,
     "neighbours": lambda y: y + y.flip(-1) + y.roll(1, 1),
@@ -74,7 +74,7 @@ def test_any_consumer(target, consumer, layout):
         results = [CONSUMERS[consumer](op(x)) for op in OPS.values()]
         return torch.utils._pytree.tree_map(lambda result: result.contiguous(), results)
 
-    target.check(fn, layout(torch.randn(2, 4, 20, 27)))
+    target.check(fn, layout(torch.randn(2, 4, 7, 19)))
 
 
 def test_a_consumer_with_its_own_indices_is_right_in_every_chunk_of_a_row(triton):

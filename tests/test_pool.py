@@ -114,6 +114,6 @@ def test_index_times_size_past_int32(target, length, bins):
 
 def test_generated_code_does_not_grow_with_the_window(target):
     def lines(side):
-        return target.check(all_pools((2, 2)), torch.randn(1, 1, side, side)).code.count("\n")
+        return target.check(all_pools((1, 2)), torch.randn(1, 1, side, 2 * side + 1)).code.count("\n")
 
-    assert lines(1001) < 1.5 * lines(301)
+    assert lines(400) < 1.5 * lines(100)

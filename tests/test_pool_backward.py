@@ -27,7 +27,7 @@ def test_gradients_are_gathers(target, name):
     shape, size = SHAPES[name]
     run = target.check(both_pools(size), torch.randn(shape), with_specials(torch.randn(shape), 0.01), grad=True)
     assert run.fallbacks == []
-    assert "atomic" not in run.code.replace("'atomic_add_found': False", "")
+    assert "atomic_add(" not in run.code
 
 
 @pytest.mark.parametrize("layout", [channels_last, lambda x: x.mT.contiguous().mT], ids=["channels last", "transposed"])
@@ -101,7 +101,7 @@ def test_activation_checkpointing_recomputes_our_ops(target):
         return safe_softmax(avg_pool(x.sin(), (3, 4)) * max_pool(x, (3, 4)), -1)
 
     run = target.check(lambda x: checkpoint(block, x, use_reentrant=False).cos(), torch.randn(2, 3, 20, 30), grad=True)
-    assert "inductor_ext.safe_softmax" in run.graphs[1]
+    assert run.tile_kernels.count("adaptive_avg_pool") == (2 if target.name == "triton" else 0)
     assert run.fallbacks == []
 
 

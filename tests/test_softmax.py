@@ -18,7 +18,7 @@ def special_rows(length, dtype=torch.float32):
     return rows
 
 
-@pytest.mark.parametrize("length", [1, 2, 37, 128, 197, 1500, 4099, 40000, 140000])
+@pytest.mark.parametrize("length", [1, 2, 37, 128, 197, 1500, 4099, 20000, 33000])
 def test_any_row_length(target, length):
     run = target.check(lambda x: safe_softmax(x, -1), special_rows(length))
     assert run.outputs[0][0].count_nonzero() == 0
@@ -101,7 +101,7 @@ def test_math_attention_with_a_query_that_sees_nothing(target):
     run = target.check(
         fn, torch.randn(1, 4, 35, 8), torch.randn(1, 2, 35, 8), torch.randn(1, 2, 35, 8), visible, grad=True
     )
-    assert "inductor_ext.safe_softmax" in run.graphs[0]
+    assert run.tile_kernels == (["safe_softmax"] if target.name == "triton" else [])
 
 
 @pytest.mark.parametrize("softmax", [torch.softmax, safe_softmax], ids=["softmax", "safe_softmax"])

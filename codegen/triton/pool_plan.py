@@ -73,17 +73,15 @@ def _along_rows(shape: PoolShape) -> PoolPlan:
     loads_per_thread = 24 if vector == 1 else 8
     threads = min(ceil_pow2(-(-shape.window // (vector * loads_per_thread))), across, WARP)
     # With few windows, latency decides. Past one warp, threads come only while they stay busy.
-    while shape.outputs * threads < shape.resident // 2 and threads < (
-        across if threads < WARP else min(across // 4, 256)
-    ):
+    most = max(min(across, WARP), min(across // 4, 256))
+    while shape.outputs * threads < shape.resident // 2 and threads < most:
         threads *= 2
     block = max(_THREADS // threads, 1)
-    if shape.outputs * threads >= 4 * shape.resident:
-        # Programs start at a fixed rate, so each must bring enough bytes.
-        moved = (
-            shape.itemsize * math.prod(hint(each.size) / hint(each.bins) for each in shape.axes) + shape.output_bytes
-        )
-        block *= 2 if block * moved < _PROGRAM_BYTES or shape.window == shape.width <= 64 else 1
+    # Programs start at a fixed rate, so with plenty of them each must bring enough bytes.
+    elements = math.prod(hint(each.size) / max(hint(each.bins), 1) for each in shape.axes)
+    light = block * (shape.itemsize * elements + shape.output_bytes) < _PROGRAM_BYTES
+    if shape.outputs * threads >= 4 * shape.resident and (light or shape.window == shape.width <= 64):
+        block *= 2
     plan = PoolPlan(block, threads * vector, max(threads, _THREADS) // WARP, _UNROLL if vector == 1 else 16)
     return replace(plan, parts=_parts(shape, plan.lanes, shape.outputs * threads))
 

@@ -146,7 +146,11 @@ class TileKernel(CapturesEpilogue, TritonTemplateKernel):
 
     def store_tile(self, offset: sympy.Expr | str, values: Sequence[str], *masks: str | None) -> None:
         """Stores one value in each output, and runs the fused consumers on them."""
-        self.line(f"xindex = {self.text(offset)}")
+        results = [
+            self.cse.generate(self.body, f"({value}).to({triton_type(dtype)})", dtype=dtype, shape=_ANY_SHAPE)
+            for value, dtype in zip(values, (compute_dtype(each.get_dtype()) for each in self._outputs), strict=True)
+        ]
+        self.line(f"xindex = {self.text(offset)} + tl.zeros({results[0]}.shape, {self.index_dtype})")
         if mask := all_of(*masks):
             self.line(f"xmask = {mask}")
         self._masks = {self.range_trees[0].index_sym(): "xmask" if mask else None}
@@ -155,12 +159,8 @@ class TileKernel(CapturesEpilogue, TritonTemplateKernel):
             entry.cache_clear()  # they were derived from the previous tile's xindex
         with self._scope():
             (flat,), _ = self.split_and_set_ranges([[sympy_product(self.output_node.get_size())], []])
-            for output, value in zip(self._outputs, values, strict=True):
-                dtype = compute_dtype(output.get_dtype())
-                variable = self.cse.generate(
-                    self.body, f"({value}).to({triton_type(dtype)})", dtype=dtype, shape=_ANY_SHAPE
-                )
-                ops.store(output.get_name(), flat, variable)
+            for output, result in zip(self._outputs, results):
+                ops.store(output.get_name(), flat, result)
             for node in self.epilogue:
                 node.codegen(self.split_and_set_ranges(node.get_ranges()))
 

@@ -1,0 +1,100 @@
+"""Times eager, stock Inductor and inductor-ext beside a plain copy of the same bytes."""
+
+import argparse
+import dataclasses
+import json
+import platform
+import statistics
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+
+from benchmarks.measure import CONTENDERS, Result, measure
+from benchmarks.workloads import WORKLOADS
+
+REPORT_VERSION = 1
+_CPU_ELEMENTS = 4_000_000
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("prefixes", nargs="*", metavar="PREFIX", help="run the workloads whose names start so")
+    parser.add_argument(
+        "--device", choices=["cuda", "xpu", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu"
+    )
+    parser.add_argument("--dynamic", action="store_true", help="compile with symbolic sizes")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also save the results, after each workload")
+    args = parser.parse_args(argv)
+
+    for prefix in args.prefixes:
+        if not any(each.name.startswith(prefix) for each in WORKLOADS):
+            parser.error(f"no workload starts with {prefix!r}; they are {', '.join(each.name for each in WORKLOADS)}")
+    device = torch.device(args.device)
+    if not torch.get_device_module(device).is_available():
+        parser.error(f"torch sees no {device} device")
+    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
+        parser.error(f"--json needs a file in a folder that exists, not {args.json}")
+
+    chosen = [each for each in WORKLOADS if each.name.startswith(tuple(args.prefixes or [""]))]
+    setting = _setting(device, args.dynamic)
+    results = []
+    for workload in track(chosen, description="Measuring", console=Console(stderr=True)):
+        sized = workload.shrunk(_CPU_ELEMENTS) if device.type == "cpu" else workload
+        results.append(measure(sized, device, args.dynamic))
+        if args.json:
+            report = {"version": REPORT_VERSION, **setting, "results": [dataclasses.asdict(each) for each in results]}
+            args.json.write_text(json.dumps(report, indent=1) + "\n")
+
+    console = Console(width=None if sys.stdout.isatty() else 120)
+    console.print(", ".join(f"{name}: {value}" for name, value in setting.items()), markup=False)
+    console.print(_times(results), _means(results))
+    return int(any("ours" in result.wrong for result in results))
+
+
+def _setting(device: torch.device, dynamic: bool) -> dict[str, str | bool]:
+    on_cpu = device.type == "cpu"
+    cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    return {
+        "device": cpu if on_cpu else torch.get_device_module(device).get_device_name(),
+        "torch": torch.__version__,
+        "inductor_ext": metadata.version("inductor-ext"),
+        "dynamic": dynamic,
+    }
+
+
+def _table(first: str, *numbers: str) -> Table:
+    table = Table(first, box=box.MARKDOWN)
+    for heading in numbers:
+        table.add_column(heading, justify="right")
+    return table
+
+
+def _times(results: Sequence[Result]) -> Table:
+    table = _table("µs per call", "copy", *CONTENDERS, "ours ÷ copy", "ours ÷ best rival")
+    for result in results:
+        times = [f"{time:.1f}{' (wrong)' * (name in result.wrong)}" for name, time in result.microseconds.items()]
+        style = "red" if result.over_best_rival > 1.05 or "ours" in result.wrong else None
+        table.add_row(
+            result.name, *times, f"{result.over_copy('ours'):.2f}", f"{result.over_best_rival:.2f}", style=style
+        )
+    return table
+
+
+def _means(results: Sequence[Result]) -> Table:
+    table = _table("time ÷ copy, geometric mean", "workloads", *CONTENDERS)
+    for group in dict.fromkeys(result.group for result in results):
+        members = [result for result in results if result.group == group]
+        means = [statistics.geometric_mean(result.over_copy(name) for result in members) for name in CONTENDERS]
+        table.add_row(group, str(len(members)), *(f"{mean:.2f}" for mean in means))
+    return table
+
+
+if __name__ == "__main__":
+    sys.exit(main())

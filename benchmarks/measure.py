@@ -1,0 +1,67 @@
+"""Checks and times one workload."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from benchmarks import timing
+from benchmarks.workloads import Workload
+
+BACKENDS = {"stock": "inductor", "ours": "inductor_ext"}
+CONTENDERS = ("eager", *BACKENDS)
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    group: str
+    shape: tuple[int, ...]
+    bytes: int
+    microseconds: dict[str, float]  # of the copy and of each contender
+    wrong: list[str]  # the contenders whose results are off
+
+    def over_copy(self, contender: str) -> float:
+        return self.microseconds[contender] / self.microseconds["copy"]
+
+    @property
+    def over_best_rival(self) -> float:
+        return self.microseconds["ours"] / min(self.microseconds["eager"], self.microseconds["stock"])
+
+
+def measure(workload: Workload, device: torch.device, dynamic: bool) -> Result:
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    fn, make = workload.build(device)
+    args = make()
+    moved = timing.bytes_of(args, fn(*args))
+    contenders = {"eager": fn} | {
+        name: torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic) for name, backend in BACKENDS.items()
+    }
+    wrong = _wrong_contenders(fn, contenders, args)
+    inputs = timing.input_sets(make, moved, device)
+    times = {"copy": timing.copy_microseconds(moved, device)}
+    times |= {name: timing.microseconds(contender, inputs, device) for name, contender in contenders.items()}
+    return Result(workload.name, workload.group, workload.shape, moved, times, wrong)
+
+
+def _wrong_contenders(
+    fn: Callable[..., Any], contenders: dict[str, Callable[..., Any]], args: tuple[Tensor, ...]
+) -> list[str]:
+    """The reference is eager in float64, since some of eager's own half-precision sums are wrong."""
+    exact = tree_leaves(fn(*(arg.double() if arg.is_floating_point() else arg for arg in args)))
+    return [
+        name for name, contender in contenders.items() if not all(map(agrees, tree_leaves(contender(*args)), exact))
+    ]
+
+
+def agrees(got: Tensor, exact: Tensor) -> bool:
+    """Indices must be equal. Each value may be off by rounding, of itself or of a typical value."""
+    if got.shape != exact.shape or not got.is_floating_point():
+        return torch.equal(got, exact)
+    step = max(torch.finfo(got.dtype).eps, 1e-5)
+    floor = max(step * exact.abs().mean().item(), torch.finfo(got.dtype).smallest_normal * step)
+    return torch.allclose(got.double(), exact, rtol=step, atol=floor)
