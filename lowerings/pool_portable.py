@@ -11,8 +11,11 @@ from torch._inductor.utils import sympy_dot, sympy_product
 from torch._inductor.virtualized import ops
 
 from inductor_ext._bins import Axis
+from inductor_ext.codegen.triton.target import hint, uses_triton
 from inductor_ext.codegen.triton.tile_kernel import compute_dtype, unravel
-from inductor_ext.lowerings.ir_helpers import Index, Loader, expression, reduce, tensor
+from inductor_ext.lowerings.ir_helpers import Index, Loader, expression, inlined, reduce, tensor
+
+_TALL = 8  # rows; the folded columns then take at most a quarter of the input's bytes
 
 
 class Windows:
@@ -63,31 +66,35 @@ def area(axes: Sequence[Axis], bins: Index, dtype: torch.dtype) -> Any:
     return functools.reduce(ops.mul, factors)
 
 
-def average(x: ir.Pointwise, axes: Sequence[Axis]) -> ir.TensorBox:
-    windows, wide = Windows(x, axes), compute_dtype(x.dtype)
-
-    def load(index: Index) -> Any:
-        return ops.to_dtype(x.inner_fn(index), wide, src_dtype=x.dtype)
-
-    def term(index: Index, inner: Index) -> Any:
-        return windows.read(load, index, inner, 0.0)
-
-    total = reduce(x, "sum", wide, windows.result_size, windows.extent, term).make_loader()
-
-    def mean(index: Index) -> Any:
-        count = area(axes, index[windows.batch_rank :], wide)
-        return ops.to_dtype(ops.truediv(total(index), count), x.dtype, src_dtype=wide)
-
-    return tensor(expression(x, windows.result_size, mean, x.dtype))
-
-
-def maximum(x: ir.Pointwise, axes: Sequence[Axis]) -> ir.TensorBox:
+def _fold(x: ir.Pointwise, axes: Sequence[Axis], kind: str, identity: float) -> ir.TensorBox:
+    """Tall windows are folded down their columns first. That loop runs along whole rows, so C++ vectorises it."""
+    *outer, last = axes
+    height = hint(sympy_product([axis.widest for axis in outer]))
+    if height >= _TALL and not last.is_even and not uses_triton(x.get_device_or_error()):
+        columns = _fold(x, [*outer, Axis(last.size, last.size)], kind, identity)
+        return _fold(inlined(columns), [last], kind, identity)
     windows = Windows(x, axes)
 
     def term(index: Index, inner: Index) -> Any:
-        return windows.read(x.inner_fn, index, inner, float("-inf"))
+        return windows.read(x.inner_fn, index, inner, identity)
 
-    return reduce(x, "max", x.dtype, windows.result_size, windows.extent, term)
+    return reduce(x, kind, x.dtype, windows.result_size, windows.extent, term)
+
+
+def average(x: ir.Pointwise, axes: Sequence[Axis]) -> ir.TensorBox:
+    wide = compute_dtype(x.dtype)
+    widened = expression(x, x.get_size(), lambda index: ops.to_dtype(x.inner_fn(index), wide, src_dtype=x.dtype), wide)
+    totals = _fold(widened, axes, "sum", 0.0)
+    total = totals.make_loader()
+
+    def mean(index: Index) -> Any:
+        return ops.to_dtype(ops.truediv(total(index), area(axes, index[-len(axes) :], wide)), x.dtype, src_dtype=wide)
+
+    return tensor(expression(x, totals.get_size(), mean, x.dtype))
+
+
+def maximum(x: ir.Pointwise, axes: Sequence[Axis]) -> ir.TensorBox:
+    return _fold(x, axes, "max", float("-inf"))
 
 
 def winner(like: ir.IRNode, size: Sequence[sympy.Expr], count: sympy.Expr, candidate: Any) -> Loader:

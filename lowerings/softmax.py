@@ -77,7 +77,8 @@ def _portable(scores: ir.TensorBox, dim: int, lowest_is_overflow: bool) -> ir.Te
     top = stock.reduce_amax(scores, dim, keepdims=True)
 
     def weigh(score: Any, top: Any) -> Any:
-        return ops.exp(ops.sub(score, ops.maximum(top, ops.constant(lowest, wide))))
+        is_dead = ops.eq(top, ops.constant(_NEG_INF, wide))
+        return ops.exp(ops.sub(score, ops.where(is_dead, ops.constant(0, wide), top)))
 
     def invert(total: Any, top: Any) -> Any:
         inverse, zero = ops.reciprocal(total), ops.constant(0, wide)

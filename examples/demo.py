@@ -1,0 +1,99 @@
+"""Compiles two architectures that reach our ops, and compares them with eager and stock Inductor."""
+
+import copy
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from rich.console import Console
+from rich.table import Table
+from torch import Tensor, nn
+from torch._inductor.utils import run_and_get_code
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from benchmarks.timing import microseconds
+
+
+class PyramidPoolingHead(nn.Module):
+    """The head of PSPNet: context pooled at four scales joins the features before they are classified."""
+
+    def __init__(self, channels: int, classes: int = 21) -> None:
+        super().__init__()
+        self.levels = nn.ModuleList(
+            nn.Sequential(nn.AdaptiveAvgPool2d(bins), nn.Conv2d(channels, channels // 4, 1), nn.ReLU())
+            for bins in (1, 2, 3, 6)
+        )
+        self.classify = nn.Conv2d(2 * channels, classes, 1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        context = [F.interpolate(level(features), features.shape[2:], mode="bilinear") for level in self.levels]
+        return self.classify(torch.cat([features, *context], 1))
+
+
+class EncoderLayer(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.merge = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, tokens: Tensor, real: Tensor) -> Tensor:
+        q, k, v = self.project(tokens).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        visible = real[:, None, :, None] & real[:, None, None, :]  # a padding token sees nothing: its row is dead
+        with sdpa_kernel(SDPBackend.MATH):
+            attended = F.scaled_dot_product_attention(q, k, v, visible)
+        tokens = tokens + self.merge(attended.transpose(1, 2).flatten(2))
+        return tokens + self.mlp(tokens)
+
+
+def launches(fn: Callable[..., Any], args: tuple[Tensor, ...], code: list[str]) -> int:
+    """Kernels and library calls in generated code; for eager, the ATen ops that are not views."""
+    if code:
+        call = r"^ +(?:\w+ = )?(?:triton_\w+\.run|cpp_fused\w*|extern_kernels\.\w+|torch\.ops\.[\w.]+)\("
+        return len(re.findall(call, "\n".join(code), re.MULTILINE))
+    graph = torch.fx.experimental.proxy_tensor.make_fx(fn)(*args).graph
+    return sum(not getattr(node.target, "is_view", True) for node in graph.nodes)
+
+
+def compare(title: str, model: nn.Module, args: tuple[Tensor, ...]) -> Table:
+    device = args[0].device
+    exact = copy.deepcopy(model).double()(*(arg.double() if arg.is_floating_point() else arg for arg in args))
+    table = Table("", "relative error", "kernels", "ms per call", title=title, min_width=60)
+    for name in ("eager", "inductor", "inductor_ext"):
+        fn = model if name == "eager" else torch.compile(model, backend=name, fullgraph=True)
+        output, code = (fn(*args), []) if name == "eager" else run_and_get_code(fn, *args)
+        error = ((output - exact).norm() / exact.norm()).item()
+        if name == "inductor_ext" and not error < max(4 * torch.finfo(output.dtype).eps, 1e-5):
+            sys.exit(f"{title}: the result is off by {error:.1e}")
+        time = microseconds(fn, [args] * 2, device) / 1000
+        table.add_row(name, f"{error:.1e}", str(launches(fn, args, code)), f"{time:.2f}")
+    return table
+
+
+@torch.no_grad()
+def main() -> None:
+    torch.manual_seed(0)
+    on_gpu = torch.cuda.is_available()
+    device, dtype = ("cuda", torch.float16) if on_gpu else ("cpu", torch.float32)
+    batch, channels, length = (8, 2048, 1500) if on_gpu else (2, 256, 197)
+    console = Console()
+    console.print(
+        f"On {torch.cuda.get_device_name() if on_gpu else 'the CPU'}, in {dtype}. Errors are against float64."
+    )
+
+    features = torch.randn(batch, channels, 65, 65, device=device, dtype=dtype)
+    console.print(compare("Pyramid pooling head", PyramidPoolingHead(channels).to(device, dtype), (features,)))
+
+    tokens = torch.randn(batch, length, 256, device=device, dtype=dtype)
+    real = torch.arange(length, device=device) < torch.randint(length // 2, length, (batch, 1), device=device)
+    console.print(compare("Transformer layer, padded batch", EncoderLayer(256, 4).to(device, dtype), (tokens, real)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,183 @@
+"""The entry point, its settings and log, and its separation from stock."""
+
+import json
+import logging
+import re
+
+import pytest
+import torch
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._inductor.custom_graph_pass import CustomGraphPass
+
+from inductor_ext import SettingsError
+from inductor_ext._settings import Settings
+from inductor_ext.lowerings import FAMILIES
+from tests.harness import avg_pool, max_pool, python, safe_softmax
+
+
+def every_op(x):
+    return avg_pool(x, (3, 4)), max_pool(x, (2, 3)), avg_pool(x, (1, 1)), safe_softmax(x, -1)
+
+
+def image():
+    return torch.randn(1, 2, 20, 27)
+
+
+def normalised(code):
+    return re.sub(r"# AOT ID.*", "", code)
+
+
+@pytest.mark.parametrize(
+    ("value", "disabled"),
+    [
+        ("", ()),
+        (" Pool ", ("pool",)),
+        ("SOFTMAX , pool,", ("pool", "softmax")),
+        ("pool softmax", ("pool", "softmax")),
+        ("all", tuple(sorted(FAMILIES))),
+    ],
+)
+def test_spellings_of_disable(monkeypatch, value, disabled):
+    assert Settings.read({"ext.disable": value}, FAMILIES).disabled == disabled
+    assert Settings.read({"ext.disable": value.split(",")}, FAMILIES).disabled == disabled
+    monkeypatch.setenv("INDUCTOR_EXT_DISABLE", value)
+    assert Settings.read({}, FAMILIES).disabled == disabled
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "INDUCTOR_EXT_DISABLE holds the unknown word 'pools'; valid words are pool, softmax, all"),
+        ({"ext.disable": "pool,max"}, r"options\['ext.disable'\] holds the unknown word 'max'"),
+        ({"ext.disable": True}, "must be a string or a list of strings"),
+        ({"ext.disabled": "pool"}, "unknown option 'ext.disabled'; inductor-ext's options are ext.disable"),
+    ],
+)
+def test_bad_settings_name_their_cause(cpp, monkeypatch, options, message):
+    monkeypatch.setenv("INDUCTOR_EXT_DISABLE", "pools")
+    with pytest.raises(BackendCompilerFailed, match=message) as error:
+        cpp.run(every_op, image(), options=options)
+    assert isinstance(error.value.inner_exception, SettingsError)
+
+
+def test_an_unknown_stock_option_gets_stocks_error(cpp):
+    with pytest.raises(BackendCompilerFailed, match="Unexpected optimization option max_autotuen"):
+        cpp.run(every_op, image(), options={"max_autotuen": True})
+
+
+def test_the_variable_is_read_at_each_compile_and_the_option_overrides_it(triton, monkeypatch):
+    def ours(**options):
+        return {name.split("_")[0] for name in triton.check(every_op, image(), options=options).tile_kernels}
+
+    monkeypatch.setenv("INDUCTOR_EXT_DISABLE", "pool")
+    assert ours() == {"safe"}
+    assert ours(**{"ext.disable": ""}) == {"adaptive", "safe"}
+    monkeypatch.setenv("INDUCTOR_EXT_DISABLE", "softmax")
+    assert ours() == {"adaptive"}
+
+
+def test_disabling_everything_gives_stocks_code(target):
+    stock = target.run(every_op, image(), grad=True, backend="inductor")
+    disabled = target.run(every_op, image(), grad=True, options={"ext.disable": "all"})
+    assert normalised(disabled.code) == normalised(stock.code)
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead", "max-autotune-no-cudagraphs"])
+def test_modes_reach_inductor(monkeypatch, mode):
+    from inductor_ext import _backend
+
+    seen, compile_graph = [], _backend.compile_fx_inner
+
+    def spy(*args, **kwargs):
+        seen.append((torch._inductor.config.triton.cudagraphs, torch._inductor.config.max_autotune))
+        return compile_graph(*args, **kwargs)
+
+    monkeypatch.setattr(_backend, "compile_fx_inner", spy)
+    x = image()
+    torch.testing.assert_close(
+        torch.compile(max_pool, backend="inductor_ext", mode=mode)(x, (2, 3)), max_pool(x, (2, 3))
+    )
+    assert seen == [(mode == "reduce-overhead", "autotune" in mode)]
+
+
+def test_each_decision_is_logged_with_its_reason(cpp, caplog):
+    def fn(x):
+        return max_pool(x, (2, 3)), avg_pool(x, (0, 1)), safe_softmax(x, 1)
+
+    with caplog.at_level(logging.INFO, "inductor_ext"):
+        cpp.run(fn, image(), options={"ext.disable": "softmax"})
+    operand = "default on float32[1, 2, 20, 27] (cpu) ->"
+    assert sorted(record.getMessage() for record in caplog.records if record.name == "inductor_ext") == [
+        f"inductor_ext.adaptive_avg_pool.{operand} ATen: the input or the output is empty",
+        f"inductor_ext.adaptive_max_pool.{operand} Inductor IR: the device's code generator is not Triton",
+        f"inductor_ext.safe_softmax.{operand} stock: its family is disabled",
+    ]
+
+
+class Recorder(CustomGraphPass):
+    def __init__(self):
+        self.targets = []
+
+    def __call__(self, graph):
+        self.targets += [node.target for node in graph.nodes]
+
+    def uuid(self):
+        return "recorder"
+
+
+def test_the_users_own_pass_runs_before_ours(triton):
+    recorder = Recorder()
+    with torch._inductor.config.patch(post_grad_custom_post_pass=recorder):
+        run = triton.check(lambda x: avg_pool(x, (1, 1)), image())
+    assert torch.ops.aten.mean.dim in recorder.targets
+    assert run.tile_kernels == ["adaptive_avg_pool"]
+
+
+def test_ops_inside_cond_are_ours(triton):
+    def fn(flag, x):
+        return torch.cond(flag, lambda x: avg_pool(x, (3, 4)), lambda x: safe_softmax(max_pool(x, (3, 4)), 1), (x,))
+
+    run = triton.check(fn, torch.tensor(False), image())
+    assert sorted(run.tile_kernels) == ["adaptive_avg_pool", "adaptive_max_pool", "safe_softmax"]
+
+
+SEQUENCE = """
+    import json, re, sys, torch
+    from torch._dynamo.utils import counters
+    from torch._inductor.utils import run_and_get_code
+
+    def fn(x):
+        return torch.ops.aten._safe_softmax(torch.nn.functional.adaptive_max_pool2d(x, (2, 3)), -1)
+
+    steps = []
+    for step in sys.argv[1:]:
+        torch.compiler.reset()
+        counters.clear()
+        if step == "edited":
+            import inductor_ext._passes
+            inductor_ext._passes.source_digest = lambda: "another version"
+        backend = "inductor" if step == "stock" else "inductor_ext"
+        options = {"ext.disable": step} if step == "softmax" else {}
+        _, code = run_and_get_code(torch.compile(fn, backend=backend, options=options), torch.randn(1, 2, 20, 27))
+        steps.append([counters["inductor"]["fxgraph_cache_hit"], re.sub("# AOT ID.*", "", code[0])])
+    print(json.dumps(steps))
+"""
+
+
+def compile_in_turn(*steps, **variables):
+    return zip(*json.loads(python(SEQUENCE, *steps, **variables).stdout.splitlines()[-1]))
+
+
+def test_stock_generates_the_same_code_before_and_after_us():
+    no_caches = {"TORCHINDUCTOR_FX_GRAPH_CACHE": 0, "TORCHINDUCTOR_AUTOGRAD_CACHE": 0}
+    _, (before, ours, after) = compile_in_turn("stock", "ours", "stock", **no_caches)
+    assert before == after != ours
+
+
+def test_caches_hit_only_for_the_same_backend_settings_and_version(tmp_path):
+    hits, first = compile_in_turn("ours", "stock", "softmax", TORCHINDUCTOR_CACHE_DIR=tmp_path)
+    assert hits == (0, 0, 0)
+    assert len(set(first)) == 3
+    hits, second = compile_in_turn("ours", "stock", "softmax", "edited", TORCHINDUCTOR_CACHE_DIR=tmp_path)
+    assert hits == (1, 1, 1, 0)
+    assert second[:3] == first

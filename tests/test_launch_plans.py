@@ -1,0 +1,87 @@
+"""Every form that a plan can give a kernel, on inputs small enough for the interpreter, and built for an H100."""
+
+import re
+
+import pytest
+import torch
+
+from inductor_ext.codegen.triton import pool_plan, softmax_plan
+from inductor_ext.codegen.triton.pool_plan import PoolPlan
+from inductor_ext.codegen.triton.softmax_plan import SoftmaxPlan
+from inductor_ext.codegen.triton.tile_kernel import TileKernel
+from tests import sm90
+from tests.harness import (
+    FLOATS,
+    POOLS,
+    avg_pool,
+    channels_last,
+    indexed_max_pool,
+    max_pool,
+    python,
+    safe_softmax,
+    with_specials,
+)
+from tests.test_softmax import special_rows
+
+POOL_PLANS = {
+    "one thread per window": PoolPlan(block=32, lanes=1, warps=1),
+    "lanes span the row": PoolPlan(block=8, lanes=16, warps=4),
+    "loops on both axes": PoolPlan(block=16, lanes=2, warps=1, unroll=3),
+    "parts": PoolPlan(block=64, lanes=4, warps=2, parts=4),
+    "more parts than rows": PoolPlan(block=128, lanes=4, warps=2, unroll=2, parts=16),
+}
+SOFTMAX_PLANS = {
+    "several chunks held": SoftmaxPlan(block=4, lanes=32, held=7, warps=4),
+    "head held": SoftmaxPlan(block=2, lanes=32, held=2, warps=1, unroll=2),
+    "nothing held": SoftmaxPlan(block=16, lanes=16, held=0, warps=1, unroll=4),
+    "parts": SoftmaxPlan(block=4, lanes=16, held=0, warps=1, unroll=2, parts=8),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("plan", POOL_PLANS)
+def test_pool_plans(triton, monkeypatch, plan, dynamic):
+    monkeypatch.setattr(pool_plan, "plan_pool", lambda shape: POOL_PLANS[plan])
+    xs = [with_specials(torch.randn(2, 20, 27), share=0.02) for _ in POOLS]
+    run = triton.check(lambda *xs: [pool(x, (3, 2)) for pool, x in zip(POOLS, xs)], *xs, dynamic=dynamic)
+    assert len(run.tile_kernels) == 3
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("plan", SOFTMAX_PLANS)
+def test_softmax_plans(triton, monkeypatch, plan, dynamic):
+    monkeypatch.setattr(softmax_plan, "plan_softmax", lambda shape: SOFTMAX_PLANS[plan])
+
+    def fn(x, y, bias):
+        return safe_softmax(x, 1) + bias, safe_softmax(y, 0)
+
+    run = triton.check(fn, special_rows(197), special_rows(197).T.contiguous(), torch.randn(197), dynamic=dynamic)
+    assert run.kernels == [4 if plan == "parts" else 2]
+
+
+def every_kernel(x, y, z, rows, long_rows):
+    pools = avg_pool(x, (6, 6)), max_pool(y, (1, 1)), indexed_max_pool(y, (6, 7)), avg_pool(channels_last(z), (70, 3))
+    return pools, safe_softmax(rows, 1), safe_softmax(long_rows, 1)
+
+
+def inputs(dtype):
+    shapes = [(2, 4, 65, 65), (1, 2, 40, 40), (1, 8, 9, 30), (4, 197), (2, 9000)]
+    return [torch.randn(shape, dtype=dtype) for shape in shapes]
+
+
+def test_64_bit_indices(triton, monkeypatch):
+    monkeypatch.setattr(TileKernel, "_fits_int32", lambda self: False)
+    assert "tl.program_id(0).to(tl.int64)" in triton.check(every_kernel, *inputs(torch.float32), grad=True).code
+
+
+@pytest.mark.parametrize("dtype", [dtype for dtype in FLOATS if dtype != torch.float16], ids=str)
+def test_kernels_build_for_sm90_without_what_ptxas_miscompiles(triton, tmp_path, dtype):
+    run = triton.run(every_kernel, *inputs(dtype), grad=True, dynamic=dtype == torch.float32)
+    assert len(set(run.tile_kernels)) == 7
+    files = [tmp_path / f"{number}.py" for number in range(len(run.tile_kernels))]
+    for file, source in zip(files, sm90.tile_kernels(run.code), strict=True):
+        file.write_text(source)
+    python("-m", "tests.sm90", *files)
+    for file in files:
+        assert file.with_suffix(".cubin").stat().st_size > 0
+        assert not re.search(r"\.[su]16x2", file.with_suffix(".ptx").read_text())
