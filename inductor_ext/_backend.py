@@ -49,7 +49,7 @@ class Backend:
 
 def _compile_graph(*args: Any, **kwargs: Any) -> Any:
     """Compiles a forward or backward graph, the latter possibly long after ``Backend`` has returned."""
-    with V.set_choices_handler(TileFusion(V.choices)):
+    with V.set_choices_handler(TileFusion(V.choices)):  # type: ignore[arg-type]
         return compile_fx_inner(*args, **kwargs)
 
 

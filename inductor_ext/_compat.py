@@ -32,7 +32,7 @@ class CapturesEpilogue:
         """The hook of torch 2.11. Returning nothing lets the usual path go on."""
         self.epilogue = epilogue
 
-    def codegen_template_body(self, scheduling: Any, template: Any, epilogue: Any, *rest: Any, **named: Any) -> str:
-        """The hook of later versions."""
-        self.epilogue = epilogue
-        return super().codegen_template_body(scheduling, template, epilogue, *rest, **named)  # type: ignore[misc]
+    def codegen_template_body(self, *args: Any, **kwargs: Any) -> str:
+        """The hook of later versions, with the same leading arguments."""
+        self.epilogue = args[2]
+        return super().codegen_template_body(*args, **kwargs)  # type: ignore[misc]

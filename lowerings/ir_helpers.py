@@ -42,7 +42,7 @@ def reduce(
     # The C++ generator spends about a tenth of a second in sympy on each unrolled load.
     unrolled = UNROLL_LIMIT + 1 if uses_triton(like.get_device_or_error()) else config.unroll_reductions_threshold
     with config.patch(unroll_reductions_threshold=unrolled):
-        result = ir.Reduction.create(like.get_device_or_error(), result_dtype, dtype, term, size, over, kind)
+        result: Any = ir.Reduction.create(like.get_device_or_error(), result_dtype, dtype, term, size, over, kind)
     if isinstance(result.data.data, ir.Reduction):
         result.realize()
     return result

@@ -64,21 +64,20 @@ def memory_strides(x: ir.TensorBox) -> list[int]:
     """
     load = x.make_loader()
 
-    def accesses() -> dependencies.ReadWrites:
+    def largest_read() -> tuple[dependencies.MemoryDep | None, list[sympy.Symbol]]:
         with mock.patch.object(ir.FlexibleLayout, "allow_indexing", True):
-            return dependencies.extract_read_writes(load, x.get_size())
+            accesses = dependencies.extract_read_writes(load, x.get_size())
+        direct = [dep for dep in accesses.reads if isinstance(dep, dependencies.MemoryDep) and not dep.is_indirect()]
+        read = max(direct, key=lambda dep: (len(dep.index.free_symbols), dep.numbytes_hint()), default=None)
+        return read, accesses.range_vars or []
 
-    def largest(reads: dependencies.ReadWrites) -> dependencies.MemoryDep | None:
-        direct = [dep for dep in reads.reads if isinstance(dep, dependencies.MemoryDep) and not dep.is_indirect()]
-        return max(direct, key=lambda dep: (len(dep.index.free_symbols), dep.numbytes_hint()), default=None)
-
-    if (main := largest(accesses())) is None:
-        return list(V.graph.sizevars.optimization_hints(ir.FlexibleLayout.contiguous_strides(x.get_size())))
-    buffer = V.graph.try_get_buffer(main.name)
-    if isinstance(buffer, ir.ComputedBuffer):
+    read, variables = largest_read()
+    if read and isinstance(buffer := V.graph.try_get_buffer(read.name), ir.ComputedBuffer):
         buffer.decide_layout()
-    settled = accesses()
-    return [abs(stride) for stride in V.graph.sizevars.stride_hints(largest(settled).index, settled.range_vars)]
+        read, variables = largest_read()
+    if read is None:
+        return list(V.graph.sizevars.optimization_hints(ir.FlexibleLayout.contiguous_strides(x.get_size())))
+    return [abs(stride) for stride in V.graph.sizevars.stride_hints(read.index, variables)]
 
 
 def slowest_first(strides: Sequence[int]) -> list[int]:

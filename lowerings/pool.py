@@ -93,9 +93,10 @@ def _backward(ours: OpOverload, rank: int, grad: Tensor, x: Tensor, *indices: Te
 
 def _global_average(node: fx.Node) -> Call | None:
     """ATen turns a pool to size one into a mean, always with the dimensions in this order."""
-    if node.target is not aten.mean.dim or node.kwargs or node.args[1:] not in (([-1, -2], True), ([-1, -2, -3], True)):
+    rank = next((rank for rank in _AVG if node.args[1:] == ([-1, -2, -3][:rank], True)), None)
+    if node.target is not aten.mean.dim or node.kwargs or rank is None:
         return None
-    x, rank = node.args[0], len(node.args[1])
+    x = node.all_input_nodes[0]
     if x.meta["val"].dim() - rank not in (1, 2) or _why_aten(x.meta["val"], ()):
         return None
     return Call(avg_pool, (x, [1] * rank))

@@ -50,7 +50,7 @@ def why_portable(x: ir.TensorBox, axes: Sequence[Axis], with_indices: bool = Fal
     window = sympy_product([axis.widest for axis in axes])
     if all(axis.is_static and axis.is_even for axis in axes) and window <= UNROLL_LIMIT:
         return f"an even window of {window} elements needs no bin arithmetic"
-    shared = len(V.graph.current_node.args[0].users) > 1
+    shared = len(V.graph.current_node.all_input_nodes[0].users) > 1
     if all(axis.bins == 1 for axis in axes) and shared and is_computed(x):
         return "as a plain reduction it can share a kernel with the other users of its input"
     return None

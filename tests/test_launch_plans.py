@@ -60,7 +60,12 @@ def test_softmax_plans(triton, monkeypatch, plan, dynamic):
 
 
 def every_kernel(x, y, z, rows, long_rows):
-    pools = avg_pool(x, (6, 6)), max_pool(y, (1, 1)), indexed_max_pool(y, (6, 7)), avg_pool(channels_last(z), (70, 3))
+    pools = (
+        avg_pool(x, (6, 6)),
+        max_pool(y.detach(), (1, 1)),
+        indexed_max_pool(y, (6, 7)),
+        avg_pool(channels_last(z), (70, 3)),
+    )
     return pools, safe_softmax(rows, 1), safe_softmax(long_rows, 1)
 
 

@@ -22,14 +22,77 @@ def our_lines(run):
 
 
 def test_average_pool(triton):
-    assert_expected_inline(our_lines(triton.check(lambda x: avg_pool(x, (4, 4)), torch.randn(8, 8, 13))), """""")
+    assert_expected_inline(
+        our_lines(triton.check(lambda x: avg_pool(x, (4, 4)), torch.randn(8, 8, 13))),
+        """\
+# inductor_ext: adaptive_avg_pool
+program = tl.program_id(0)
+tl.assume(program < 4)
+window = program * 32 + tl.arange(0, 32)[:, None]
+depth = tl.arange(0, 1)[None, :]
+first = 2*(((window // 4) % 4)) + depth
+bin = (window % 4) + tl.program_id(1)
+depth_2 = tl.arange(0, 4)[None, :]
+first_2 = (13*bin) // 4 + depth_2
+total = tl.zeros([32, 4], tl.float32)
+value = tl.load(in_ptr0 + (first_2 + 13*first + 104*(window // 16)), None)
+total = total + value
+value = tl.load(in_ptr0 + (first_2 + 13*first + 104*(window // 16)) + 13, None)
+total = total + value
+mean = tl.sum(total, 1, keep_dims=True) / (8)""",
+    )
 
 
 def test_max_pool_with_indices(triton):
     assert_expected_inline(
-        our_lines(triton.check(lambda x: indexed_max_pool(x, (4, 2)), torch.randn(3, 8, 10))), """"""
+        our_lines(triton.check(lambda x: indexed_max_pool(x, (4, 2)), torch.randn(3, 8, 10))),
+        """\
+# inductor_ext: adaptive_max_pool with indices
+program = tl.program_id(0)
+tl.assume(program < 2)
+window = program * 16 + tl.arange(0, 16)[:, None]
+live = window < 24
+depth = tl.arange(0, 1)[None, :]
+first = 2*(((window // 2) % 4)) + depth
+depth_2 = tl.arange(0, 8)[None, :]
+first_2 = 5*((window % 2)) + depth_2
+inside = depth_2 < 5
+best = tl.full([16, 8], float("-inf"), tl.float32)
+found = tl.zeros([16, 8], tl.int32)
+value = tl.load(in_ptr0 + (first_2 + 10*first + 80*(window // 8)), inside & live)
+better = (value > best) | (value != value)
+best = tl.where(better, value, best)
+found = tl.where(better, 0, found)
+value = tl.load(in_ptr0 + (first_2 + 10*first + 80*(window // 8)) + 10, inside & live)
+better_2 = (value > best) | (value != value)
+best = tl.where(better_2, value, best)
+found = tl.where(better_2, 10, found)
+found += first_2 + 10*first
+top = tl.max(tl.where(inside, best, float("-inf")), 1, keep_dims=True)
+rank = tl.where(best != best, found, tl.where(best == top, -1 - found, -2147483647))
+rank = tl.max(tl.where(inside, rank, -2147483647), 1, keep_dims=True)""",
     )
 
 
 def test_safe_softmax(triton):
-    assert_expected_inline(our_lines(triton.check(lambda x: safe_softmax(x, -1), torch.randn(6, 200))), """""")
+    assert_expected_inline(
+        our_lines(triton.check(lambda x: safe_softmax(x, -1), torch.randn(6, 200))),
+        """\
+# inductor_ext: safe_softmax
+program = tl.program_id(0)
+tl.assume(program < 2)
+row = program * 4 + tl.arange(0, 4)[:, None]
+live = row < 6
+lane = tl.arange(0, 128)[None, :]
+lowest = tl.full([4, 1], -3.4028234663852886e+38, tl.float32)
+inside = lane < 72
+value = tl.load(in_ptr0 + (lane + 200*row), live)
+score = tl.broadcast_to(value, [4, 128])
+value = tl.load(in_ptr0 + (lane + 200*row) + 128, inside & live)
+score_2 = tl.broadcast_to(tl.where(inside, value, float("-inf")), [4, 128])
+top = tl.maximum(tl.max(tl.maximum(score, score_2), 1, keep_dims=True), lowest)
+weight = tl.exp(score - top)
+weight_2 = tl.exp(score_2 - top)
+total = tl.sum(weight + weight_2, 1, keep_dims=True)
+scale = tl.where(total == 0.0, 0.0, 1.0 / total)""",
+    )

@@ -42,7 +42,7 @@ class _RowProgram(TileProgram):
         self.rows = rows
         self.plan = plan
         size = rows.scores.get_size()
-        self.length = size[rows.dim]
+        self.length: sympy.Expr = size[rows.dim]
         # With several parts, they take the place of the softmax dimension in the grid.
         self.work = [sympy.Integer(plan.parts) if dim == rows.dim else extent for dim, extent in enumerate(size)]
         self.part_length = ceil_div(self.length, plan.parts * plan.lanes * plan.unroll) * plan.lanes * plan.unroll

@@ -1,0 +1,63 @@
+"""Checks library models against eager. Needs ``pip install transformers timm``; downloads a 90 MB encoder."""
+
+import argparse
+import collections
+import logging
+import sys
+from collections.abc import Callable
+
+import timm
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+SENTENCES = ["A short one.", "The second sentence is a good deal longer, so that the first one has to be padded."]
+
+
+class Decisions(logging.Handler):
+    """Counts what the backend made of each op."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: collections.Counter[str] = collections.Counter()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        op, _, _, _, choice, _ = record.args
+        self.counts[f"{op} as {choice}"] += 1
+
+
+def check(name: str, forward: Callable[[], Tensor]) -> bool:
+    decisions, log = Decisions(), logging.getLogger("inductor_ext")
+    log.setLevel(logging.INFO)
+    log.addHandler(decisions)
+    with torch.compiler.config.patch(force_disable_caches=True):  # a cache hit decides nothing
+        ours, eager = torch.compile(forward, backend="inductor_ext")(), forward()
+    log.removeHandler(decisions)
+    error = ((ours - eager).norm() / eager.norm()).item()
+    print(f"{name}: relative error {error:.1e}; {dict(decisions.counts)}")
+    return error < 1e-5 and bool(decisions.counts)
+
+
+@torch.no_grad()
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--encoder", default="sentence-transformers/all-MiniLM-L6-v2", help="a hub name or a folder")
+    encoder = parser.parse_args().encoder
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.backends.cudnn.allow_tf32 = False
+
+    bert = transformers.AutoModel.from_pretrained(encoder, attn_implementation="sdpa").to(device, torch.float32).eval()
+    batch = transformers.AutoTokenizer.from_pretrained(encoder)(SENTENCES, padding=True, return_tensors="pt").to(device)
+    with sdpa_kernel(SDPBackend.MATH):
+        passed = check(f"{encoder}, padded batch", lambda: bert(**batch).last_hidden_state)
+
+    # Its attention pools every stage to 7 x 7, which is uneven at this image size.
+    pvt = timm.create_model("pvt_v2_b2_li", depths=(1, 1, 1, 1)).to(device).eval()
+    images = torch.randn(2, 3, 300, 260, device=device)
+    passed &= check("PVTv2-linear, random weights", lambda: pvt(images))
+    return int(not passed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
