@@ -30,12 +30,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--device", choices=["cuda", "xpu", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
     parser.add_argument("--dynamic", action="store_true", help="compile with symbolic sizes")
+    parser.add_argument("--scale", type=int, default=1, metavar="N", help="multiply each batch by N")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save the results, after each workload")
     args = parser.parse_args(argv)
 
     for prefix in args.prefixes:
         if not any(each.name.startswith(prefix) for each in WORKLOADS):
             parser.error(f"no workload starts with {prefix!r}; they are {', '.join(each.name for each in WORKLOADS)}")
+    if args.scale < 1:
+        parser.error(f"--scale must be 1 or more, not {args.scale}")
     device = torch.device(args.device)
     if not torch.get_device_module(device).is_available():
         parser.error(f"torch sees no {device} device")
@@ -47,12 +50,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     results = []
     for workload in track(chosen, description="Measuring", console=Console(stderr=True)):
         sized = workload.shrunk(_CPU_ELEMENTS) if device.type == "cpu" else workload
+        sized = dataclasses.replace(sized, shape=(sized.shape[0] * args.scale, *sized.shape[1:]))
         results.append(measure(sized, device, args.dynamic))
         if args.json:
             report = {"version": REPORT_VERSION, **setting, "results": [dataclasses.asdict(each) for each in results]}
             args.json.write_text(json.dumps(report, indent=1) + "\n")
 
-    console = Console(width=None if sys.stdout.isatty() else 120)
+    console = Console(width=None if sys.stdout.isatty() else 140)
     console.print(", ".join(f"{name}: {value}" for name, value in setting.items()), markup=False)
     console.print(_times(results), _means(results))
     return int(any("ours" in result.wrong for result in results))
@@ -77,12 +81,18 @@ def _table(first: str, *numbers: str) -> Table:
 
 
 def _times(results: Sequence[Result]) -> Table:
-    table = _table("µs per call", "copy", *CONTENDERS, "ours ÷ copy", "ours ÷ best rival")
+    table = _table("µs per call", "copy", *CONTENDERS, "ours ÷ copy", "ours ÷ best rival", "scratch")
     for result in results:
         times = [f"{time:.1f}{' (wrong)' * (name in result.wrong)}" for name, time in result.microseconds.items()]
+        scratch = "" if result.scratch_bytes is None else f"{result.scratch_bytes / result.bytes:.1%}"
         style = "red" if result.over_best_rival > 1.05 or "ours" in result.wrong else None
         table.add_row(
-            result.name, *times, f"{result.over_copy('ours'):.2f}", f"{result.over_best_rival:.2f}", style=style
+            result.name,
+            *times,
+            f"{result.over_copy('ours'):.2f}",
+            f"{result.over_best_rival:.2f}",
+            scratch,
+            style=style,
         )
     return table
 

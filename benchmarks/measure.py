@@ -23,6 +23,7 @@ class Result:
     bytes: int
     microseconds: dict[str, float]  # of the copy and of each contender
     wrong: list[str]  # the contenders whose results are off
+    scratch_bytes: int | None  # what one call of ours allocates beyond its outputs; known on CUDA only
 
     def over_copy(self, contender: str) -> float:
         return self.microseconds[contender] / self.microseconds["copy"]
@@ -42,10 +43,19 @@ def measure(workload: Workload, device: torch.device, dynamic: bool) -> Result:
         name: torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic) for name, backend in BACKENDS.items()
     }
     wrong = _wrong_contenders(fn, contenders, args)
+    scratch = _scratch_bytes(contenders["ours"], args) if device.type == "cuda" else None
     inputs = timing.input_sets(make, moved, device)
     times = {"copy": timing.copy_microseconds(moved, device)}
     times |= {name: timing.microseconds(contender, inputs, device) for name, contender in contenders.items()}
-    return Result(workload.name, workload.group, workload.shape, moved, times, wrong)
+    return Result(workload.name, workload.group, workload.shape, moved, times, wrong, scratch)
+
+
+def _scratch_bytes(fn: Callable[..., Any], args: tuple[Tensor, ...]) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    outputs = fn(*args)
+    scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    del outputs
+    return scratch
 
 
 def _wrong_contenders(
