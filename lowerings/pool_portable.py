@@ -10,7 +10,7 @@ from torch._inductor import ir
 from torch._inductor.utils import sympy_dot, sympy_product
 from torch._inductor.virtualized import ops
 
-from inductor_ext._bins import Axis
+from inductor_ext._bins import Axis, ceil_div
 from inductor_ext.codegen.triton.target import hint, uses_triton
 from inductor_ext.codegen.triton.tile_kernel import compute_dtype, unravel
 from inductor_ext.lowerings.ir_helpers import Index, Loader, expression, inlined, reduce, tensor
@@ -47,11 +47,13 @@ def _integer(axis: Axis, value: sympy.Expr) -> Any:
 
 
 def _reach(axis: Axis, index: sympy.Expr) -> Any:
-    """``Axis.reach``, kept out of sympy.
+    """``Axis.reach``, kept out of sympy where it is computed in int32.
 
     Inductor evaluates an index expression that repeats along a dimension on the flat index of the whole tensor, where
     its products can overflow.
     """
+    if not axis.is_static:
+        return _integer(axis, axis.reach(index))
     product, bins = _integer(axis, index * axis.size), _integer(axis, axis.bins)
     return ops.add(ops.sub(product, ops.mul(ops.truncdiv(product, bins), bins)), _integer(axis, axis.size))
 
@@ -60,7 +62,9 @@ def area(axes: Sequence[Axis], bins: Index, dtype: torch.dtype) -> Any:
     """The number of elements in a window."""
     factors = [ops.index_expr(sympy_product([axis.widest for axis in axes if axis.is_uniform]), dtype)]
     for axis, index in zip(axes, bins):
-        if not axis.is_uniform:
+        if not axis.is_uniform and not axis.is_static:
+            factors.append(ops.index_expr(ceil_div(axis.reach(index), axis.bins), dtype))
+        elif not axis.is_uniform:
             rounded_up = ops.add(_reach(axis, index), _integer(axis, axis.bins - 1))
             factors.append(ops.to_dtype(ops.truncdiv(rounded_up, _integer(axis, axis.bins)), dtype))
     return functools.reduce(ops.mul, factors)

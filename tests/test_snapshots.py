@@ -27,7 +27,7 @@ def test_average_pool(triton):
         """\
 # inductor_ext: adaptive_avg_pool
 program = tl.program_id(0)
-tl.assume(program < 4)
+tl.assume(program < 131072)
 window = program * 32 + tl.arange(0, 32)[:, None]
 depth = tl.arange(0, 1)[None, :]
 first = 2*(((window // 4) % 4)) + depth
@@ -49,7 +49,7 @@ def test_max_pool_with_indices(triton):
         """\
 # inductor_ext: adaptive_max_pool with indices
 program = tl.program_id(0)
-tl.assume(program < 2)
+tl.assume(program < 131072)
 window = program * 16 + tl.arange(0, 16)[:, None]
 live = window < 24
 depth = tl.arange(0, 1)[None, :]
@@ -80,7 +80,7 @@ def test_safe_softmax(triton):
         """\
 # inductor_ext: safe_softmax
 program = tl.program_id(0)
-tl.assume(program < 2)
+tl.assume(program < 131072)
 row = program * 4 + tl.arange(0, 4)[:, None]
 live = row < 6
 lane = tl.arange(0, 128)[None, :]

@@ -174,7 +174,7 @@ def _start(k: TileKernel, walk: _Walk, index: sympy.Expr, part: sympy.Expr | int
     index = index if axis.is_even else k.opaque("bin", index)
     depth = k.let("depth", k.arange(walk.stride, 1, 2) + (f" + {k.text(part * walk.extent)}" if part else ""))
     position = k.index("first", f"{k.text(axis.start(index))} + {depth}")
-    return _Cursor(walk, position, depth, None if axis.is_uniform else k.index("reach", axis.reach(index)))
+    return _Cursor(walk, position, depth, None if axis.is_uniform else k.opaque("reach", axis.reach(index)))
 
 
 def _masked(mask: str | None, value: str, other: str) -> str:

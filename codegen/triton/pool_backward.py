@@ -73,9 +73,10 @@ class DenseGradient(_GradientProgram):
         k.line(f"first_plane = program // {blocks} * {per_program}")
         flat = k.index("flat", f"program % {blocks} * {self._block} + {k.arange(self._block, 0, 1)}")
         live = k.below("live", flat, run_size, self._block)
-        plane = k.index("plane", f"first_plane + {flat} // {plane_size}")
+        dividend = k.opaque("dividend", flat)
+        plane = k.index("plane", f"first_plane + {dividend} // {plane_size}")
         origin = k.index("origin", f"first_plane * {plane_size} + {flat}")
-        inner = self.coordinates(k, k.index("position", f"{flat} % {plane_size}"), self._inner)
+        inner = self.coordinates(k, k.opaque("position", ModularIndexing(dividend, 1, self._plane_size)), self._inner)
         whole = self._planes.is_number and self._planes % per_program == 0
         tiles = []
         for step in range(self._steps):

@@ -172,7 +172,8 @@ class TileKernel(CapturesEpilogue, TritonTemplateKernel):
         self.line(f"program = {self._widened('tl.program_id(0)')}")
         if self._program.programs().is_number:
             # With this bound no index can go negative, and each division by a constant takes half the instructions.
-            self.line(f"tl.assume(program < {self._program.programs()})")
+            # A tight one would make the indices small: see ``opaque``.
+            self.line(f"tl.assume(program < {max(self._program.programs(), 1 << 17)})")
         self._program.write(self)
         # The text is taken last, once the scheduler has dropped the stores that nothing outside reads.
         body = self._register_hook("<TILE_BODY>", self.body.getvalue)
