@@ -179,9 +179,8 @@ class TileKernel(CapturesEpilogue, TritonTemplateKernel):
         body = self._register_hook("<TILE_BODY>", self.body.getvalue)
         return PartialRender(f"{self.def_kernel()}{body}\n{self._program.helpers}", self.render_hooks)
 
-    @property
-    def index_dtype(self) -> str:
-        return "tl.int64" if self._wide_indices else "tl.int32"
+    def get_index_dtype_as_torch_dtype(self) -> torch.dtype:
+        return torch.int64 if self._wide_indices else torch.int32
 
     def additional_call_args_and_types(self) -> tuple[Any, Any]:
         grid = (self._program.programs(), 1, 1)
@@ -210,9 +209,8 @@ class TileKernel(CapturesEpilogue, TritonTemplateKernel):
                 masks.update(mask.split(" & "))
             is_tensor |= not symbol_is_type(symbol, (SymT.TMP, SymT.FLOAT, SymT.UNBACKED_FLOAT, *_SIZE_SYMBOLS))
         if not is_tensor:
-            text = f"{text} + tl.zeros([1], {self.index_dtype})"
+            text = f"{text} + tl.zeros({'xindex.shape' if dense_indexing else '[1]'}, {self.index_dtype})"
         if dense_indexing:  # a store
-            text = f"tl.broadcast_to({text}, xindex.shape)" if not is_tensor else text
             masks.update(filter(None, self._masks.values()))
         if self._load_mask is not None:
             masks.add(self._load_mask)
