@@ -45,8 +45,10 @@ def measure(workload: Workload, device: torch.device, dynamic: bool) -> Result:
     wrong = _wrong_contenders(fn, contenders, args)
     scratch = _scratch_bytes(contenders["ours"], args) if device.type == "cuda" else None
     inputs = timing.input_sets(make, moved, device)
-    times = {"copy": timing.copy_microseconds(moved, device)}
-    times |= {name: timing.microseconds(contender, inputs, device) for name, contender in contenders.items()}
+    copy_before = timing.copy_microseconds(moved, device)
+    times = {name: timing.microseconds(contender, inputs, device) for name, contender in contenders.items()}
+    # A slow reading of the floor would flatter every ratio.
+    times = {"copy": min(copy_before, timing.copy_microseconds(moved, device)), **times}
     return Result(workload.name, workload.group, workload.shape, moved, times, wrong, scratch)
 
 

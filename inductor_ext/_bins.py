@@ -28,6 +28,13 @@ class Axis:
         return bool((self.size / self.bins).is_integer)
 
     @property
+    def step(self) -> sympy.Expr | None:
+        """The distance from one bin to the next, if it is known to be constant."""
+        if self.is_even:
+            return self.size / self.bins
+        return self.size // self.bins if self.is_static and self.size % self.bins == 1 else None
+
+    @property
     def is_uniform(self) -> bool:
         """Whether the bins are known to be equal, though they may overlap."""
         return self.is_even or bool(self.widest == self.narrowest)
@@ -50,11 +57,15 @@ class Axis:
         return sympy.Max(self.size, self.bins) if self.is_even else (self.size + 1) * (self.bins + 1)
 
     @property
+    def fits_int32(self) -> bool:
+        return self.is_static and bool(self.largest_product < 2**31)
+
+    @property
     def _gcd(self) -> int:
         return math.gcd(int(self.size), int(self.bins)) if self.is_static else 1
 
     def start(self, index: sympy.Expr) -> sympy.Expr:
-        return index * self.widest if self.is_even else FloorDiv(index * self.size, self.bins)
+        return FloorDiv(index * self.size, self.bins) if self.step is None else index * self.step
 
     def end(self, index: sympy.Expr) -> sympy.Expr:
         return (index + 1) * self.widest if self.is_even else ceil_div((index + 1) * self.size, self.bins)

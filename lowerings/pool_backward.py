@@ -18,11 +18,11 @@ from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import FloorDiv
 
 from inductor_ext._bins import Axis
+from inductor_ext.codegen.arithmetic import compute_dtype
 from inductor_ext.codegen.triton import target
 from inductor_ext.codegen.triton.pool import ShareSum
 from inductor_ext.codegen.triton.pool_backward import DenseGradient, SparseGradient
 from inductor_ext.codegen.triton.tile_buffer import launch
-from inductor_ext.codegen.triton.tile_kernel import compute_dtype
 from inductor_ext.lowerings import neighbours, pool_tiled
 from inductor_ext.lowerings.family import decide
 from inductor_ext.lowerings.ir_helpers import Index, expression, inlined, reduce, tensor
@@ -193,4 +193,4 @@ def _why_inline(gradient: ir.Pointwise, axes: Sequence[Axis], channels_last: boo
 
 def _overflows_int32(axes: Sequence[Axis]) -> bool:
     """Inductor's own Triton kernels multiply by constants in int32 whenever the tensors are small enough."""
-    return any(axis.is_static and axis.largest_product >= 2**31 for axis in axes)
+    return any(axis.is_static and not axis.fits_int32 for axis in axes)

@@ -9,9 +9,9 @@ from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import V
 
 from inductor_ext._bins import Axis
+from inductor_ext.codegen.arithmetic import compute_dtype
 from inductor_ext.codegen.triton import target
 from inductor_ext.codegen.triton.pool import AvgPool, MaxPool, MaxPoolWithIndices
-from inductor_ext.codegen.triton.tile_kernel import compute_dtype
 from inductor_ext.lowerings import pool_portable, pool_tiled
 from inductor_ext.lowerings.family import decide
 from inductor_ext.lowerings.ir_helpers import UNROLL_LIMIT, expression, inlined, is_computed, rounded
@@ -48,8 +48,8 @@ def why_portable(x: ir.TensorBox, axes: Sequence[Axis], with_indices: bool = Fal
     if with_indices:
         return None
     window = sympy_product([axis.widest for axis in axes])
-    if all(axis.is_static and axis.is_even for axis in axes) and window <= UNROLL_LIMIT:
-        return f"an even window of {window} elements needs no bin arithmetic"
+    if all(axis.is_static and axis.step is not None for axis in axes) and window <= UNROLL_LIMIT:
+        return f"evenly spaced windows of {window} elements need no bin arithmetic"
     shared = len(V.graph.current_node.all_input_nodes[0].users) > 1
     if all(axis.bins == 1 for axis in axes) and shared and is_computed(x):
         return "as a plain reduction it can share a kernel with the other users of its input"

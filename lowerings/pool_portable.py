@@ -11,8 +11,8 @@ from torch._inductor.utils import sympy_dot, sympy_product
 from torch._inductor.virtualized import ops
 
 from inductor_ext._bins import Axis, ceil_div
+from inductor_ext.codegen.arithmetic import compute_dtype, unravel
 from inductor_ext.codegen.triton.target import hint, uses_triton
-from inductor_ext.codegen.triton.tile_kernel import compute_dtype, unravel
 from inductor_ext.lowerings.ir_helpers import Index, Loader, expression, inlined, reduce, tensor
 
 _TALL = 8  # rows; the folded columns then take at most a quarter of the input's bytes
@@ -43,7 +43,7 @@ class Windows:
 
 
 def _integer(axis: Axis, value: sympy.Expr) -> Any:
-    return ops.index_expr(value, torch.int32 if axis.is_static and axis.largest_product < 2**31 else torch.int64)
+    return ops.index_expr(value, torch.int32 if axis.fits_int32 else torch.int64)
 
 
 def _reach(axis: Axis, index: sympy.Expr) -> Any:

@@ -11,10 +11,10 @@ from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import ops
 
 from inductor_ext._bins import Axis
+from inductor_ext.codegen.arithmetic import compute_dtype, unravel
 from inductor_ext.codegen.triton import pool_plan, target
 from inductor_ext.codegen.triton.pool import MaxPool, MaxPoolWithIndices, Pool
 from inductor_ext.codegen.triton.tile_buffer import launch
-from inductor_ext.codegen.triton.tile_kernel import compute_dtype, unravel
 from inductor_ext.lowerings import neighbours, pool_portable
 from inductor_ext.lowerings.family import decide
 from inductor_ext.lowerings.ir_helpers import Index, expression, tensor

@@ -67,14 +67,15 @@ class Target:
 
     def compare(self, outputs, fn, args, grad=False):
         """Values must be those of float64 eager on the CPU; types and layouts those of eager on this device."""
-        exact = evaluate(fn, tree_map_only(torch.Tensor, _widened, args), grad)
-        eager = evaluate(fn, self.place(*args), grad=False)
-        for number, (got, want) in enumerate(zip(outputs, exact, strict=True)):
-            torch.testing.assert_close(
-                got.cpu(), want.to(got.dtype), equal_nan=True, msg=f"output {number}: {{}}".format
-            )
-        for got, like in zip(outputs, eager):
+        compare_values(outputs, fn, args, grad)
+        for got, like in zip(outputs, evaluate(fn, self.place(*args), grad=False)):
             assert (got.dtype, layout_of(got)) == (like.dtype, layout_of(like))
+
+
+def compare_values(outputs, fn, args, grad=False):
+    exact = evaluate(fn, tree_map_only(torch.Tensor, _widened, args), grad)
+    for number, (got, want) in enumerate(zip(outputs, exact, strict=True)):
+        torch.testing.assert_close(got.cpu(), want.to(got.dtype), equal_nan=True, msg=f"output {number}: {{}}".format)
 
 
 def evaluate(fn, args, grad):

@@ -4,7 +4,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness import FLOATS, INF, NAN, POOLS, avg_pool, channels_last, indexed_max_pool, max_pool, with_specials
+from tests.harness import (
+    FLOATS,
+    INF,
+    NAN,
+    POOLS,
+    avg_pool,
+    channels_last,
+    compare_values,
+    indexed_max_pool,
+    max_pool,
+    with_specials,
+)
 
 SHAPES = {
     "1d": ((2, 3, 101), (4,)),
@@ -108,8 +119,13 @@ def test_what_eager_rejects_gets_its_message(target, pool, x, size):
 
 @pytest.mark.parametrize(("length", "bins"), [(70001, 50021), (46349, 70001)])
 def test_index_times_size_past_int32(target, length, bins):
-    x = torch.randn(1, 1, length)
-    target.check(lambda x, y: (avg_pool(x, (bins,)), indexed_max_pool(y, (bins,))), x, x.clone(), grad=True)
+    """Eager's CUDA kernels overflow here and read out of bounds, so eager runs on the CPU alone."""
+
+    def fn(x, y):
+        return avg_pool(x, (bins,)), indexed_max_pool(y, (bins,))
+
+    args = torch.randn(1, 1, length), torch.randn(1, 1, length)
+    compare_values(target.run(fn, *args, grad=True).outputs, fn, args, grad=True)
 
 
 def test_generated_code_does_not_grow_with_the_window(target):

@@ -16,9 +16,10 @@ from torch._inductor import ir
 from torch._inductor.utils import sympy_dot, sympy_product, triton_type
 
 from inductor_ext._bins import Axis, ceil_div
+from inductor_ext.codegen.arithmetic import compute_dtype, unravel
 from inductor_ext.codegen.triton.pool_plan import PoolPlan, split_axis
 from inductor_ext.codegen.triton.target import hint
-from inductor_ext.codegen.triton.tile_kernel import TileKernel, TileProgram, all_of, compute_dtype, unravel
+from inductor_ext.codegen.triton.tile_kernel import TileKernel, TileProgram, all_of
 
 _NEG_INF = 'float("-inf")'
 
@@ -171,7 +172,7 @@ def _stands_still(walk: _Walk) -> bool:
 
 def _start(k: TileKernel, walk: _Walk, index: sympy.Expr, part: sympy.Expr | int) -> _Cursor:
     axis = walk.axis
-    index = index if axis.is_even else k.opaque("bin", index)
+    index = k.opaque("bin", index) if axis.step is None else index
     depth = k.let("depth", k.arange(walk.stride, 1, 2) + (f" + {k.text(part * walk.extent)}" if part else ""))
     position = k.index("first", f"{k.text(axis.start(index))} + {depth}")
     return _Cursor(walk, position, depth, None if axis.is_uniform else k.opaque("reach", axis.reach(index)))

@@ -69,9 +69,9 @@ def _along_rows(shape: PoolShape) -> PoolPlan:
     axis = shape.axes[shape.lane_axis]
     vectorises = shape.run == 1 and axis.is_even and axis.widest.is_number
     vector = math.gcd(shape.vector, shape.width) if vectorises else 1
-    across = ceil_pow2(-(-shape.width // vector))
+    across = ceil_pow2(math.ceil(shape.width / vector))
     loads_per_thread = 24 if vector == 1 else 8
-    threads = min(ceil_pow2(-(-shape.window // (vector * loads_per_thread))), across, WARP)
+    threads = min(ceil_pow2(math.ceil(shape.window / (vector * loads_per_thread))), across, WARP)
     # With few windows, latency decides. Past one warp, threads come only while they stay busy.
     most = max(min(across, WARP), min(across // 4, 256))
     while shape.outputs * threads < shape.resident // 2 and threads < most:

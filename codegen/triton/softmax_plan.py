@@ -1,5 +1,6 @@
 """How a softmax kernel spreads its work over lanes, warps and programs. The constants were fitted on an H100."""
 
+import math
 from dataclasses import dataclass
 
 from inductor_ext.codegen.triton.target import VECTOR_BYTES, WARP, ceil_pow2, floor_pow2
@@ -46,13 +47,13 @@ def _contiguous(shape: SoftmaxShape, vector: int) -> SoftmaxPlan:
             return SoftmaxPlan(1, 512 * vector, 32 // vector, 16, unroll=2)
         return SoftmaxPlan(1, 1024 * max(vector, 2), 0 if vector > 1 else 8, 32, unroll=4)
     # Up to a warp per row, threads are added while each has a few loads; past that, while each has 16 elements.
-    threads = min(ceil_pow2(-(-length // max(4, vector))), WARP)
-    threads = min(max(threads, ceil_pow2(-(-length // 16))), 512)
+    threads = min(ceil_pow2(math.ceil(length / max(4, vector))), WARP)
+    threads = min(max(threads, ceil_pow2(math.ceil(length / 16))), 512)
     lanes = threads * max(vector, 2 if length > 16 * threads else 1)
-    held = -(-length // lanes)
+    held = math.ceil(length / lanes)
     block = max(_THREADS // threads, 1)
     if shape.rows * threads >= 4096 * shape.multiprocessors:
-        block = max(block, ceil_pow2(-(-_PROGRAM_BYTES // (length * shape.itemsize))))
+        block = max(block, ceil_pow2(math.ceil(_PROGRAM_BYTES / (length * shape.itemsize))))
     return SoftmaxPlan(block, lanes, held, max(threads, _THREADS) // WARP)
 
 
@@ -62,11 +63,11 @@ def _side_by_side(shape: SoftmaxShape, vector: int) -> SoftmaxPlan:
     if length > _LONGEST_HELD // 16:
         block = min(ceil_pow2(shape.rows), 128 // shape.itemsize)
         lanes = 512 * max(vector, 2) // block
-        programs = -(-shape.rows // block)
+        programs = math.ceil(shape.rows / block)
         wanted = ceil_pow2(shape.multiprocessors // programs) if 2 * programs < shape.multiprocessors else 1
         return SoftmaxPlan(block, lanes, 0, 16, unroll=4, parts=min(wanted, floor_pow2(length // (4 * lanes)), 64))
-    lanes = ceil_pow2(-(-length // 5))
-    held = -(-length // lanes)
+    lanes = ceil_pow2(math.ceil(length / 5))
+    held = math.ceil(length / lanes)
     block = min(max(64, ceil_pow2(2048 // length)), floor_pow2(_LONGEST_HELD * 5 // 4 // (lanes * held)))
     while block > 16 and shape.rows < 2 * block * shape.multiprocessors:
         block //= 2

@@ -17,11 +17,11 @@ from torch._inductor.select_algorithm import PartialRender, TritonTemplateKernel
 from torch._inductor.utils import IndentedBuffer, Placeholder, sympy_dot, sympy_product, triton_type
 from torch._inductor.virtualized import V, ops
 from torch.utils._ordered_set import OrderedSet
-from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from inductor_ext._compat import CapturesEpilogue
+from inductor_ext.codegen.arithmetic import compute_dtype
 
 Masks = Mapping[sympy.Symbol, str | None]
 
@@ -255,20 +255,5 @@ class TileKernel(CapturesEpilogue, TritonTemplateKernel):
         return self.swap_buffers(self.body, self.body, self.body)
 
 
-def compute_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
-
-
 def all_of(*masks: str | None) -> str | None:
     return " & ".join(dict.fromkeys(term for mask in masks if mask for term in mask.split(" & "))) or None
-
-
-def unravel(flat: sympy.Expr, sizes: Sequence[sympy.Expr], order: Sequence[int]) -> list[sympy.Expr]:
-    """The coordinates of ``flat`` when the dimensions are laid out in ``order``, slowest first."""
-    coordinates = [sympy.S.Zero] * len(sizes)
-    varying = [dim for dim in order if sizes[dim] != 1]
-    stride = sympy.S.One
-    for dim in reversed(varying):
-        coordinates[dim] = FloorDiv(flat, stride) if dim == varying[0] else ModularIndexing(flat, stride, sizes[dim])
-        stride *= sizes[dim]
-    return coordinates
