@@ -15,6 +15,7 @@ setup(
         "inductor_ext",
         "inductor_ext.lowerings",
         "inductor_ext.codegen",
+        "inductor_ext.codegen.asserts",
         "inductor_ext.codegen.triton",
     ],
     package_data={"inductor_ext": ["py.typed"]},

@@ -9,9 +9,9 @@ from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.virtualized import V
 
-from inductor_ext._passes import DecompositionTable, graph_passes
+from inductor_ext._passes import DecompositionTable, graph_passes, prepare
 from inductor_ext._settings import OPTION_PREFIX, Settings
-from inductor_ext.codegen.triton.fusion import TileFusion
+from inductor_ext.codegen.fusion import Fusion
 from inductor_ext.lowerings import FAMILIES
 
 
@@ -37,6 +37,7 @@ class Backend:
             self._used_cuda_graphs |= config.triton.cudagraphs
             passes = graph_passes(settings)
             decompositions = DecompositionTable(settings)
+        prepare(graph, settings)
         return compile_fx(graph, example_inputs, _compile_graph, {**patches, **passes}, decompositions)
 
     def reset(self) -> None:
@@ -49,7 +50,7 @@ class Backend:
 
 def _compile_graph(*args: Any, **kwargs: Any) -> Any:
     """Compiles a forward or backward graph, the latter possibly long after ``Backend`` has returned."""
-    with V.set_choices_handler(TileFusion(V.choices)):  # type: ignore[arg-type]
+    with V.set_choices_handler(Fusion(V.choices)):  # type: ignore[arg-type]
         return compile_fx_inner(*args, **kwargs)
 
 

@@ -9,6 +9,8 @@ from torch._inductor.scheduler import SchedulerNode
 
 # Newer versions tell passes of this class whether the graph is for inference.
 GraphPass: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", custom_graph_pass.CustomGraphPass)
+# Newer versions cache only under scheduler passes of this class.
+SchedulerPass: Any = getattr(custom_graph_pass, "CustomSchedulerPass", custom_graph_pass.CustomGraphPass)
 
 
 def run_pass(graph_pass: Callable[..., Any], graph: fx.Graph, **context: Any) -> None:

@@ -2,18 +2,20 @@
 
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
 from torch._inductor import config
-from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.scheduler import BaseSchedulerNode
+from torch.utils._pytree import tree_leaves
 
 from inductor_ext import _compat, _decisions, codegen, lowerings
 from inductor_ext._settings import Settings
+from inductor_ext.codegen.asserts.schedule import order_asserts
 from inductor_ext.lowerings import FAMILIES
 from inductor_ext.lowerings.family import Stage
 
@@ -54,22 +56,51 @@ class Retarget(_compat.GraphPass):
         for name, family in FAMILIES.items():
             for recognise in family.recognisers.get(self._stage, ()):
                 for node in list(graph.nodes):
-                    call = recognise(node)
+                    call = recognise(node, self._settings)
                     if call and name in self._settings.disabled:
-                        _decisions.record(call.op, call.args[0].meta["val"], "stock", _DISABLED)
+                        _decisions.record(call.op, tree_leaves(call.args)[0].meta["val"], "stock", _DISABLED)
                     elif call:
                         _retarget(node, call.op, call.args)
+            if self._stage in family.passes and name not in self._settings.disabled:
+                family.passes[self._stage](graph)
 
     def uuid(self) -> Any:
-        user_keys = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._user_passes]
-        if not all(user_keys):
-            return None  # As with stock, a pass that has no key turns the caches off.
-        return source_digest(), repr(self._settings), *user_keys
+        return _cache_key(self._settings, self._user_passes)
 
 
-def graph_passes(settings: Settings) -> dict[str, Retarget]:
-    """Inductor config entries that install our passes after those that the config holds now."""
-    return {stage.value: Retarget(stage, settings) for stage in Stage}
+class BeforeFusion(_compat.SchedulerPass):
+    """Orders the asserts, then runs the user's pass, which so sees their edges."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._user_passes = _compat.custom_passes(config._pre_fusion_custom_pass)
+
+    def __call__(self, nodes: list[BaseSchedulerNode]) -> list[BaseSchedulerNode]:
+        for each in (order_asserts, *self._user_passes):
+            nodes = each(nodes)
+        return nodes
+
+    def uuid(self) -> Any:
+        return _cache_key(self._settings, self._user_passes)
+
+
+def _cache_key(settings: Settings, user_passes: Sequence[Any]) -> Any:
+    user_keys = [each.uuid() if hasattr(each, "uuid") else None for each in user_passes]
+    if not all(user_keys):
+        return None  # As with stock, a pass that has no key turns the caches off.
+    return source_digest(), repr(settings), *user_keys
+
+
+def prepare(graph: fx.GraphModule, settings: Settings) -> None:
+    for name, family in FAMILIES.items():
+        if family.prepare and name not in settings.disabled:
+            family.prepare(graph)
+
+
+def graph_passes(settings: Settings) -> dict[str, Any]:
+    """Inductor config entries that install our passes beside those that the config holds now."""
+    passes = {stage.value: Retarget(stage, settings) for stage in Stage}
+    return {**passes, "_pre_fusion_custom_pass": BeforeFusion(settings)}
 
 
 def _retarget(node: fx.Node, op: Callable[..., Any], args: tuple[Any, ...]) -> None:

@@ -1,12 +1,12 @@
 """The backend's own settings, from ``options=`` and the environment."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 OPTION_PREFIX = "ext."
-_VARIABLES = {"ext.disable": "INDUCTOR_EXT_DISABLE"}
+_VARIABLES = {"ext.disable": "INDUCTOR_EXT_DISABLE", "ext.asserts": "INDUCTOR_EXT_ASSERTS"}
 
 
 class SettingsError(ValueError):
@@ -18,13 +18,17 @@ class Settings:
     """Everything that changes what we generate. Its ``repr`` is part of the cache key."""
 
     disabled: tuple[str, ...] = ()
+    asserts: str = "trap"
 
     @classmethod
     def read(cls, options: Mapping[str, Any], families: Collection[str]) -> "Settings":
         for name in options:
             if name.startswith(OPTION_PREFIX) and name not in _VARIABLES:
                 raise SettingsError(f"unknown option {name!r}; inductor-ext's options are {', '.join(_VARIABLES)}")
-        return cls(disabled=_parse_families(*_lookup("ext.disable", options), families))
+        return cls(
+            disabled=_parse_families(*_lookup("ext.disable", options), families),
+            asserts=_parse_choice(*_lookup("ext.asserts", options), ("trap", "raise")),
+        )
 
 
 def _lookup(option: str, options: Mapping[str, Any]) -> tuple[str, Any]:
@@ -32,6 +36,14 @@ def _lookup(option: str, options: Mapping[str, Any]) -> tuple[str, Any]:
     if options.get(option) is not None:
         return f"options[{option!r}]", options[option]
     return _VARIABLES[option], os.environ.get(_VARIABLES[option], "")
+
+
+def _parse_choice(origin: str, value: Any, choices: Sequence[str]) -> str:
+    """The first choice is the default."""
+    word = value.strip().lower() or choices[0] if isinstance(value, str) else None
+    if word is None or word not in choices:
+        raise SettingsError(f"{origin} must be one of {', '.join(choices)}, not {value!r}")
+    return word
 
 
 def _parse_families(origin: str, value: Any, families: Collection[str]) -> tuple[str, ...]:

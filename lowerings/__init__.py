@@ -1,9 +1,10 @@
 """What each op means, as Inductor IR or a choice of kernel."""
 
-from inductor_ext.lowerings import pool, softmax
+from inductor_ext.lowerings import asserts, pool, softmax
 from inductor_ext.lowerings.family import Family
 
 FAMILIES: dict[str, Family] = {
     "pool": pool.FAMILY,
     "softmax": softmax.FAMILY,
+    "assert": asserts.FAMILY,
 }

@@ -12,9 +12,14 @@ _H100_MULTIPROCESSORS = 132
 _UNKNOWN_SIZE = 64
 
 
+def generator(device: torch.device) -> str | None:
+    """The name of the code generator in use for ``device``."""
+    return getattr(config, f"{device.type}_backend", None)
+
+
 def uses_triton(device: torch.device) -> bool:
     """Goes by the code generator, not the device: the tests run Triton on CPU tensors."""
-    return getattr(config, f"{device.type}_backend", None) == "triton"
+    return generator(device) == "triton"
 
 
 def multiprocessors(device: torch.device) -> int:

@@ -1,0 +1,88 @@
+"""Writes checks and traps into the kernels that the scheduler fused them into."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+from torch._inductor.codegen.common import CSEVariable
+from torch._inductor.codegen.cpp import CppKernel, CppVecKernel
+from torch._inductor.codegen.triton import TritonKernel
+from torch._inductor.ops_handler import WrapperHandler
+from torch._inductor.scheduler import SchedulerNode
+from torch._inductor.virtualized import V
+
+from inductor_ext.codegen.asserts.nodes import Check, KernelEffect, Trap
+from inductor_ext.codegen.asserts.text import inert
+
+_MOST_THREADS = 1024
+
+
+def take_over_codegen(node: SchedulerNode) -> None:
+    """Patches the instance, since Inductor's C++ scheduling accepts no subclass of ``SchedulerNode``."""
+    stock_codegen, effect = node.codegen, node.node
+    assert isinstance(effect, KernelEffect)
+
+    def codegen(index_vars: Sequence[Sequence[sympy.Expr]]) -> None:
+        with V.set_ops_handler(_EffectHandler(V.get_ops_handler(), effect)):
+            stock_codegen(index_vars)
+
+    node.codegen = codegen  # type: ignore[method-assign]
+
+
+class _EffectHandler(WrapperHandler):
+    def __init__(self, inner: Any, effect: KernelEffect) -> None:
+        super().__init__(inner)
+        self._effect = effect
+
+    def load(self, name: str, index: sympy.Expr) -> Any:
+        return None if name == self._effect.flags else self._inner.load(name, index)
+
+    def device_assert_async(self, cond: Any, msg: str) -> None:
+        pass
+
+    def store(self, name: str, index: sympy.Expr, value: Any, mode: Any = None) -> None:
+        effect, kernel = self._effect, V.kernel
+        if isinstance(effect, Trap):
+            for slot, message in effect.messages.items():
+                _triton_trap(kernel, self._inner.load(effect.flags, sympy.Integer(slot)), message)
+            return
+        assert isinstance(effect, Check)
+        flag = f"{kernel.args.input(effect.flags)} + {effect.slot}"
+        if isinstance(kernel, TritonKernel):
+            _triton_check(kernel, flag, value, index)
+        else:
+            _cpp_check(kernel, flag, value)
+
+
+def _triton_check(kernel: TritonKernel, flag: str, failed: CSEVariable, index: sympy.Expr) -> None:
+    """One store for the block, under the mask that a store of the elements would have."""
+    indexing: Any = kernel.indexing(index, dense_indexing=True)
+    live = f"{failed} & {indexing.mask_str}" if indexing.has_mask() else failed
+    kernel.stores.writeline(f"tl.store({flag}, 1, tl.max(tl.where({live}, tl.full([1], 1, tl.int32), 0)) != 0)")
+
+
+def _triton_trap(kernel: Any, flag: CSEVariable, message: str) -> None:
+    # Triton's cache key may not cover the value of a global, so the name does.
+    constant = kernel.helper_functions.add(
+        f'from urllib.parse import unquote\n{{name}} = tl.constexpr(unquote("{inert(message)}"))',
+        base_name=f"message_{hashlib.sha256(message.encode()).hexdigest()[:12]}_",
+    )
+    # A smaller tensor would be repeated over the threads, and each copy would print.
+    others = f"tl.arange(0, {_MOST_THREADS}) != 0"
+    live = f"tl.where(xmask, {flag}, 0)" if _has_idle_lanes(kernel) else flag
+    kernel.stores.writeline(f"tl.device_assert((tl.max({live} + tl.zeros([1], tl.int32)) == 0) | ({others}), {constant})")
+    # Inductor has Triton drop every device assert of a kernel whose metadata turns this off.
+    stock_meta = kernel.inductor_meta_common()
+    kernel.inductor_meta_common = lambda: {**stock_meta, "assert_indirect_indexing": True}
+
+
+def _has_idle_lanes(kernel: TritonKernel) -> bool:
+    return not kernel._has_constant_xmask()
+
+
+def _cpp_check(kernel: CppKernel, flag: str, failed: Any) -> None:
+    if isinstance(kernel, CppVecKernel) and failed.is_vec:
+        mask = f"decltype({failed})"
+        failed = f"!{mask}::set({mask}::from(false), {failed}, {kernel.index_to_str(kernel.num_elems)}).all_zero()"
+    kernel.stores.writeline(f"if ({failed}) *const_cast<volatile int32_t*>({flag}) = 1;")

@@ -1,0 +1,98 @@
+"""The IR nodes of an assert."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import ir
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.virtualized import V, ops
+
+from inductor_ext.codegen.asserts.text import cpp_literal
+
+FLAG_DTYPE = torch.int32
+
+
+def _register(node: ir.OperationBuffer) -> None:
+    node.name = V.graph.register_buffer(node)
+    V.graph.register_operation(node)
+
+
+class KernelEffect(ir.ComputedBuffer):
+    """A pointwise node that stores nothing. In place of its store, ``emit.py`` writes its effect."""
+
+    def __init__(self, flags: ir.TensorBox, slot: int, size: Sequence[sympy.Expr], failed: Callable[..., Any]) -> None:
+        self.flags = flags.get_name()
+        self.slot = slot
+
+        def body(index: Sequence[sympy.Expr]) -> Any:
+            # The load ties the node to the flags. The op is what the scheduler knows as a side effect.
+            ops.device_assert_async(ops.load(self.flags, sympy.Integer(slot)), "")
+            return failed(index)
+
+        device = flags.get_device_or_error()
+        data = ir.Pointwise(device=device, dtype=torch.bool, inner_fn=body, ranges=list(size))
+        super().__init__(name=None, layout=ir.FlexibleLayout(device, torch.bool, size), data=data)
+        _register(self)
+
+
+class Check(KernelEffect):
+    """Sets ``flags[slot]`` if any element fails. Checks cannot be told apart by when they run, so they fuse freely."""
+
+
+class Report:
+    """Fails with the message of the first of its slots that is set."""
+
+    flags: str
+    messages: dict[int, str]
+
+
+class Trap(KernelEffect, Report):
+    """Reports through a device assert."""
+
+    def __init__(self, flags: ir.TensorBox, slot: int, message: str) -> None:
+        super().__init__(flags, slot, [], lambda index: ops.constant(False, torch.bool))
+        self.messages = {slot: message}
+
+
+class HostEffect(ir.ExternKernel):
+    """Code of the wrapper that has no result."""
+
+    def __init__(self, inputs: Sequence[ir.IRNode]) -> None:
+        layout = ir.NoneLayout(device=inputs[0].get_device())
+        super().__init__(None, layout, self.unwrap_storage([self.realize_input(each) for each in inputs]))
+        _register(self)
+
+    def has_side_effects(self) -> bool:
+        return True
+
+    def codegen(self, wrapper: PythonWrapperCodegen) -> None:
+        if not V.graph.cpp_wrapper:
+            wrapper.writeline(f"{self.get_name()} = None")  # the wrapper may delete it by name
+
+
+class KeepAlive(HostEffect):
+    """Uses its inputs, so that whatever computes them runs."""
+
+
+class Raise(HostEffect, Report):
+    """Reports through an exception. On a GPU it waits for the flags."""
+
+    def __init__(self, flags: ir.TensorBox, slot: int, message: str) -> None:
+        super().__init__([flags])
+        self.flags = flags.get_name()
+        self.messages = {slot: message}
+
+    def codegen(self, wrapper: Any) -> None:
+        name, flags = self.get_name(), self.inputs[0].codegen_reference()  # type: ignore[union-attr]
+        if not V.graph.cpp_wrapper:
+            wrapper.writeline(f"{name} = {flags}.tolist()")
+            for slot, message in self.messages.items():
+                wrapper.writeline(f"if {name}[{slot}]: raise RuntimeError({message!a})")
+            return
+        for slot, message in self.messages.items():
+            flag = wrapper.codegen_reinterpret_view(self.inputs[0], [], [], sympy.Integer(slot), wrapper.writeline)
+            wrapper.writeline(f"auto {name}_flag{slot} = {flag};")
+            wrapper.codegen_tensor_item(FLAG_DTYPE, f"{name}_flag{slot}", f"{name}_failed{slot}")
+            wrapper.writeline(f"if ({name}_failed{slot}) throw std::runtime_error({cpp_literal(message)});")

@@ -1,0 +1,63 @@
+"""Takes the condition of an assert apart into tests of single elements, which need no reduction."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from inductor_ext.lowerings import neighbours
+
+aten = torch.ops.aten
+
+_NOT = (aten.logical_not.default, aten.bitwise_not.default)
+_ANY = (aten.any.default, aten.any.dim, aten.any.dims)
+# The ops whose result has a truth value only if both operands have it.
+_BOTH = {
+    True: (aten.logical_and.default, aten.bitwise_and.Tensor),
+    False: (aten.logical_or.default, aten.bitwise_or.Tensor),
+}
+
+
+def elementwise(node: fx.Node, expected: bool) -> Iterator[tuple[fx.Node, bool]]:
+    """Tensors, each with the truth value that all its elements have exactly when those of ``node`` have ``expected``.
+
+    ``all(x)`` arrives as ``not any(not x)``. A node with other users is computed anyway, so it is left whole.
+    """
+    operands = node.all_input_nodes
+    is_logic = len(node.users) == 1 and node.meta["val"].dtype == torch.bool
+    is_single = statically_known_true(node.meta["val"].numel() == 1)
+    if is_logic and node.target in _ANY and not expected and not operands[0].meta["val"].is_complex():
+        yield from elementwise(operands[0], False)
+    elif is_logic and node.target in _NOT and operands[0].meta["val"].dtype == torch.bool:
+        yield from elementwise(operands[0], not expected)
+    elif is_logic and is_single and node.target in _BOTH[expected] and all(_is_like(each, node) for each in operands):
+        for operand in operands:
+            yield from elementwise(operand, expected)
+    else:
+        yield node, expected
+
+
+def _is_like(operand: fx.Node, node: fx.Node) -> bool:
+    return operand.meta["val"].dtype == torch.bool and operand.meta["val"].device == node.meta["val"].device
+
+
+def compare_as_stored(predicates: Iterable[fx.Node]) -> None:
+    """Rounds computed half-precision values before they are tested. In float32 one that overflows would be finite."""
+    pending, seen = list(predicates), set()
+    while pending:
+        node = pending.pop()
+        if node in seen or not neighbours.is_pointwise(node) or node.meta["val"].dtype != torch.bool:
+            continue
+        seen.add(node)
+        pending += node.all_input_nodes
+        if any(map(_is_unrounded, node.all_input_nodes)):
+            node.meta["low_precision_pointwise_barrier"] = True
+
+
+def _is_unrounded(node: fx.Node) -> bool:
+    if getattr(node.meta["val"], "dtype", None) not in (torch.float16, torch.bfloat16):
+        return False
+    while node.target is aten.abs.default or neighbours.is_view(node):
+        node = node.all_input_nodes[0]
+    return node.op == "call_function"

@@ -1,0 +1,119 @@
+"""The assert family. ATen's op carries an assert as far as the post-grad graph, and ours from there."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import unquote
+
+import torch
+from torch import Tensor, fx
+from torch._inductor import config, ir
+from torch._inductor import lowering as stock
+from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from inductor_ext._settings import Settings
+from inductor_ext.codegen.asserts.nodes import FLAG_DTYPE, Check, Raise, Trap
+from inductor_ext.codegen.asserts.text import inert
+from inductor_ext.codegen.triton.target import generator, uses_triton
+from inductor_ext.lowerings import assert_conditions, assert_liveness
+from inductor_ext.lowerings.family import Call, Family, Stage, decide, define_op
+
+aten = torch.ops.aten
+
+_GENERATORS_WITH_CHECKS = ("triton", "cpp")
+
+_shared_flags: weakref.WeakKeyDictionary[Any, dict[torch.device, ir.TensorBox]] = weakref.WeakKeyDictionary()
+
+
+def _lower(values: Sequence[ir.TensorBox], expected: Sequence[bool], text: str, on_host: bool) -> None:
+    device = values[0].get_device_or_error()
+    failures = [_failures(each, wanted) for each, wanted in zip(values, expected)]
+    traps = uses_triton(device) and not on_host
+    waits = not traps and device.type != "cpu"
+    is_single = all(each.get_numel() == 1 for each in failures)
+    if generator(device) not in _GENERATORS_WITH_CHECKS or (is_single and not waits):
+        flags, slot, how = _own_flag(failures), 0, "its condition is its flag"
+    else:
+        flags, slot, how = *_shared_flag(device), "any kernel that reads its operands can check them"
+        for each in failures:
+            Check(flags, slot, each.get_size(), each.make_loader())
+    if waits:
+        V.graph.disable_cudagraphs_reason = "inductor_ext waits for the outcome of an assert"
+    # A NUL would end the message in C.
+    (Trap if traps else Raise)(flags, slot, unquote(text).replace("\0", "\\0"))
+    decide("Inductor IR", f"{how}; a failure is {'a device assert' if traps else 'an exception'}")
+
+
+def _failures(values: ir.TensorBox, expected: bool) -> ir.TensorBox:
+    truth = stock.to_dtype(values, torch.bool)
+    return stock.logical_not(truth) if expected else truth
+
+
+def _own_flag(failures: Sequence[ir.TensorBox]) -> ir.TensorBox:
+    failed, *others = (stock.view(stock.reduce_any(each), [1]) for each in failures)
+    for other in others:
+        failed = stock.logical_or(failed, other)
+    flag = stock.to_dtype(failed, FLAG_DTYPE)
+    flag.realize()
+    if config.triton.autotune_at_compile_time or config.benchmark_fusion:
+        V.graph.no_fuse_buffer_names.add(flag.get_name())  # timed on random data, a fused trap would fire
+    return flag
+
+
+def _shared_flag(device: torch.device) -> tuple[ir.TensorBox, int]:
+    """A graph's flags lie side by side, so that one kernel clears them and one read fetches them."""
+    node = V.graph.current_node
+    asserts = list(node.graph.find_nodes(op="call_function", target=device_assert))
+    by_device = _shared_flags.setdefault(V.graph, {})
+    if device not in by_device:
+        by_device[device] = stock.full([len(asserts)], 0, dtype=FLAG_DTYPE, device=device)
+        by_device[device].realize()
+        V.graph.no_fuse_buffer_names.add(by_device[device].get_name())  # clearing would race with a check
+    return by_device[device], asserts.index(node)
+
+
+def _eager(values: Sequence[Tensor], expected: Sequence[bool], text: str, on_host: bool) -> None:
+    (condition,) = values
+    if not condition:
+        raise RuntimeError(unquote(text))
+
+
+def _why_aten(values: Sequence[Tensor], expected: Sequence[bool], text: str, on_host: bool) -> str | None:
+    return None if expected else "the condition is complex, or is not known to have exactly one element"
+
+
+# Holds if each element of ``values[i]`` has the truth value ``expected[i]``. With no ``expected``, ``values`` is one
+# condition that is left to eager.
+device_assert = define_op(
+    "device_assert(Tensor[] values, bool[] expected, str text, bool on_host) -> ()",
+    eager=_eager,
+    fake=lambda *args: None,
+    lowering=_lower,
+    why_aten=_why_aten,
+)
+fx.node.has_side_effect(device_assert)
+
+
+def _recognise(node: fx.Node, settings: Settings) -> Call | None:
+    if node.target is not aten._assert_async.msg:
+        return None
+    condition, message = assert_liveness.condition_and_message(node)
+    value = condition.meta["val"]
+    if value.is_complex() or not guard_or_false(value.numel() == 1):
+        return Call(device_assert, ([condition], [], inert(message), True))
+    values, expected = zip(*assert_conditions.elementwise(condition, True))
+    return Call(device_assert, (list(values), list(expected), inert(message), settings.asserts == "raise"))
+
+
+def _round_compared_values(graph: fx.Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=device_assert):
+        assert_conditions.compare_as_stored(node.all_input_nodes)
+
+
+FAMILY = Family(
+    prepare=assert_liveness.prepare,
+    decompositions={aten._assert_async.default: lambda x: aten._assert_async.msg(x, assert_liveness.DEFAULT_MESSAGE)},
+    recognisers={Stage.POST_GRAD: [_recognise]},
+    passes={Stage.JOINT: assert_liveness.pin_to_own_half, Stage.POST_GRAD: _round_compared_values},
+)
