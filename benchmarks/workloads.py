@@ -112,7 +112,15 @@ def masked_softmax(w: Workload, device: torch.device) -> Case:
     return lambda scores, visible: aten._safe_softmax((scores * 0.125).masked_fill(~visible, -math.inf), -1), inputs
 
 
-POOL, BACKWARD, SOFTMAX = "pool", "pool backward", "softmax"
+def checked_gelu(w: Workload, device: torch.device) -> Case:
+    def fn(x: Tensor) -> Tensor:
+        torch._assert_async(x.isfinite().all(), "x holds inf or NaN")
+        return F.gelu(x)
+
+    return fn, lambda: (w.random(device),)
+
+
+POOL, BACKWARD, SOFTMAX, ASSERT = "pool", "pool backward", "softmax", "assert"
 
 WORKLOADS = [
     Workload("avg_vgg_448", POOL, avg, (128, 512, 14, 14), bf16, (7, 7)),
@@ -151,4 +159,5 @@ WORKLOADS = [
     Workload("softmax_decode_128k", SOFTMAX, softmax, (32, 131072), f32),
     Workload("softmax_dim1", SOFTMAX, softmax, (8, 150, 128, 128), f32, dim=1),
     Workload("fused_masked_softmax", SOFTMAX, masked_softmax, (4, 16, 2048, 2048), bf16),
+    Workload("assert_finite", ASSERT, checked_gelu, (8192, 8192), bf16),
 ]

@@ -59,7 +59,7 @@ def prepare(root: fx.GraphModule) -> None:
                 node.target, node.args, node.kwargs = aten._assert_async.msg, (condition, located), {}
                 module.recompile()
             elif isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() in _CONTROL_FLOW:
-                bodies = [module.get_submodule(each.target) for each in _subgraph_nodes(node, module)]
+                bodies = _bodies(node, module)
                 if any(map(_may_assert, bodies)):
                     _use_result(node, bodies)
                     module.recompile()
@@ -69,9 +69,9 @@ def _graph_modules(root: torch.nn.Module) -> list[fx.GraphModule]:
     return [module for module in root.modules() if isinstance(module, fx.GraphModule)]
 
 
-def _subgraph_nodes(node: fx.Node, module: fx.GraphModule) -> list[fx.Node]:
-    attributes = [each for each in node.all_input_nodes if each.op == "get_attr"]
-    return [each for each in attributes if isinstance(operator.attrgetter(each.target)(module), fx.GraphModule)]
+def _bodies(node: fx.Node, module: fx.GraphModule) -> list[fx.GraphModule]:
+    names = [str(each.target) for each in node.all_input_nodes if each.op == "get_attr"]
+    return [body for name in names if isinstance(body := operator.attrgetter(name)(module), fx.GraphModule)]
 
 
 def _is_assert(node: fx.Node) -> bool:
@@ -98,14 +98,14 @@ def _use_result(node: fx.Node, bodies: Sequence[fx.GraphModule]) -> None:
 
 def pin_to_own_half(joint: fx.Graph) -> None:
     """The partitioner would put an assert into each of the forward and the backward that can compute it."""
-    tangents = [node for node in joint.find_nodes(op="placeholder") if "tangents" in node.name]
-    tangents = [node for node in tangents if isinstance(node.meta.get("val"), Tensor)][:1]
+    inputs = [node for node in joint.find_nodes(op="placeholder") if isinstance(node.meta.get("val"), Tensor)]
+    tangents = [node for node in inputs if node.meta.get("partitioner_tag") == "is_backward"][:1]
     for node in list(joint.nodes):
         if node.target not in (aten._assert_async.msg, keep_alive):
             continue
         if node.meta.get("partitioner_tag") == "is_forward":
             node.meta["partitioner_tag"] = "must_be_in_forward"
-        elif node.meta.get("partitioner_tag") == "is_backward" and tangents:
+        elif tangents:  # the backward of an autograd.Function has no tags
             node.meta["partitioner_tag"] = "must_be_in_backward"
             if not any(user.target is keep_alive for user in tangents[0].users):
                 # Ahead of the first use of a gradient, the backward keeps only what later nodes read.

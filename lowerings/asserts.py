@@ -29,7 +29,8 @@ _shared_flags: weakref.WeakKeyDictionary[Any, dict[torch.device, ir.TensorBox]] 
 def _lower(values: Sequence[ir.TensorBox], expected: Sequence[bool], text: str, on_host: bool) -> None:
     device = values[0].get_device_or_error()
     failures = [_failures(each, wanted) for each, wanted in zip(values, expected)]
-    traps = uses_triton(device) and not on_host
+    # A combo kernel takes its metadata from the config, and would be built without device asserts.
+    traps = uses_triton(device) and not on_host and (config.assert_indirect_indexing or not config.combo_kernels)
     waits = not traps and device.type != "cpu"
     is_single = all(each.get_numel() == 1 for each in failures)
     if generator(device) not in _GENERATORS_WITH_CHECKS or (is_single and not waits):

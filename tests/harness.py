@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 ROOT = Path(__file__).parent.parent
 INF, NAN = float("inf"), float("nan")
+AWKWARD = "\"a\" 'b' ''' c\\train\\\nnext\r\t%s %22 100% {0} {name} naïve 日本語 🙂 ??/ */ KERNEL_NAME #pragma CMT"
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 safe_softmax = torch.ops.aten._safe_softmax
 
@@ -33,6 +34,21 @@ class Run:
         return [len(re.findall(r"^ +(?:triton_\w+\.run|cpp_fused\w*)\(", graph, re.MULTILINE)) for graph in self.graphs]
 
     @property
+    def passes_over_first_input(self):
+        """How many loop nests read the first tensor argument."""
+        name = re.search(r"assert_size_stride\w*\(+(arg\w+)", self.code)[1]
+        calls = re.findall(rf"^ +(\w+)(?:\.run)?\((.*\b{name}\b.*)\)$", self.code, re.MULTILINE)
+        passes = 0
+        for kernel, arguments in calls:
+            if kernel.startswith("cpp_fused"):
+                source = self.code.split(f"{kernel} = ")[1].split("''')")[0]
+                pointer = re.findall(r"\w+_ptr\d+", source)[arguments.split(", ").index(name)]
+                passes += sum(pointer in nest for nest in re.split(r"^ {8}for\(", source, flags=re.MULTILINE)[1:])
+            else:
+                passes += "_fused" in kernel
+        return passes
+
+    @property
     def tile_kernels(self):
         return re.findall(r"# inductor_ext: (.+)", self.code)
 
@@ -45,13 +61,15 @@ class Run:
 class Target:
     name: str
     device: str
+    settings: dict = field(default_factory=dict)
 
     @property
     def options(self):
         return {"cpu_backend": "triton"} if (self.name, self.device) == ("triton", "cpu") else {}
 
     def compile(self, fn, backend="inductor_ext", options=None, **kwargs):
-        return torch.compile(fn, backend=backend, fullgraph=True, options={**self.options, **(options or {})}, **kwargs)
+        options = {**self.options, **(self.settings if backend == "inductor_ext" else {}), **(options or {})}
+        return torch.compile(fn, backend=backend, fullgraph=True, options=options, **kwargs)
 
     def place(self, *args):
         return tree_map_only(torch.Tensor, lambda x: copy_of(x, self.device), args)

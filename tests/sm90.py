@@ -10,8 +10,12 @@ _KERNEL = re.compile(r"async_compile\.triton\('\w+', '''\n(.*?)\n''',", re.DOTAL
 _DECORATOR = re.compile(r"@triton_heuristics\.\w+\(\n.*?\n\)\n(?=@triton\.jit)", re.DOTALL)
 
 
+def kernels(code):
+    return _KERNEL.findall(code)
+
+
 def tile_kernels(code):
-    return [source for source in _KERNEL.findall(code) if "# inductor_ext:" in source]
+    return [source for source in kernels(code) if "# inductor_ext:" in source]
 
 
 def build(source, folder):
@@ -27,8 +31,10 @@ def build(source, folder):
     module.__spec__.loader.exec_module(module)
     signature = dict(re.findall(r"'(\w+)': '([*\w]+)'", re.search(r"'signature': \{.*?\}", settings)[0]))
     aligned = {(number,): [["tt.divisibility", 16]] for number, kind in enumerate(signature.values()) if "*" in kind}
-    options = {"num_warps": int(re.search(r"num_warps=(\d+)", settings)[1]), "num_stages": 1}
-    kernel = ASTSource(getattr(module, name), signature, attrs=aligned)
+    warps = re.search(r"num_warps=(\d+)", settings)
+    options = {"num_warps": int(warps[1]) if warps else 4, "num_stages": 1, "debug": True, "sanitize_overflow": False}
+    blocks = {name: 64 for name, kind in signature.items() if kind == "constexpr"}
+    kernel = ASTSource(getattr(module, name), signature, blocks, attrs=aligned)
     return triton.compile(kernel, target=GPUTarget("cuda", 90, 32), options=options)
 
 

@@ -47,8 +47,9 @@ def test_spellings_of_disable(monkeypatch, value, disabled):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "INDUCTOR_EXT_DISABLE holds the unknown word 'pools'; valid words are pool, softmax, all"),
+        ({}, "INDUCTOR_EXT_DISABLE holds the unknown word 'pools'; valid words are pool, softmax, assert, all"),
         ({"ext.disable": "pool,max"}, r"options\['ext.disable'\] holds the unknown word 'max'"),
+        ({"ext.disable": "", "ext.asserts": "throw"}, "must be one of trap, raise, not 'throw'"),
         ({"ext.disable": True}, "must be a string or a list of strings"),
         ({"ext.disabled": "pool"}, "unknown option 'ext.disabled'; inductor-ext's options are ext.disable"),
     ],

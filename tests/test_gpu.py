@@ -8,12 +8,14 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.harness import (
+    AWKWARD,
     FLOATS,
     POOLS,
     avg_pool,
     channels_last,
     indexed_max_pool,
     max_pool,
+    python,
     safe_softmax,
     with_specials,
 )
@@ -136,3 +138,60 @@ def test_reduce_overhead_mode_replays_our_kernels(gpu):
         torch.testing.assert_close(compiled(x), fn(x))
     assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False) is not None
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+TRAPPING = """
+    import sys, torch
+    from torch._dynamo.utils import counters
+
+    def fn(x, table, i):
+        torch._assert_async((x < 9).all(), "passes")
+        torch._assert_async((x > 0).all(), sys.argv[1])
+        assert x.isfinite().all(), "fails later"
+        y = x.log()
+        assert y.sum() > 0, "fails last"
+        return y, table[i]
+
+    compiled = torch.compile(fn, backend="inductor_ext", fullgraph=True, options=eval(sys.argv[2]))
+    x, table, i = torch.full((1 << 20,), 2.0).cuda(), torch.ones(4).cuda(), torch.tensor([3]).cuda()
+    for _ in range(3):
+        compiled(x, table, i)
+    x[0], x[5000:], i[0] = float("-inf"), -1, 99
+    torch.cuda.synchronize()
+    torch.cuda.set_sync_debug_mode("error")
+    print("skips:", counters["inductor"]["cudagraph_skips"], flush=True)
+    compiled(x, table, i)
+    torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.parametrize("options", [{}, {"triton.cudagraphs": True}, {"assert_indirect_indexing": False}], ids=str)
+def test_by_default_a_failure_is_one_device_assert_with_no_sync(gpu, options):
+    done = python(TRAPPING, AWKWARD, options, check=False)
+    output = done.stdout + done.stderr
+    assert "skips: 0" in done.stdout, output
+    assert "device-side assert triggered" in done.stderr
+    assert output.count("Assertion `") == 1
+    assert f"Assertion `{AWKWARD} (<string>:7)` failed" in output.replace("next\n\t", "next\r\t")
+
+
+def test_raise_mode_syncs_once_and_survives_under_reduce_overhead(gpu, monkeypatch):
+    def fn(x):
+        torch._assert_async((x > 0).all(), "not positive")
+        torch._assert_async(x.sum() > 1, "too small")
+        return x.log()
+
+    monkeypatch.setenv("INDUCTOR_EXT_ASSERTS", "raise")
+    compiled, x = torch.compile(fn, backend="inductor_ext", mode="reduce-overhead"), torch.rand(9999).cuda() + 1
+    for _ in range(4):
+        torch.testing.assert_close(compiled(x), x.log())
+        with pytest.raises(RuntimeError, match="not positive"):
+            compiled(-x)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(match="synchronizing") as syncs:
+            compiled(x)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(syncs) == 1

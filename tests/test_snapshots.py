@@ -23,7 +23,7 @@ def our_lines(run):
 
 def test_average_pool(triton):
     assert_expected_inline(
-        our_lines(triton.check(lambda x: avg_pool(x, (4, 4)), torch.randn(8, 8, 13))),
+        our_lines(triton.check(lambda x: avg_pool(x, (4, 4)), torch.randn(8, 8, 11))),
         """\
 # inductor_ext: adaptive_avg_pool
 program = tl.program_id(0)
@@ -33,13 +33,15 @@ depth = tl.arange(0, 1)[None, :]
 first = 2*(((window // 4) % 4)) + depth
 bin = (window % 4) + tl.program_id(1)
 depth_2 = tl.arange(0, 4)[None, :]
-first_2 = (13*bin) // 4 + depth_2
+first_2 = (11*bin) // 4 + depth_2
+reach = 11 + (((11*bin) % 4)) + tl.program_id(1)
+inside = (depth_2 + 0) * (4) < reach
 total = tl.zeros([32, 4], tl.float32)
-value = tl.load(in_ptr0 + (first_2 + 13*first + 104*(window // 16)), None)
+value = tl.load(in_ptr0 + (first_2 + 11*first + 88*(window // 16)), inside)
 total = total + value
-value = tl.load(in_ptr0 + (first_2 + 13*first + 104*(window // 16)) + 13, None)
+value = tl.load(in_ptr0 + (first_2 + 11*first + 88*(window // 16)) + 11, inside)
 total = total + value
-mean = tl.sum(total, 1, keep_dims=True) / (8)""",
+mean = tl.sum(tl.where(inside, total, 0.0), 1, keep_dims=True) / (2*((3 + reach) // 4))""",
     )
 
 
@@ -95,4 +97,27 @@ weight = tl.exp(score - top)
 weight_2 = tl.exp(score_2 - top)
 total = tl.sum(weight + weight_2, 1, keep_dims=True)
 scale = tl.where(total == 0.0, 0.0, 1.0 / total)""",
+    )
+
+
+def test_fused_check_and_its_trap(triton):
+    def fn(x):
+        torch._assert_async((x > 0).all(), 'need "x" > 0')
+        return x.log()
+
+    clear, fused, trap = sm90.kernels(triton.check(fn, torch.rand(1000) + 1).code)
+    lines = [
+        line.strip()
+        for line in f"{fused}\n{trap}".splitlines()
+        if re.search(r"tl\.(store|device_assert|constexpr\()", line)
+    ]
+    text = re.sub(r"tmp\d+", "value", "\n".join(lines))
+    assert (fused.count("tl.load"), clear.count("tl.load")) == (1, 0)
+    assert_expected_inline(
+        re.sub(r"message_\w+", "message", re.sub(r" \(/.*:\d+\)", " (file:line)", text)),
+        """\
+tl.store(in_ptr1 + 0, 1, tl.max(tl.where(value & xmask, tl.full([1], 1, tl.int32), 0)) != 0)
+tl.store(out_ptr0 + (x0), value, xmask)
+message = tl.constexpr(unquote("need %22x%22 %3E 0 (file:line)"))
+tl.device_assert((tl.max(value + tl.zeros([1], tl.int32)) == 0) | (tl.arange(0, 1024) != 0), message)""",
     )

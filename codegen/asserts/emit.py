@@ -6,7 +6,7 @@ from typing import Any
 
 import sympy
 from torch._inductor.codegen.common import CSEVariable
-from torch._inductor.codegen.cpp import CppKernel, CppVecKernel
+from torch._inductor.codegen.cpp import CppVecKernel
 from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.ops_handler import WrapperHandler
 from torch._inductor.scheduler import SchedulerNode
@@ -71,7 +71,9 @@ def _triton_trap(kernel: Any, flag: CSEVariable, message: str) -> None:
     # A smaller tensor would be repeated over the threads, and each copy would print.
     others = f"tl.arange(0, {_MOST_THREADS}) != 0"
     live = f"tl.where(xmask, {flag}, 0)" if _has_idle_lanes(kernel) else flag
-    kernel.stores.writeline(f"tl.device_assert((tl.max({live} + tl.zeros([1], tl.int32)) == 0) | ({others}), {constant})")
+    kernel.stores.writeline(
+        f"tl.device_assert((tl.max({live} + tl.zeros([1], tl.int32)) == 0) | ({others}), {constant})"
+    )
     # Inductor has Triton drop every device assert of a kernel whose metadata turns this off.
     stock_meta = kernel.inductor_meta_common()
     kernel.inductor_meta_common = lambda: {**stock_meta, "assert_indirect_indexing": True}
@@ -81,7 +83,7 @@ def _has_idle_lanes(kernel: TritonKernel) -> bool:
     return not kernel._has_constant_xmask()
 
 
-def _cpp_check(kernel: CppKernel, flag: str, failed: Any) -> None:
+def _cpp_check(kernel: Any, flag: str, failed: Any) -> None:
     if isinstance(kernel, CppVecKernel) and failed.is_vec:
         mask = f"decltype({failed})"
         failed = f"!{mask}::set({mask}::from(false), {failed}, {kernel.index_to_str(kernel.num_elems)}).all_zero()"

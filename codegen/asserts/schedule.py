@@ -9,6 +9,7 @@ from torch._inductor.scheduler import BaseSchedulerNode, SchedulerNode
 from torch._inductor.virtualized import V
 
 from inductor_ext.codegen.asserts.emit import take_over_codegen
+from inductor_ext.codegen.asserts.loops import adopt_loops
 from inductor_ext.codegen.asserts.nodes import Check, KeepAlive, KernelEffect, Report
 
 aten = torch.ops.aten
@@ -55,6 +56,9 @@ def order_asserts(nodes: list[BaseSchedulerNode]) -> list[BaseSchedulerNode]:
             reports.append(node)
             report_is_awaited = False
     _update_ancestors(nodes)
+    for position, node in enumerate(nodes):
+        if isinstance(node, SchedulerNode) and isinstance(node.node, Check):
+            adopt_loops(node, [*nodes[position:], *reversed(nodes[:position])])
     return nodes
 
 
