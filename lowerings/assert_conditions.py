@@ -7,6 +7,8 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from inductor_ext.lowerings import neighbours
+from inductor_ext.lowerings.family import define_op
+from inductor_ext.lowerings.ir_helpers import as_stored, tensor
 
 aten = torch.ops.aten
 
@@ -42,6 +44,15 @@ def _is_like(operand: fx.Node, node: fx.Node) -> bool:
     return operand.meta["val"].dtype == torch.bool and operand.meta["val"].device == node.meta["val"].device
 
 
+round_as_stored = define_op(
+    "round_as_stored(Tensor x) -> Tensor",
+    eager=torch.clone,
+    fake=torch.clone,
+    lowering=lambda x: tensor(as_stored(x)),
+    why_aten=lambda x: None,
+)
+
+
 def compare_as_stored(predicates: Iterable[fx.Node]) -> None:
     """Rounds computed half-precision values before they are tested. In float32 one that overflows would be finite."""
     pending, seen = list(predicates), set()
@@ -51,8 +62,11 @@ def compare_as_stored(predicates: Iterable[fx.Node]) -> None:
             continue
         seen.add(node)
         pending += node.all_input_nodes
-        if any(map(_is_unrounded, node.all_input_nodes)):
-            node.meta["low_precision_pointwise_barrier"] = True
+        for operand in filter(_is_unrounded, node.all_input_nodes):
+            with node.graph.inserting_before(node):
+                stored = node.graph.call_function(round_as_stored, (operand,))
+            stored.meta["val"] = operand.meta["val"].clone()
+            node.replace_input_with(operand, stored)
 
 
 def _is_unrounded(node: fx.Node) -> bool:
@@ -60,4 +74,4 @@ def _is_unrounded(node: fx.Node) -> bool:
         return False
     while node.target is aten.abs.default or neighbours.is_view(node):
         node = node.all_input_nodes[0]
-    return node.op == "call_function"
+    return node.op == "call_function" and node.target is not round_as_stored

@@ -8,7 +8,9 @@ import torch
 from torch._inductor import config, ir
 from torch._inductor.virtualized import ops
 
-from inductor_ext.codegen.triton.target import uses_triton
+from inductor_ext._compat import CPP_CANCELS_CASTS
+from inductor_ext.codegen.arithmetic import compute_dtype
+from inductor_ext.codegen.triton.target import generator, uses_triton
 
 Index = Sequence[sympy.Expr]
 Loader = Callable[[Index], Any]
@@ -48,10 +50,21 @@ def reduce(
     return result
 
 
-def rounded(value: Any, source: torch.dtype, through: torch.dtype, result: torch.dtype) -> Any:
+def rounded(like: ir.IRNode, value: Any, source: torch.dtype, through: torch.dtype, result: torch.dtype) -> Any:
     """``value`` after a real cast to ``through``. Inductor leaves plain casts to half precision out of fused code."""
     narrow = ops.to_dtype(value, through, src_dtype=source, use_compute_types=False)
+    if CPP_CANCELS_CASTS and through.itemsize == 2 and generator(like.get_device_or_error()) == "cpp":
+        narrow = ops.to_dtype_bitcast(ops.to_dtype_bitcast(narrow, torch.int16, through), through, torch.int16)
     return ops.to_dtype(narrow, result, src_dtype=through)
+
+
+def as_stored(x: ir.TensorBox) -> ir.Pointwise:
+    """``x`` with fused producers rounded as eager rounds them, so that what ties or overflows there does so here."""
+    dtype, load = x.get_dtype(), x.make_loader()
+    wide = compute_dtype(dtype)
+    if dtype == wide or not is_computed(x):
+        return inlined(x)
+    return expression(x, x.get_size(), lambda index: rounded(x, load(index), wide, dtype, dtype), dtype)
 
 
 def is_computed(x: ir.IRNode) -> bool:

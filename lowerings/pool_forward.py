@@ -9,12 +9,11 @@ from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import V
 
 from inductor_ext._bins import Axis
-from inductor_ext.codegen.arithmetic import compute_dtype
 from inductor_ext.codegen.triton import target
 from inductor_ext.codegen.triton.pool import AvgPool, MaxPool, MaxPoolWithIndices
 from inductor_ext.lowerings import pool_portable, pool_tiled
 from inductor_ext.lowerings.family import decide
-from inductor_ext.lowerings.ir_helpers import UNROLL_LIMIT, expression, inlined, is_computed, rounded
+from inductor_ext.lowerings.ir_helpers import UNROLL_LIMIT, as_stored, inlined, is_computed
 
 
 def average(x: ir.TensorBox, bins: Sequence[sympy.Expr]) -> ir.TensorBox:
@@ -28,7 +27,7 @@ def average(x: ir.TensorBox, bins: Sequence[sympy.Expr]) -> ir.TensorBox:
 def maximum(x: ir.TensorBox, bins: Sequence[sympy.Expr]) -> tuple[ir.TensorBox, ir.TensorBox | None]:
     axes = pooled_axes(x.get_size(), bins)
     with_indices = any(user.target is not operator.getitem or user.args[1] == 1 for user in V.graph.current_node.users)
-    source = _as_stored(x) if with_indices else inlined(x)
+    source = as_stored(x) if with_indices else inlined(x)
     if reason := why_portable(x, axes, with_indices):
         decide("Inductor IR", reason)
         values = _realized(pool_portable.maximum(source, axes))
@@ -59,12 +58,3 @@ def why_portable(x: ir.TensorBox, axes: Sequence[Axis], with_indices: bool = Fal
 def _realized(result: ir.TensorBox) -> ir.TensorBox:
     result.realize()  # or a consumer that broadcasts would redo the whole window for each of its elements
     return result
-
-
-def _as_stored(x: ir.TensorBox) -> ir.Pointwise:
-    """``x`` with fused producers rounded as eager rounds them, so that values which tie there tie here."""
-    dtype, load = x.get_dtype(), x.make_loader()
-    wide = compute_dtype(dtype)
-    if dtype == wide or not is_computed(x):
-        return inlined(x)
-    return expression(x, x.get_size(), lambda index: rounded(load(index), wide, dtype, dtype), dtype)

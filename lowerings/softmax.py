@@ -64,7 +64,7 @@ def _scores(x: ir.TensorBox, dtype: torch.dtype) -> tuple[ir.Pointwise, bool]:
         value = ops.to_dtype(load(index), wide, src_dtype=given)
         if not narrows or dtype == wide:
             return value
-        cast, minus_inf = rounded(value, wide, dtype, wide), ops.constant(_NEG_INF, wide)
+        cast, minus_inf = rounded(x, value, wide, dtype, wide), ops.constant(_NEG_INF, wide)
         overflowed = ops.logical_and(ops.eq(cast, minus_inf), ops.ne(value, minus_inf))
         return ops.where(overflowed, ops.constant(torch.finfo(wide).min, wide), cast)
 
