@@ -20,5 +20,5 @@ bench: $(VENV)/.installed
 
 $(VENV)/.installed: setup.py
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --editable '.[triton,bench,test,lint]'
+	$(BIN)/python -m pip install --editable '.[triton,sycl,bench,test,lint]'
 	touch $@

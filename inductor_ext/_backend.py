@@ -1,5 +1,6 @@
 """The ``torch.compile`` entry point: stock's ``compile_fx`` with our passes, for one compile at a time."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.virtualized import V
 
 from inductor_ext._passes import DecompositionTable, graph_passes, prepare
-from inductor_ext._settings import OPTION_PREFIX, Settings
+from inductor_ext._settings import OPTION_PREFIX, Settings, active_settings
 from inductor_ext.codegen.fusion import Fusion
 from inductor_ext.lowerings import FAMILIES
 
@@ -38,7 +39,8 @@ class Backend:
             passes = graph_passes(settings)
             decompositions = DecompositionTable(settings)
         prepare(graph, settings)
-        return compile_fx(graph, example_inputs, _compile_graph, {**patches, **passes}, decompositions)
+        compile_graph = functools.partial(_compile_graph, settings)
+        return compile_fx(graph, example_inputs, compile_graph, {**patches, **passes}, decompositions)
 
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""
@@ -48,10 +50,14 @@ class Backend:
             reset_cudagraph_trees()
 
 
-def _compile_graph(*args: Any, **kwargs: Any) -> Any:
+def _compile_graph(settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
     """Compiles a forward or backward graph, the latter possibly long after ``Backend`` has returned."""
-    with V.set_choices_handler(Fusion(V.choices)):  # type: ignore[arg-type]
-        return compile_fx_inner(*args, **kwargs)
+    outer = active_settings.set(settings)
+    try:
+        with V.set_choices_handler(Fusion(V.choices)):  # type: ignore[arg-type]
+            return compile_fx_inner(*args, **kwargs)
+    finally:
+        active_settings.reset(outer)
 
 
 backend = Backend()

@@ -15,3 +15,7 @@ def record(op: object, operand: torch.Tensor, choice: str, reason: str) -> None:
 
 def record_node(node: fx.Node, choice: str, reason: str) -> None:
     record(node.target, node.all_input_nodes[0].meta["val"], choice, reason)
+
+
+def record_kernel(name: str, device: torch.device, choice: str, reason: str) -> None:
+    log.info("%s (%s) -> %s: %s", name, device, choice, reason)

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from inductor_ext import _compat, _decisions, codegen, lowerings
 from inductor_ext._settings import Settings
 from inductor_ext.codegen.asserts.schedule import order_asserts
+from inductor_ext.codegen.sycl.scheduling import claim_nodes
 from inductor_ext.lowerings import FAMILIES
 from inductor_ext.lowerings.family import Stage
 
@@ -56,7 +57,7 @@ class Retarget(_compat.GraphPass):
         for name, family in FAMILIES.items():
             for recognise in family.recognisers.get(self._stage, ()):
                 for node in list(graph.nodes):
-                    call = recognise(node, self._settings)
+                    call = recognise(node)
                     if call and name in self._settings.disabled:
                         _decisions.record(call.op, tree_leaves(call.args)[0].meta["val"], "stock", _DISABLED)
                     elif call:
@@ -69,7 +70,7 @@ class Retarget(_compat.GraphPass):
 
 
 class BeforeFusion(_compat.SchedulerPass):
-    """Orders the asserts, then runs the user's pass, which so sees their edges."""
+    """Orders the asserts, then runs the user's pass, which so sees their edges, then hands nodes to SYCL."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -78,7 +79,7 @@ class BeforeFusion(_compat.SchedulerPass):
     def __call__(self, nodes: list[BaseSchedulerNode]) -> list[BaseSchedulerNode]:
         for each in (order_asserts, *self._user_passes):
             nodes = each(nodes)
-        return nodes
+        return claim_nodes(nodes) if self._settings.target == "sycl" else nodes
 
     def uuid(self) -> Any:
         return _cache_key(self._settings, self._user_passes)

@@ -2,11 +2,16 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 OPTION_PREFIX = "ext."
-_VARIABLES = {"ext.disable": "INDUCTOR_EXT_DISABLE", "ext.asserts": "INDUCTOR_EXT_ASSERTS"}
+_VARIABLES = {
+    "ext.disable": "INDUCTOR_EXT_DISABLE",
+    "ext.asserts": "INDUCTOR_EXT_ASSERTS",
+    "ext.target": "INDUCTOR_EXT_TARGET",
+}
 
 
 class SettingsError(ValueError):
@@ -19,6 +24,7 @@ class Settings:
 
     disabled: tuple[str, ...] = ()
     asserts: str = "trap"
+    target: str = "auto"
 
     @classmethod
     def read(cls, options: Mapping[str, Any], families: Collection[str]) -> "Settings":
@@ -28,7 +34,12 @@ class Settings:
         return cls(
             disabled=_parse_families(*_lookup("ext.disable", options), families),
             asserts=_parse_choice(*_lookup("ext.asserts", options), ("trap", "raise")),
+            target=_parse_choice(*_lookup("ext.target", options), ("auto", "sycl")),
         )
+
+
+# Those of the graph that is being lowered.
+active_settings = ContextVar("inductor_ext settings", default=Settings())  # noqa: B039 (it is frozen)
 
 
 def _lookup(option: str, options: Mapping[str, Any]) -> tuple[str, Any]:

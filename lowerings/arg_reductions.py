@@ -12,7 +12,6 @@ from torch._inductor import ir
 from torch._inductor.lowering import lowerings, view
 from torch._ops import OpOverload
 
-from inductor_ext._settings import Settings
 from inductor_ext.lowerings import neighbours
 from inductor_ext.lowerings.family import Call, decide, define_op
 
@@ -39,7 +38,7 @@ flat_arg_reduce = define_op(
 )
 
 
-def after(ops: Collection[OpOverload], node: fx.Node, settings: Settings) -> Call | None:
+def after(ops: Collection[OpOverload], node: fx.Node) -> Call | None:
     """Matches an arg reduction over all dimensions into which the result of one of ``ops`` can be inlined."""
     if node.target not in _OPS.values():
         return None

@@ -12,25 +12,26 @@ from torch._inductor import lowering as stock
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from inductor_ext._settings import Settings
+from inductor_ext._settings import active_settings
 from inductor_ext.codegen.asserts.nodes import FLAG_DTYPE, Check, Raise, Trap
 from inductor_ext.codegen.asserts.text import inert
-from inductor_ext.codegen.triton.target import generator, uses_triton
+from inductor_ext.codegen.target import generator, uses_triton
 from inductor_ext.lowerings import assert_conditions, assert_liveness
 from inductor_ext.lowerings.family import Call, Family, Stage, decide, define_op
 
 aten = torch.ops.aten
 
-_GENERATORS_WITH_CHECKS = ("triton", "cpp")
+_GENERATORS_WITH_CHECKS = ("triton", "cpp", "sycl")
 
 _shared_flags: weakref.WeakKeyDictionary[Any, dict[torch.device, ir.TensorBox]] = weakref.WeakKeyDictionary()
 
 
-def _lower(values: Sequence[ir.TensorBox], expected: Sequence[bool], text: str, on_host: bool) -> None:
+def _lower(values: Sequence[ir.TensorBox], expected: Sequence[bool], text: str) -> None:
     device = values[0].get_device_or_error()
     failures = [_failures(each, wanted) for each, wanted in zip(values, expected)]
     # A combo kernel takes its metadata from the config, and would be built without device asserts.
-    traps = uses_triton(device) and not on_host and (config.assert_indirect_indexing or not config.combo_kernels)
+    can_trap = uses_triton(device) and (config.assert_indirect_indexing or not config.combo_kernels)
+    traps = can_trap and active_settings.get().asserts == "trap"
     waits = not traps and device.type != "cpu"
     is_single = all(each.get_numel() == 1 for each in failures)
     if generator(device) not in _GENERATORS_WITH_CHECKS or (is_single and not waits):
@@ -74,20 +75,20 @@ def _shared_flag(device: torch.device) -> tuple[ir.TensorBox, int]:
     return by_device[device], asserts.index(node)
 
 
-def _eager(values: Sequence[Tensor], expected: Sequence[bool], text: str, on_host: bool) -> None:
+def _eager(values: Sequence[Tensor], expected: Sequence[bool], text: str) -> None:
     (condition,) = values
     if not condition:
         raise RuntimeError(unquote(text))
 
 
-def _why_aten(values: Sequence[Tensor], expected: Sequence[bool], text: str, on_host: bool) -> str | None:
+def _why_aten(values: Sequence[Tensor], expected: Sequence[bool], text: str) -> str | None:
     return None if expected else "the condition is complex, or is not known to have exactly one element"
 
 
 # Holds if each element of ``values[i]`` has the truth value ``expected[i]``. With no ``expected``, ``values`` is one
 # condition that is left to eager.
 device_assert = define_op(
-    "device_assert(Tensor[] values, bool[] expected, str text, bool on_host) -> ()",
+    "device_assert(Tensor[] values, bool[] expected, str text) -> ()",
     eager=_eager,
     fake=lambda *args: None,
     lowering=_lower,
@@ -96,15 +97,15 @@ device_assert = define_op(
 fx.node.has_side_effect(device_assert)
 
 
-def _recognise(node: fx.Node, settings: Settings) -> Call | None:
+def _recognise(node: fx.Node) -> Call | None:
     if node.target is not aten._assert_async.msg:
         return None
     condition, message = assert_liveness.condition_and_message(node)
     value = condition.meta["val"]
     if value.is_complex() or not guard_or_false(value.numel() == 1):
-        return Call(device_assert, ([condition], [], inert(message), True))
+        return Call(device_assert, ([condition], [], inert(message)))
     values, expected = zip(*assert_conditions.elementwise(condition, True))
-    return Call(device_assert, (list(values), list(expected), inert(message), settings.asserts == "raise"))
+    return Call(device_assert, (list(values), list(expected), inert(message)))
 
 
 def _round_compared_values(graph: fx.Graph) -> None:

@@ -12,7 +12,6 @@ from torch._inductor.virtualized import V
 from torch._ops import OpOverload
 
 from inductor_ext import _decisions
-from inductor_ext._settings import Settings
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -38,7 +37,7 @@ class Family:
     # Replace ATen ops while the graph is traced, ahead of stock's decompositions.
     decompositions: Mapping[OpOverload, Callable[..., Any]] = field(default_factory=dict)
     # Give the call of ours that computes a node, if there is one.
-    recognisers: Mapping[Stage, Sequence[Callable[[fx.Node, Settings], Call | None]]] = field(default_factory=dict)
+    recognisers: Mapping[Stage, Sequence[Callable[[fx.Node], Call | None]]] = field(default_factory=dict)
     # Amend the whole graph, after the recognisers.
     passes: Mapping[Stage, Callable[[fx.Graph], None]] = field(default_factory=dict)
 

@@ -10,7 +10,7 @@ from torch._inductor.virtualized import ops
 
 from inductor_ext._compat import CPP_CANCELS_CASTS
 from inductor_ext.codegen.arithmetic import compute_dtype
-from inductor_ext.codegen.triton.target import generator, uses_triton
+from inductor_ext.codegen.target import generator, uses_triton
 
 Index = Sequence[sympy.Expr]
 Loader = Callable[[Index], Any]

@@ -14,7 +14,6 @@ from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from inductor_ext import _decisions
-from inductor_ext._settings import Settings
 from inductor_ext.lowerings import arg_reductions, pool_backward, pool_forward
 from inductor_ext.lowerings.family import FLOAT_DTYPES, Call, Family, Stage, define_op
 
@@ -92,7 +91,7 @@ def _backward(ours: OpOverload, rank: int, grad: Tensor, x: Tensor, *indices: Te
     return ours(grad, *indices, x.shape[-rank:], _is_channels_last(x, rank))
 
 
-def _global_average(node: fx.Node, settings: Settings) -> Call | None:
+def _global_average(node: fx.Node) -> Call | None:
     """ATen turns a pool to size one into a mean, always with the dimensions in this order."""
     rank = next((rank for rank in _AVG if node.args[1:] == ([-1, -2, -3][:rank], True)), None)
     if node.target is not aten.mean.dim or node.kwargs or rank is None:

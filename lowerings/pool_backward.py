@@ -18,8 +18,8 @@ from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import FloorDiv
 
 from inductor_ext._bins import Axis
+from inductor_ext.codegen import target
 from inductor_ext.codegen.arithmetic import compute_dtype
-from inductor_ext.codegen.triton import target
 from inductor_ext.codegen.triton.pool import ShareSum
 from inductor_ext.codegen.triton.pool_backward import DenseGradient, SparseGradient
 from inductor_ext.codegen.triton.tile_buffer import launch

@@ -9,7 +9,7 @@ from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import V
 
 from inductor_ext._bins import Axis
-from inductor_ext.codegen.triton import target
+from inductor_ext.codegen import target
 from inductor_ext.codegen.triton.pool import AvgPool, MaxPool, MaxPoolWithIndices
 from inductor_ext.lowerings import pool_portable, pool_tiled
 from inductor_ext.lowerings.family import decide

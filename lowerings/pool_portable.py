@@ -12,7 +12,7 @@ from torch._inductor.virtualized import ops
 
 from inductor_ext._bins import Axis, ceil_div
 from inductor_ext.codegen.arithmetic import compute_dtype, unravel
-from inductor_ext.codegen.triton.target import hint, uses_triton
+from inductor_ext.codegen.target import hint, uses_triton
 from inductor_ext.lowerings.ir_helpers import Index, Loader, expression, inlined, reduce, tensor
 
 _TALL = 8  # rows; the folded columns then take at most a quarter of the input's bytes

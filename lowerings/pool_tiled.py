@@ -11,8 +11,9 @@ from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import ops
 
 from inductor_ext._bins import Axis
+from inductor_ext.codegen import target
 from inductor_ext.codegen.arithmetic import compute_dtype, unravel
-from inductor_ext.codegen.triton import pool_plan, target
+from inductor_ext.codegen.triton import pool_plan
 from inductor_ext.codegen.triton.pool import MaxPool, MaxPoolWithIndices, Pool
 from inductor_ext.codegen.triton.tile_buffer import launch
 from inductor_ext.lowerings import neighbours, pool_portable

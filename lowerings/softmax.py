@@ -15,8 +15,8 @@ from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import V, ops
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from inductor_ext._settings import Settings
-from inductor_ext.codegen.triton import softmax_plan, target
+from inductor_ext.codegen import target
+from inductor_ext.codegen.triton import softmax_plan
 from inductor_ext.codegen.triton.softmax import NormalisedParts, PartStatistics, Rows, Softmax
 from inductor_ext.codegen.triton.tile_buffer import launch
 from inductor_ext.lowerings import arg_reductions, neighbours
@@ -132,7 +132,7 @@ def _operand(node: Any, op: Any) -> Any:
     return node.args[0] if isinstance(node, fx.Node) and node.target is op else None
 
 
-def _decomposed(node: fx.Node, settings: Settings) -> Call | None:
+def _decomposed(node: fx.Node) -> Call | None:
     """Matches ``where(all(x == -inf, dim), 0, softmax(x, dim))``, in which ``all`` has become ``not any not``."""
     # FX keeps a copy of the overload, which compares unequal to the original.
     if getattr(node.meta.get("original_aten"), "overloadpacket", None) is not aten._safe_softmax:

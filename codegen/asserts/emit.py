@@ -14,6 +14,7 @@ from torch._inductor.virtualized import V
 
 from inductor_ext.codegen.asserts.nodes import Check, KernelEffect, Trap
 from inductor_ext.codegen.asserts.text import inert
+from inductor_ext.codegen.sycl.kernel import SyclKernel
 
 _MOST_THREADS = 1024
 
@@ -51,6 +52,8 @@ class _EffectHandler(WrapperHandler):
         flag = f"{kernel.args.input(effect.flags)} + {effect.slot}"
         if isinstance(kernel, TritonKernel):
             _triton_check(kernel, flag, value, index)
+        elif isinstance(kernel, SyclKernel):
+            kernel.body.raise_flag_if(value, flag)
         else:
             _cpp_check(kernel, flag, value)
 

@@ -17,8 +17,8 @@ from torch._inductor.utils import sympy_dot, sympy_product, triton_type
 
 from inductor_ext._bins import Axis, ceil_div
 from inductor_ext.codegen.arithmetic import compute_dtype, unravel
+from inductor_ext.codegen.target import hint
 from inductor_ext.codegen.triton.pool_plan import PoolPlan, split_axis
-from inductor_ext.codegen.triton.target import hint
 from inductor_ext.codegen.triton.tile_kernel import TileKernel, TileProgram, all_of
 
 _NEG_INF = 'float("-inf")'

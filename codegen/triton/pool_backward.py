@@ -10,7 +10,7 @@ from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 from inductor_ext._bins import Axis, ceil_div
 from inductor_ext.codegen.arithmetic import compute_dtype, unravel
-from inductor_ext.codegen.triton.target import VECTOR_BYTES, WARP, ceil_pow2, floor_pow2, hint
+from inductor_ext.codegen.target import VECTOR_BYTES, WARP, ceil_pow2, floor_pow2, hint
 from inductor_ext.codegen.triton.tile_kernel import TileKernel, TileProgram, all_of
 
 _WARPS = 4

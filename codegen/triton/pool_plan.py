@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from inductor_ext._bins import Axis
-from inductor_ext.codegen.triton.target import VECTOR_BYTES, WARP, ceil_pow2, floor_pow2, hint
+from inductor_ext.codegen.target import VECTOR_BYTES, WARP, ceil_pow2, floor_pow2, hint
 
 _THREADS = 128
 _UNROLL = 40

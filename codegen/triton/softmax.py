@@ -14,8 +14,8 @@ from torch._inductor.utils import sympy_product, triton_type
 
 from inductor_ext._bins import ceil_div
 from inductor_ext.codegen.arithmetic import unravel
+from inductor_ext.codegen.target import ceil_pow2
 from inductor_ext.codegen.triton.softmax_plan import SoftmaxPlan
-from inductor_ext.codegen.triton.target import ceil_pow2
 from inductor_ext.codegen.triton.tile_kernel import TileKernel, TileProgram
 
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from inductor_ext.codegen.triton.target import VECTOR_BYTES, WARP, ceil_pow2, floor_pow2
+from inductor_ext.codegen.target import VECTOR_BYTES, WARP, ceil_pow2, floor_pow2
 
 _THREADS = 128
 _LONGEST_HELD = 16384  # elements that one program keeps in registers

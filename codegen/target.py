@@ -1,10 +1,12 @@
-"""What the launch planners know of the device and of sizes."""
+"""What lowerings and launch planners know of the code generator, the device and sizes."""
 
 import sympy
 import torch
 from torch._inductor import config
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.virtualized import V
+
+from inductor_ext._settings import active_settings
 
 WARP = 32
 VECTOR_BYTES = 16
@@ -14,6 +16,8 @@ _UNKNOWN_SIZE = 64
 
 def generator(device: torch.device) -> str | None:
     """The name of the code generator in use for ``device``."""
+    if active_settings.get().target == "sycl" and device.type in ("cpu", "xpu"):
+        return "sycl"
     return getattr(config, f"{device.type}_backend", None)
 
 

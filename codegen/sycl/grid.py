@@ -1,0 +1,109 @@
+"""The variables that place a work-item in a kernel's space, and index expressions over them."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import sympy
+from torch._inductor.codegen.common import Kernel
+from torch._inductor.utils import IndentedBuffer, sympy_dot, sympy_index_symbol, sympy_product
+from torch._inductor.virtualized import V
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from inductor_ext.codegen.arithmetic import unravel
+from inductor_ext.codegen.sycl.dialect import IndexPrinter
+from inductor_ext.codegen.sycl.mapping import GROUP_ITEMS, Mapping, Owner
+from inductor_ext.codegen.sycl.space import Space
+
+_SLOW, _FAST = sympy_index_symbol("xslow"), sympy_index_symbol("xfast")
+_INT32_LIMIT = 2**31 - 2 * GROUP_ITEMS  # the grid and the loops overshoot by up to a group
+
+
+class Grid:
+    def __init__(self, kernel: Kernel[Any], space: Space, mapping: Mapping) -> None:
+        self._kernel = kernel
+        self.space = space
+        self.mapping = mapping
+        variables = list(space.row_dims)
+        count = len(variables) - mapping.fast_dims
+        self._axes = {_SLOW: variables[:count], _FAST: variables[count:]}
+        self.ranges = space.dims | {axis: sympy_product(self._sizes(axis)) for axis in self._axes}
+        self.needs_int64 = False
+
+    @property
+    def items(self) -> tuple[sympy.Expr, sympy.Expr]:
+        return self.ranges[_SLOW], self.ranges[_FAST] * self.mapping.lanes
+
+    def _sizes(self, axis: sympy.Symbol) -> list[sympy.Expr]:
+        return [self.space.dims[each] for each in self._axes[axis]]
+
+    def text(self, index: sympy.Expr | int) -> str:
+        index = V.graph.sizevars.simplify_with_ranges(sympy.sympify(index), self.space.dims)
+        return self._printed(self._joined(index))
+
+    def _printed(self, index: sympy.Expr) -> str:
+        self.needs_int64 = self.needs_int64 or not self._fits_int32(index)
+        return IndexPrinter().doprint(self._kernel.rename_indexing(index))
+
+    def _joined(self, index: sympy.Expr) -> sympy.Expr:
+        """Undoes the division of an axis into dimensions. Through it, no compiler sees that lanes read neighbours."""
+        for axis, variables in self._axes.items():
+            if len(variables) > 1:
+                sizes, step = self._sizes(axis), index.coeff(variables[-1])
+                flat = sympy_dot(variables, [sympy_product(sizes[dim + 1 :]) for dim in range(len(sizes))])
+                rest = index - sympy.expand(step * flat)
+                index = index if rest.has(*variables) else rest + step * axis
+        return index
+
+    def _fits_int32(self, index: sympy.Expr) -> bool:
+        """Symbolic sizes get int64, which needs no guard on them."""
+        limits = {symbol: self.ranges.get(symbol, symbol) for symbol in index.free_symbols}
+        if not all(limit.is_Integer and limit > 0 for limit in limits.values()):
+            return False
+        ranges = {symbol: ValueRanges(0, limit - 1) for symbol, limit in limits.items()}
+        terms = [each for each in sympy.preorder_traversal(index) if each.is_Add or each.is_Mul or each.is_Integer]
+        bounds = [bound_sympy(term, ranges) for term in terms if term.is_integer]
+        return all(each.lower > -_INT32_LIMIT and each.upper < _INT32_LIMIT for each in bounds)
+
+    def place(self, code: IndentedBuffer) -> None:
+        """Rows past the end leave at once. All the work-items of such a row do, so none waits for another."""
+        owner = self.mapping.owner
+        code.writeline("auto item = ext::this_item();")
+        if owner is Owner.ITEM:
+            positions = {_SLOW: "item.get_global_id(0)", _FAST: "item.get_global_id(1)"}
+        else:
+            code.writeline(f"auto group = item.{'get_sub_group' if owner is Owner.SUB_GROUP else 'get_group'}();")
+            code.writeline("index_t lane = group.get_local_linear_id();")
+            within = f" * {self.mapping.group[0]} + group.get_group_linear_id()" if owner is Owner.SUB_GROUP else ""
+            positions = {_SLOW: f"item.get_group(0){within}"}
+        for (axis, position), step in zip(positions.items(), self.mapping.group):
+            size = self.ranges[axis]
+            if not self._axes[axis] and step == 1:
+                continue
+            code.writeline(f"index_t {axis} = {position};")
+            limit = self._printed(size)
+            if not (size / step).is_integer:
+                code.writeline(f"if ({axis} >= {limit}) return;")
+            sizes = self._sizes(axis)
+            for variable, value in zip(self._axes[axis], unravel(axis, sizes, range(len(sizes)))):
+                code.writeline(f"index_t {variable} = {self._printed(value)};")
+
+    @contextlib.contextmanager
+    def loops(self, code: IndentedBuffer) -> Iterator[None]:
+        """All lanes make the same number of trips, which is what lets them run as one vector."""
+        lanes, headers = self.mapping.lanes, []
+        for variable, size in self.space.loop_dims.items():
+            headers.append([f"for (index_t {variable} = 0; {variable} < {self._printed(size)}; ++{variable}) {{"])
+        if lanes > 1:
+            headers[-1] = [
+                f"for (index_t start = 0; start < {self._printed(size)}; start += {lanes}) {{",
+                f"index_t {variable} = start + lane;",
+                *[f"if ({variable} >= {self._printed(size)}) continue;"] * (not (size / lanes).is_integer),
+            ]
+        with contextlib.ExitStack() as stack:
+            for opening, *lines in headers or [["{"]]:
+                code.writeline(opening)
+                stack.callback(code.writeline, "}")
+                stack.enter_context(code.indent())
+                code.writelines(lines)
+            yield

@@ -1,0 +1,82 @@
+"""The loops that the nodes of one kernel share."""
+
+import itertools
+import operator
+from collections.abc import Iterable, Sequence
+
+import sympy
+from torch._inductor.scheduler import BaseSchedulerNode, SchedulerNode
+from torch._inductor.utils import sympy_dot, sympy_index_symbol, sympy_product
+from torch._inductor.virtualized import V
+from torch.utils._sympy.functions import ModularIndexing
+
+
+def members(node: BaseSchedulerNode) -> list[SchedulerNode]:
+    return [each for each in node.get_nodes() if isinstance(each, SchedulerNode)]
+
+
+def _lead(nodes: Iterable[SchedulerNode]) -> SchedulerNode:
+    return max(nodes, key=lambda node: (node.is_reduction(), sum(map(len, node.get_ranges()))))
+
+
+def extent(nodes: Iterable[SchedulerNode]) -> tuple[sympy.Expr, sympy.Expr]:
+    """How many rows there are, and how many elements each one reduces."""
+    rows, length = (V.graph.sizevars.simplify(sympy_product(sizes)) for sizes in _lead(nodes).get_ranges())
+    return rows, length
+
+
+def _strides(sizes: Sequence[sympy.Expr], unit: sympy.Expr = sympy.S.One) -> list[sympy.Expr]:
+    """The whole extent, and then the stride of each dimension."""
+    simple = map(V.graph.sizevars.simplify, reversed(sizes))
+    return list(itertools.accumulate(simple, operator.mul, initial=unit))[::-1]
+
+
+def _divides(a: sympy.Expr, b: sympy.Expr) -> bool:
+    return bool((b / a).is_integer)
+
+
+class Space:
+    """Rows by the elements that a row reduces, cut into as many dimensions as its nodes tell apart.
+
+    Nodes agree on flat positions. One that has an element for each row runs outside the loops over a row.
+    """
+
+    def __init__(self, nodes: Sequence[SchedulerNode]) -> None:
+        self.rows, self.length = extent(nodes)
+        self.reduces = _lead(nodes).is_reduction()
+        cuts = list(dict.fromkeys(self._strides_of(_lead(nodes))))
+        for cut in itertools.chain.from_iterable(map(self._strides_of, nodes)):
+            if cut not in cuts and all(_divides(cut, each) or _divides(each, cut) for each in cuts):
+                cuts.insert(sum(_divides(cut, each) for each in cuts), cut)
+        self._cuts = cuts
+        sizes = [outer / inner for outer, inner in itertools.pairwise(cuts)]
+        count = cuts.index(self.length)
+        self.row_dims = {sympy_index_symbol(f"x{dim}"): size for dim, size in enumerate(sizes[:count])}
+        self.loop_dims = {sympy_index_symbol(f"r0_{dim}"): size for dim, size in enumerate(sizes[count:])}
+        self.dims = self.row_dims | self.loop_dims
+
+    def is_in_loop(self, node: SchedulerNode) -> bool:
+        return self.reduces and (node.is_reduction() or extent([node])[0] != self.rows)
+
+    def _strides_of(self, node: SchedulerNode) -> list[sympy.Expr]:
+        sizes = [size for part in node.get_ranges() for size in part]
+        return _strides(sizes, sympy.S.One if self.is_in_loop(node) else self.length)
+
+    def _between(self, outer: sympy.Expr, inner: sympy.Expr) -> sympy.Expr:
+        variables, strides = list(self.dims), self._cuts[1:]
+        if outer in self._cuts and inner in self._cuts:
+            span = slice(self._cuts.index(outer), self._cuts.index(inner))
+            return sympy_dot(variables[span], [stride / inner for stride in strides[span]])
+        if _divides(self.length, inner):  # it may be needed outside the loops
+            return ModularIndexing(self._between(self._cuts[0], self.length), inner / self.length, outer / inner)
+        return ModularIndexing(sympy_dot(variables, strides), inner, outer / inner)
+
+    def indices(self, node: SchedulerNode) -> list[list[sympy.Expr]]:
+        """The values of the node's own pointwise and reduction variables."""
+        values = list(itertools.starmap(self._between, itertools.pairwise(self._strides_of(node))))
+        count = len(node.get_ranges()[0])
+        return [values[:count], values[count:]]
+
+    @property
+    def position_in_row(self) -> sympy.Expr:
+        return self._between(self.length, sympy.S.One)
