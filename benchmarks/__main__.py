@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import os
 import platform
 import statistics
 import sys
@@ -29,7 +30,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--device", choices=["cuda", "xpu", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
-    parser.add_argument("--dynamic", action="store_true", help="compile with symbolic sizes")
+    parser.add_argument("--dynamic", action="store_true", help="compile with symbolic input sizes")
+    parser.add_argument(
+        "--target",
+        choices=["auto", "sycl"],
+        default=os.environ.get("INDUCTOR_EXT_TARGET", "").strip().lower() or "auto",
+        help="our code generator",
+    )
     parser.add_argument("--scale", type=int, default=1, metavar="N", help="multiply each batch by N")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save the results, after each workload")
     args = parser.parse_args(argv)
@@ -46,12 +53,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"--json needs a file in a folder that exists, not {args.json}")
 
     chosen = [each for each in WORKLOADS if each.name.startswith(tuple(args.prefixes or [""]))]
-    setting = _setting(device, args.dynamic)
+    setting = _setting(device, args.dynamic) | {"target": args.target}
     results = []
     for workload in track(chosen, description="Measuring", console=Console(stderr=True)):
         sized = workload.shrunk(_CPU_ELEMENTS) if device.type == "cpu" else workload
         sized = dataclasses.replace(sized, shape=(sized.shape[0] * args.scale, *sized.shape[1:]))
-        results.append(measure(sized, device, args.dynamic))
+        results.append(measure(sized, device, args.dynamic, args.target))
         if args.json:
             report = {"version": REPORT_VERSION, **setting, "results": [dataclasses.asdict(each) for each in results]}
             args.json.write_text(json.dumps(report, indent=1) + "\n")

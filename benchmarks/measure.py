@@ -11,8 +11,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks import timing
 from benchmarks.workloads import Workload
 
-BACKENDS = {"stock": "inductor", "ours": "inductor_ext"}
-CONTENDERS = ("eager", *BACKENDS)
+CONTENDERS = ("eager", "stock", "ours")
 
 
 @dataclass(frozen=True)
@@ -33,14 +32,19 @@ class Result:
         return self.microseconds["ours"] / min(self.microseconds["eager"], self.microseconds["stock"])
 
 
-def measure(workload: Workload, device: torch.device, dynamic: bool) -> Result:
+def measure(workload: Workload, device: torch.device, dynamic: bool, target: str) -> Result:
     torch.manual_seed(0)
     torch.compiler.reset()
     fn, make = workload.build(device)
     args = make()
     moved = timing.bytes_of(args, fn(*args))
-    contenders = {"eager": fn} | {
-        name: torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic) for name, backend in BACKENDS.items()
+    if dynamic:  # not dynamic=True: stock cannot compile a symbolic output size
+        for arg in args:
+            torch._dynamo.maybe_mark_dynamic(arg, list(range(arg.dim())))
+    contenders = {
+        "eager": fn,
+        "stock": torch.compile(fn, fullgraph=True),
+        "ours": torch.compile(fn, backend="inductor_ext", fullgraph=True, options={"ext.target": target}),
     }
     wrong = _wrong_contenders(fn, contenders, args)
     scratch = _scratch_bytes(contenders["ours"], args) if device.type == "cuda" else None

@@ -19,7 +19,8 @@ from torch.utils._sympy.functions import FloorDiv
 
 from inductor_ext._bins import Axis
 from inductor_ext.codegen import target
-from inductor_ext.codegen.arithmetic import compute_dtype
+from inductor_ext.codegen.arithmetic import compute_dtype, unravel
+from inductor_ext.codegen.operations import register
 from inductor_ext.codegen.triton.pool import ShareSum
 from inductor_ext.codegen.triton.pool_backward import DenseGradient, SparseGradient
 from inductor_ext.codegen.triton.tile_buffer import launch
@@ -66,11 +67,40 @@ def maximum(
     if not _shrinks(axes):
         return _gather_from_many(grad, axes, share)
     gradient = _gather_from_two(grad, axes, share)
-    if channels_last or not _is_sparse(axes) or not target.uses_triton(grad.get_device_or_error()):
+    if _is_sparse(axes) and not target.uses_triton(grad.get_device_or_error()):
+        decide("Inductor IR", "few elements get a gradient, and the rest are zeroed")
+        return _zero_and_overwrite(gradient, indices, axes, channels_last)
+    if channels_last or not _is_sparse(axes):
         return _write(gradient, axes, channels_last)
     decide("Triton tile kernel", "few elements get a gradient, and the rest are zeroed")
     size = gradient.get_size()
     return launch(SparseGradient(gradient, inlined(indices), axes), size, range(len(size)), [gradient.dtype])[0]
+
+
+def _zero_and_overwrite(
+    gradient: ir.Pointwise, indices: ir.TensorBox, axes: Sequence[Axis], channels_last: bool
+) -> ir.TensorBox:
+    """Gathers at just the elements that an index names. Bins that name the same element store the same sum."""
+    size, plane, load_index = gradient.get_size(), [axis.size for axis in axes], indices.make_loader()
+
+    def element(index: Index) -> list[sympy.Expr]:
+        last = ops.index_expr(sympy_product(plane) - 1, torch.int64)
+        inside = ops.minimum(ops.maximum(load_index(index), ops.constant(0, torch.int64)), last)
+        flat = ops.indirect_indexing(inside, sympy_product(plane), check=False, wrap_neg=False)
+        return [*index[: -len(axes)], *unravel(sympy.sympify(flat), plane, range(len(plane)))]
+
+    result: Any = stock.full(size, 0, dtype=gradient.dtype, device=gradient.device)
+    result.realize()
+    result.data.data.freeze_layout_with_fill_order(_memory_order(len(size), channels_last)[::-1])
+    scatter = ir.Scatter(
+        device=gradient.device,
+        dtype=gradient.dtype,
+        inner_fn=lambda index: gradient.inner_fn(element(index)),
+        ranges=indices.get_size(),
+        output_indexer=element,
+    )
+    register(ir.ComputedBuffer(name=None, layout=ir.MutationLayoutSHOULDREMOVE(result), data=scatter))
+    return result
 
 
 def _is_sparse(axes: Sequence[Axis]) -> bool:

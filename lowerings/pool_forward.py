@@ -11,7 +11,7 @@ from torch._inductor.virtualized import V
 from inductor_ext._bins import Axis
 from inductor_ext.codegen import target
 from inductor_ext.codegen.triton.pool import AvgPool, MaxPool, MaxPoolWithIndices
-from inductor_ext.lowerings import pool_portable, pool_tiled
+from inductor_ext.lowerings import pool_keys, pool_portable, pool_tiled
 from inductor_ext.lowerings.family import decide
 from inductor_ext.lowerings.ir_helpers import UNROLL_LIMIT, as_stored, inlined, is_computed
 
@@ -30,6 +30,8 @@ def maximum(x: ir.TensorBox, bins: Sequence[sympy.Expr]) -> tuple[ir.TensorBox, 
     source = as_stored(x) if with_indices else inlined(x)
     if reason := why_portable(x, axes, with_indices):
         decide("Inductor IR", reason)
+        if with_indices and (keyed := pool_keys.maximum_with_indices(source, axes)):
+            return _realized(keyed[0]), _realized(keyed[1])
         values = _realized(pool_portable.maximum(source, axes))
         return values, _realized(pool_portable.maximum_indices(source, axes)) if with_indices else None
     results = pool_tiled.pool(MaxPoolWithIndices if with_indices else MaxPool, x, source, axes)

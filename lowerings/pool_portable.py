@@ -14,8 +14,10 @@ from inductor_ext._bins import Axis, ceil_div
 from inductor_ext.codegen.arithmetic import compute_dtype, unravel
 from inductor_ext.codegen.target import hint, uses_triton
 from inductor_ext.lowerings.ir_helpers import Index, Loader, expression, inlined, reduce, tensor
+from inductor_ext.lowerings.neighbours import memory_strides
 
 _TALL = 8  # rows; the folded columns then take at most a quarter of the input's bytes
+_WIDE = 16  # elements, which fill a vector
 
 
 class Windows:
@@ -70,13 +72,18 @@ def area(axes: Sequence[Axis], bins: Index, dtype: torch.dtype) -> Any:
     return functools.reduce(ops.mul, factors)
 
 
-def _fold(x: ir.Pointwise, axes: Sequence[Axis], kind: str, identity: float) -> ir.TensorBox:
-    """Tall windows are folded down their columns first. That loop runs along whole rows, so C++ vectorises it."""
+def fold(x: ir.Pointwise, axes: Sequence[Axis], kind: str, identity: float) -> ir.TensorBox:
+    """Tall, narrow windows are folded down their columns first. That loop runs along whole rows, so it vectorises."""
     *outer, last = axes
-    height = hint(sympy_product([axis.widest for axis in outer]))
-    if height >= _TALL and not last.is_even and not uses_triton(x.get_device_or_error()):
-        columns = _fold(x, [*outer, Axis(last.size, last.size)], kind, identity)
-        return _fold(inlined(columns), [last], kind, identity)
+    is_tall = hint(sympy_product([axis.widest for axis in outer])) >= _TALL
+    is_wide = last.is_even and (last.bins == 1 or hint(last.widest) >= _WIDE)
+    if uses_triton(x.get_device_or_error()) or not is_tall or is_wide or memory_strides(tensor(x))[-1] != 1:
+        return _fold_windows(x, axes, kind, identity)
+    columns = _fold_windows(x, [*outer, Axis(last.size, last.size)], kind, identity)
+    return _fold_windows(inlined(columns), [last], kind, identity)
+
+
+def _fold_windows(x: ir.Pointwise, axes: Sequence[Axis], kind: str, identity: float) -> ir.TensorBox:
     windows = Windows(x, axes)
 
     def term(index: Index, inner: Index) -> Any:
@@ -88,7 +95,7 @@ def _fold(x: ir.Pointwise, axes: Sequence[Axis], kind: str, identity: float) -> 
 def average(x: ir.Pointwise, axes: Sequence[Axis]) -> ir.TensorBox:
     wide = compute_dtype(x.dtype)
     widened = expression(x, x.get_size(), lambda index: ops.to_dtype(x.inner_fn(index), wide, src_dtype=x.dtype), wide)
-    totals = _fold(widened, axes, "sum", 0.0)
+    totals = fold(widened, axes, "sum", 0.0)
     total = totals.make_loader()
 
     def mean(index: Index) -> Any:
@@ -98,7 +105,7 @@ def average(x: ir.Pointwise, axes: Sequence[Axis]) -> ir.TensorBox:
 
 
 def maximum(x: ir.Pointwise, axes: Sequence[Axis]) -> ir.TensorBox:
-    return _fold(x, axes, "max", float("-inf"))
+    return fold(x, axes, "max", float("-inf"))
 
 
 def winner(like: ir.IRNode, size: Sequence[sympy.Expr], count: sympy.Expr, candidate: Any) -> Loader:

@@ -74,7 +74,10 @@ def _scores(x: ir.TensorBox, dtype: torch.dtype) -> tuple[ir.Pointwise, bool]:
 def _portable(scores: ir.TensorBox, dim: int, lowest_is_overflow: bool) -> ir.TensorBox:
     wide = scores.get_dtype()
     lowest = torch.finfo(wide).min
-    scores.mark_reuse(2)
+    # On a CPU, C++ gains from storing the exponentials. In a SYCL kernel that would be a buffer as large as the input.
+    stores_steps = target.generator(scores.get_device_or_error()) != "sycl"
+    if stores_steps:
+        scores.mark_reuse(2)
     top = stock.reduce_amax(scores, dim, keepdims=True)
 
     def weigh(score: Any, top: Any) -> Any:
@@ -88,7 +91,8 @@ def _portable(scores: ir.TensorBox, dim: int, lowest_is_overflow: bool) -> ir.Te
         return ops.where(ops.eq(total, zero), zero, inverse)
 
     weights = stock.make_pointwise(weigh)(scores, stock.expand(top, scores.get_size()))
-    weights.mark_reuse(2)
+    if stores_steps:
+        weights.mark_reuse(2)
     scale = stock.make_pointwise(invert)(stock.sum_(weights, dim, keepdims=True), top)
     return stock.mul(weights, scale)
 

@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, Phase, settings
 
 from tests import interpreter
 
+pytest.register_assert_rewrite("tests.harness")
+
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic mode may demand it
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None

@@ -23,6 +23,7 @@ def install():
     builder.options = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)  # or asserts pass
     builder.create_assert = _assert_all
     _allow_runtime_loop_bounds(interpreter)
+    _allow_bool_arguments(interpreter)
     _round_to_bfloat16(interpreter)
     _map_libdevice(interpreter)
     _check_memory(interpreter)
@@ -42,6 +43,12 @@ def _allow_runtime_loop_bounds(interpreter):
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
     interpreter._patch_lang_tensor = patch
+
+
+def _allow_bool_arguments(interpreter):
+    """Triton 3.6 rejects the ``bool`` that a scalar tensor on the CPU becomes."""
+    convert = interpreter._implicit_cvt
+    interpreter._implicit_cvt = lambda arg: convert(int(arg) if isinstance(arg, bool) else arg)
 
 
 def _round_to_bfloat16(interpreter):

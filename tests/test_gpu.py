@@ -1,6 +1,7 @@
 """What only a GPU can show. Triton and ptxas have each miscompiled kernels that the interpreter ran correctly."""
 
 import random
+import textwrap
 
 import pytest
 import torch
@@ -167,13 +168,14 @@ TRAPPING = """
 
 
 @pytest.mark.parametrize("options", [{}, {"triton.cudagraphs": True}, {"assert_indirect_indexing": False}], ids=str)
-def test_by_default_a_failure_is_one_device_assert_with_no_sync(gpu, options):
-    done = python(TRAPPING, AWKWARD, options, check=False)
+def test_by_default_a_failure_is_one_device_assert_with_no_sync(gpu, tmp_path, options):
+    (script := tmp_path / "trapping.py").write_text(textwrap.dedent(TRAPPING))
+    done = python(str(script), AWKWARD, options, check=False)
     output = done.stdout + done.stderr
     assert "skips: 0" in done.stdout, output
     assert "device-side assert triggered" in done.stderr
     assert output.count("Assertion `") == 1
-    assert f"Assertion `{AWKWARD} (<string>:7)` failed" in output.replace("next\n\t", "next\r\t")
+    assert f"Assertion `{AWKWARD} ({script}:7)` failed" in output.replace("next\n\t", "next\r\t")
 
 
 def test_raise_mode_syncs_once_and_survives_under_reduce_overhead(gpu, monkeypatch):

@@ -109,7 +109,8 @@ def test_autocast(target):
     def fn(x, weight):
         with torch.autocast(target.device, torch.bfloat16):
             hidden = x @ weight
-            return avg_pool(hidden, (3, 4)), max_pool(hidden, (3, 4)), safe_softmax(hidden, -1)
+            # On CUDA, eager's own backward fails for a bfloat16 safe softmax under autocast.
+            return avg_pool(hidden, (3, 4)), max_pool(hidden, (3, 4)), safe_softmax(hidden.float(), -1)
 
     args = torch.randn(2, 3, 20, 8), torch.randn(8, 30) / 8
     for got, want in zip(

@@ -10,13 +10,9 @@ from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.virtualized import V, ops
 
 from inductor_ext.codegen.asserts.text import cpp_literal
+from inductor_ext.codegen.operations import register
 
 FLAG_DTYPE = torch.int32
-
-
-def _register(node: ir.OperationBuffer) -> None:
-    node.name = V.graph.register_buffer(node)
-    V.graph.register_operation(node)
 
 
 class KernelEffect(ir.ComputedBuffer):
@@ -34,7 +30,7 @@ class KernelEffect(ir.ComputedBuffer):
         device = flags.get_device_or_error()
         data = ir.Pointwise(device=device, dtype=torch.bool, inner_fn=body, ranges=list(size))
         super().__init__(name=None, layout=ir.FlexibleLayout(device, torch.bool, size), data=data)
-        _register(self)
+        register(self)
 
 
 class Check(KernelEffect):
@@ -62,7 +58,7 @@ class HostEffect(ir.ExternKernel):
     def __init__(self, inputs: Sequence[ir.IRNode]) -> None:
         layout = ir.NoneLayout(device=inputs[0].get_device())
         super().__init__(None, layout, self.unwrap_storage([self.realize_input(each) for each in inputs]))
-        _register(self)
+        register(self)
 
     def has_side_effects(self) -> bool:
         return True

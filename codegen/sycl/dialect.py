@@ -1,6 +1,7 @@
 """How SYCL spells types, constants, pointwise ops and index expressions."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import sympy
@@ -129,6 +130,11 @@ class IndexPrinter(CppPrinter):
         *(functions.FloatTrueDiv, functions.IntTrueDiv, functions.TruncToInt),
     )
 
+    def __init__(self, narrows: Callable[[sympy.Expr], bool]) -> None:
+        """``narrows`` picks the dividends to cast to 32 bits, in which vector units divide by constants."""
+        super().__init__()
+        self._narrows = narrows
+
     def _call(self, function: str, *args: sympy.Expr) -> str:
         kind = "index_t" if all(arg.is_integer for arg in args) else "double"
         return f"ext::{function}<{kind}>({', '.join(map(self._print, args))})"
@@ -136,6 +142,8 @@ class IndexPrinter(CppPrinter):
     def _divided(self, operator: str, function: str, a: sympy.Expr, b: sympy.Expr) -> str:
         if not (a.is_nonnegative and b.is_nonnegative):
             return self._call(function, a, b)
+        if b.is_Integer and b < 2**31 and self._narrows(a):
+            return f"index_t(uint32_t({self._print(a)}) {operator} {b})"
         return f"({self.stringify((a, b), f' {operator} ', PRECEDENCE['Atom'] - 0.5)})"
 
     def _folded(self, function: str, expr: sympy.Expr) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import sympy
+import torch
 from torch._inductor.codegen.common import Kernel
 from torch._inductor.utils import IndentedBuffer, sympy_dot, sympy_index_symbol, sympy_product
 from torch._inductor.virtualized import V
@@ -20,7 +21,7 @@ _INT32_LIMIT = 2**31 - 2 * GROUP_ITEMS  # the grid and the loops overshoot by up
 
 
 class Grid:
-    def __init__(self, kernel: Kernel[Any], space: Space, mapping: Mapping) -> None:
+    def __init__(self, kernel: Kernel[Any], space: Space, mapping: Mapping, device: torch.device) -> None:
         self._kernel = kernel
         self.space = space
         self.mapping = mapping
@@ -28,7 +29,8 @@ class Grid:
         count = len(variables) - mapping.fast_dims
         self._axes = {_SLOW: variables[:count], _FAST: variables[count:]}
         self.ranges = space.dims | {axis: sympy_product(self._sizes(axis)) for axis in self._axes}
-        self.needs_int64 = False
+        # The CPU compiler takes an int32 offset for one that may wrap, and gathers where it could load a vector.
+        self._prefers_int64 = self.needs_int64 = device.type == "cpu"
 
     @property
     def items(self) -> tuple[sympy.Expr, sympy.Expr]:
@@ -43,7 +45,8 @@ class Grid:
 
     def _printed(self, index: sympy.Expr) -> str:
         self.needs_int64 = self.needs_int64 or not self._fits_int32(index)
-        return IndexPrinter().doprint(self._kernel.rename_indexing(index))
+        printer = IndexPrinter(lambda dividend: self._prefers_int64 and self._fits_int32(dividend))
+        return printer.doprint(self._kernel.rename_indexing(index))
 
     def _joined(self, index: sympy.Expr) -> sympy.Expr:
         """Undoes the division of an axis into dimensions. Through it, no compiler sees that lanes read neighbours."""

@@ -24,7 +24,7 @@ class SyclKernel(Kernel[Any]):
     def __init__(self, nodes: Sequence[SchedulerNode], device: torch.device) -> None:
         super().__init__()
         space = Space(nodes)
-        self.grid = Grid(self, space, mapping.choose_mapping(space, nodes, device))
+        self.grid = Grid(self, space, mapping.choose_mapping(space, nodes, device), device)
         self.body = Body(self, self.grid)
         self._head = IndentedBuffer()
         with self, V.set_ops_handler(self.body):

@@ -6,6 +6,7 @@
 #include <sycl/ext/oneapi/kernel_properties.hpp>
 #include <sycl/khr/split_headers/atomic.hpp>
 #include <sycl/khr/split_headers/group_algorithms.hpp>
+#include <sycl/khr/split_headers/groups.hpp>
 #include <sycl/khr/split_headers/math.hpp>
 #else
 #include <sycl/sycl.hpp>

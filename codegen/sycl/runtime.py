@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from inductor_ext.codegen.asserts.text import cpp_literal
 from inductor_ext.codegen.sycl import cache, toolchain
 from inductor_ext.codegen.sycl.toolchain import SyclError, collected
 
@@ -79,8 +80,9 @@ def _images(source: str, queue: Queue) -> Iterator[bytes]:
         file.write_text(source)
         flags = [flag.encode() for flag in (*FLAGS, f"-I{toolchain.FOLDER}")]
         array = (ctypes.c_char_p * (len(flags) + 1))(*flags)
+        located = f"#line 1 {cpp_literal(str(file))}\n{source}"
         try:
-            images = collected(host.compile_source, queue.address, source.encode(), array, queue.is_ours)
+            images = collected(host.compile_source, queue.address, located.encode(), array, queue.is_ours)
         except SyclError as error:
             raise SyclError(f"The SYCL compiler rejected the source in {file}:\n{error}") from None
         return b"".join(_LENGTH.pack(len(image)) + image for image in images)

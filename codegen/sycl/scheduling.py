@@ -12,7 +12,7 @@ from inductor_ext import _decisions
 from inductor_ext.codegen.sycl import toolchain
 from inductor_ext.codegen.sycl.coverage import why_not_sycl
 from inductor_ext.codegen.sycl.kernel import SyclKernel
-from inductor_ext.codegen.sycl.space import extent, members
+from inductor_ext.codegen.sycl.space import extent, follow_softmax, members
 from inductor_ext.codegen.target import generator
 
 _NAME = "__name__"
@@ -36,6 +36,7 @@ def claim_nodes(nodes: list[BaseSchedulerNode]) -> list[BaseSchedulerNode]:
             continue
         toolchain.cpu_queue() if device.type == "cpu" else toolchain.host()  # what is missing is said now
         claimed.add(node.get_name())
+        follow_softmax(members(node)[0])
         stock = node.scheduler.get_backend(device)
         if not isinstance(stock, SyclScheduling):
             node.scheduler.backends[device] = _on_top_of(type(stock))(node.scheduler, claimed)

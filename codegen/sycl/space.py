@@ -5,6 +5,7 @@ import operator
 from collections.abc import Iterable, Sequence
 
 import sympy
+from torch._inductor.loop_body import MemoryUsageType
 from torch._inductor.scheduler import BaseSchedulerNode, SchedulerNode
 from torch._inductor.utils import sympy_dot, sympy_index_symbol, sympy_product
 from torch._inductor.virtualized import V
@@ -23,6 +24,22 @@ def extent(nodes: Iterable[SchedulerNode]) -> tuple[sympy.Expr, sympy.Expr]:
     """How many rows there are, and how many elements each one reduces."""
     rows, length = (V.graph.sizevars.simplify(sympy_product(sizes)) for sizes in _lead(nodes).get_ranges())
     return rows, length
+
+
+def follow_softmax(node: SchedulerNode) -> None:
+    """Moves innermost the loop of ``node`` along which a softmax that it reads was reduced, so that the two fuse."""
+    body = node._body
+    for entry in body.memory_usage[MemoryUsageType.LOAD] if not node.is_reduction() else ():
+        producer = getattr(node.scheduler.name_to_buf.get(entry.buffer_name or ""), "defining_op", None)
+        if not isinstance(producer, SchedulerNode) or not producer.is_reduction():
+            continue
+        is_softmax = any("safe_softmax" in str(each.target) for each in producer.node.get_origins())
+        read = body.indexing_exprs[entry.index_name]
+        order = sorted(range(len(body.iter_vars)), key=lambda dim: not read.has(body.iter_vars[dim]))
+        if is_softmax and order != sorted(order) and extent([node])[0] == sympy_product(extent([producer])):
+            node.apply_new_loop_order(order)
+            node.refresh_dependencies(normalize=True, need_clear_tiling_cache=True)
+            return
 
 
 def _strides(sizes: Sequence[sympy.Expr], unit: sympy.Expr = sympy.S.One) -> list[sympy.Expr]:
