@@ -3,6 +3,6 @@
 Only the names in ``__all__`` are public. Every submodule is internal.
 """
 
-from inductor_ext._settings import SettingsError
+from inductor_ext._errors import SettingsError, SyclError
 
-__all__ = ["SettingsError"]
+__all__ = ["SettingsError", "SyclError"]

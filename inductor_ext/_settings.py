@@ -6,16 +6,14 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from inductor_ext._errors import SettingsError
+
 OPTION_PREFIX = "ext."
 _VARIABLES = {
     "ext.disable": "INDUCTOR_EXT_DISABLE",
     "ext.asserts": "INDUCTOR_EXT_ASSERTS",
     "ext.target": "INDUCTOR_EXT_TARGET",
 }
-
-
-class SettingsError(ValueError):
-    """An option or environment variable of inductor-ext has an invalid name or value."""
 
 
 @dataclass(frozen=True)

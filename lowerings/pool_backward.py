@@ -46,9 +46,10 @@ def average(grad: ir.TensorBox, plane: Sequence[sympy.Expr], channels_last: bool
 
     if not _shrinks(axes):
         return _gather_from_many(grad, axes, share)
-    stretches = sympy_product([_stretches(axis) for axis in axes])
-    worth_a_table = _WORTH_A_TABLE * target.hint(stretches) <= target.hint(sympy_product(plane))
-    if worth_a_table and not all(axis.is_even for axis in axes) and not _overflows_int32(axes):
+    has_whole_rows = not target.uses_triton(grad.get_device_or_error()) and not channels_last
+    if has_whole_rows and _worth_a_table(axes[:-1]):
+        return _write(_look_up(grad, axes, share, whole_rows=True), axes, channels_last)
+    if _worth_a_table(axes) and not all(axis.is_even for axis in axes) and not _overflows_int32(axes):
         return _write(_look_up(grad, axes, share), axes, channels_last)
     return _write(_gather_from_two(grad, axes, share), axes, channels_last)
 
@@ -121,6 +122,11 @@ def _stretches(axis: Axis) -> sympy.Expr:
     return axis.bins if axis.is_even else 2 * axis.bins - 1
 
 
+def _worth_a_table(axes: Sequence[Axis]) -> bool:
+    stretches, elements = sympy_product(map(_stretches, axes)), sympy_product([axis.size for axis in axes])
+    return _WORTH_A_TABLE * target.hint(stretches) <= target.hint(elements)
+
+
 def _covering(axis: Axis, position: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
     """The first and the last bin that cover ``position``. On a shrinking axis there is none between them."""
     if axis.is_even:
@@ -154,26 +160,31 @@ def _gather_from_two(grad: ir.TensorBox, axes: Sequence[Axis], share: Share) -> 
     return expression(grad, _input_size(grad, axes), gather, grad.get_dtype())
 
 
-def _look_up(grad: ir.TensorBox, axes: Sequence[Axis], share: Share) -> ir.Pointwise:
-    """An average's gradient is constant over each stretch, so a small table leaves one load per element."""
+def _look_up(grad: ir.TensorBox, axes: Sequence[Axis], share: Share, whole_rows: bool = False) -> ir.Pointwise:
+    """An average's gradient is constant over each stretch, so a small table leaves one load per element.
+
+    With ``whole_rows`` the table spells out the last axis, so that a CPU reads it in vectors.
+    """
     rank = len(axes)
+    packed, spelled = (axes[:-1], axes[-1:]) if whole_rows else (axes, [])
 
     def entry(index: Index) -> Any:
         covers = [
             (stretch, stretch) if axis.is_even else (FloorDiv(stretch, 2), FloorDiv(stretch + 1, 2))
-            for axis, stretch in zip(axes, index[-rank:])
+            for axis, stretch in zip(packed, index[-rank:])
         ]
+        covers += [_covering(axis, index[-1]) for axis in spelled]
         return _sum_of_shares(grad.get_dtype(), share, index[:-rank], (), covers)
 
-    table = tensor(expression(grad, [*grad.get_size()[:-rank], *map(_stretches, axes)], entry, grad.get_dtype()))
+    size = [*grad.get_size()[:-rank], *map(_stretches, packed), *(axis.size for axis in spelled)]
+    table = tensor(expression(grad, size, entry, grad.get_dtype()))
     table.realize()
     load = table.make_loader()
 
     def gather(index: Index) -> Any:
-        covers = map(_covering, axes, index[-rank:])
-        return load(
-            [*index[:-rank], *(first if axis.is_even else first + last for axis, (first, last) in zip(axes, covers))]
-        )
+        covers = map(_covering, packed, index[-rank:])
+        stretches = [first if axis.is_even else first + last for axis, (first, last) in zip(packed, covers)]
+        return load([*index[:-rank], *stretches, *(index[-1] for _ in spelled)])
 
     return expression(grad, _input_size(grad, axes), gather, grad.get_dtype())
 

@@ -16,6 +16,7 @@ from torch._inductor.virtualized import V, ops
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from inductor_ext.codegen import target
+from inductor_ext.codegen.sycl.mapping import can_hold_row
 from inductor_ext.codegen.triton import softmax_plan
 from inductor_ext.codegen.triton.softmax import NormalisedParts, PartStatistics, Rows, Softmax
 from inductor_ext.codegen.triton.tile_buffer import launch
@@ -41,7 +42,7 @@ def _lower(x: ir.TensorBox, dim: int, dtype: torch.dtype) -> ir.TensorBox:
         decide("Inductor IR", "in this form it can share a kernel with the reduction that reads it")
     else:
         return _tiled(x, scores, dim, dtype, may_overflow)
-    return stock.to_dtype(_portable(tensor(scores), dim, may_overflow), dtype)
+    return stock.to_dtype(_portable(tensor(scores), dim, dtype, may_overflow), dtype)
 
 
 def _why_aten(x: Tensor, dim: int, dtype: torch.dtype) -> str | None:
@@ -71,12 +72,11 @@ def _scores(x: ir.TensorBox, dtype: torch.dtype) -> tuple[ir.Pointwise, bool]:
     return expression(x, x.get_size(), score, wide), narrows and dtype != wide
 
 
-def _portable(scores: ir.TensorBox, dim: int, lowest_is_overflow: bool) -> ir.TensorBox:
+def _portable(scores: ir.TensorBox, dim: int, dtype: torch.dtype, lowest_is_overflow: bool) -> ir.TensorBox:
     wide = scores.get_dtype()
     lowest = torch.finfo(wide).min
-    # On a CPU, C++ gains from storing the exponentials. In a SYCL kernel that would be a buffer as large as the input.
-    stores_steps = target.generator(scores.get_device_or_error()) != "sycl"
-    if stores_steps:
+    keeps_steps = wide == dtype or _keeps_steps(scores, dim)  # in their own type, the result overwrites them
+    if keeps_steps:
         scores.mark_reuse(2)
     top = stock.reduce_amax(scores, dim, keepdims=True)
 
@@ -91,10 +91,18 @@ def _portable(scores: ir.TensorBox, dim: int, lowest_is_overflow: bool) -> ir.Te
         return ops.where(ops.eq(total, zero), zero, inverse)
 
     weights = stock.make_pointwise(weigh)(scores, stock.expand(top, scores.get_size()))
-    if stores_steps:
+    if keeps_steps:
         weights.mark_reuse(2)
     scale = stock.make_pointwise(invert)(stock.sum_(weights, dim, keepdims=True), top)
     return stock.mul(weights, scale)
+
+
+def _keeps_steps(scores: ir.TensorBox, dim: int) -> bool:
+    """A SYCL kernel that cannot hold a row computes it again, which spares a buffer as large as the input."""
+    device = scores.get_device_or_error()
+    if target.generator(device) != "sycl":
+        return True
+    return can_hold_row(scores.get_size()[dim], device) and neighbours.memory_strides(scores)[dim] == 1
 
 
 def _tiled(x: ir.TensorBox, scores: ir.Pointwise, dim: int, dtype: torch.dtype, may_overflow: bool) -> ir.TensorBox:

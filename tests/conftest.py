@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import platform
 import sys
 
 import pytest
@@ -56,6 +57,16 @@ def triton():
 
 
 @pytest.fixture
+def sycl():
+    """On the CPU device. It is skipped only where the ``sycl`` extra installs nothing."""
+    from tests.harness import Target
+
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        pytest.skip("the SYCL toolchain has no wheels for this platform")
+    return Target("sycl", "cpu", {"ext.target": "sycl"})
+
+
+@pytest.fixture
 def gpu(triton):
     if not HAS_GPU:
         pytest.skip("needs a GPU")
@@ -64,4 +75,9 @@ def gpu(triton):
 
 @pytest.fixture(params=["cpp", "triton"])
 def target(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["cpp", "triton", "sycl"])
+def any_target(request):
     return request.getfixturevalue(request.param)

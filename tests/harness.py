@@ -31,7 +31,10 @@ class Run:
 
     @property
     def kernels(self):
-        return [len(re.findall(r"^ +(?:triton_\w+\.run|cpp_fused\w*)\(", graph, re.MULTILINE)) for graph in self.graphs]
+        return [
+            len(re.findall(r"^ +(?:triton_\w+\.run|(?:cpp|sycl)_fused\w*)\(", graph, re.MULTILINE))
+            for graph in self.graphs
+        ]
 
     @property
     def passes_over_first_input(self):
@@ -47,6 +50,10 @@ class Run:
             else:
                 passes += "_fused" in kernel
         return passes
+
+    @property
+    def generators(self):
+        return set(re.findall(r"^ +(triton|cpp|sycl)_\w*fused", self.code, re.MULTILINE))
 
     @property
     def tile_kernels(self):

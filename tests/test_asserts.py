@@ -16,13 +16,13 @@ from tests import sm90
 from tests.harness import AWKWARD, INF, NAN, avg_pool, python, safe_softmax
 
 
-@pytest.fixture(params=["cpp", "triton raise", "triton trap"])
+@pytest.fixture(params=["cpp", "triton raise", "triton trap", "sycl"])
 def target(request):
     name, _, mode = request.param.partition(" ")
     target = request.getfixturevalue(name)
     if mode == "trap" and target.device != "cpu":
         pytest.skip("a trap would end the CUDA context")
-    return dataclasses.replace(target, settings={"ext.asserts": mode})
+    return dataclasses.replace(target, settings={**target.settings, "ext.asserts": mode})
 
 
 def failure(fn, *args):

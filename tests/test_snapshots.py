@@ -121,3 +121,105 @@ tl.store(out_ptr0 + (x0), value, xmask)
 message = tl.constexpr(unquote("need %22x%22 %3E 0 (file:line)"))
 tl.device_assert((tl.max(value + tl.zeros([1], tl.int32)) == 0) | (tl.arange(0, 1024) != 0), message)""",
     )
+
+
+def sycl_kernel(run):
+    """The last kernel, less its signature, whose order of arguments is Inductor's."""
+    source = re.findall(r"r'''\n(.*?)\n'''", run.code, re.DOTALL)[-1]
+    return re.sub(r"out_ptr\d+", "out", re.sub(r"void \w+\(.*\) \{", "void kernel(...) {", source))
+
+
+def test_sycl_pool(sycl):
+    assert_expected_inline(
+        sycl_kernel(sycl.check(lambda x: avg_pool(x, (3, 4)), torch.randn(5, 7, 13))),
+        """\
+// One work-item for each row
+KERNEL SUB_GROUPS_OF(16)
+void kernel(...) {
+    using index_t = int64_t;
+    auto item = ext::this_item();
+    index_t xslow = item.get_global_id(0);
+    index_t x0 = xslow;
+    index_t xfast = item.get_global_id(1);
+    if (xfast >= 12) return;
+    index_t x1 = ext::div32(xfast, 4);
+    index_t x2 = ext::mod32(xfast, 4);
+    ext::Sum<float> acc1;
+    for (index_t r0_0 = 0; r0_0 < 3; ++r0_0) {
+        for (index_t r0_1 = 0; r0_1 < 4; ++r0_1) {
+            float v0 = in_ptr0[r0_1 + 3*x2 + 13*r0_0 + 26*x1 + 91*x0];
+            acc1.add(v0);
+        }
+    }
+    float v2 = acc1.value / 12.0f;
+    in_out[xfast + 12*x0] = v2;
+}""",
+    )
+
+
+def test_sycl_safe_softmax(sycl):
+    assert_expected_inline(
+        sycl_kernel(sycl.check(lambda x: safe_softmax(x, 1), torch.randn(8, 70).half())),
+        """\
+// One sub-group for each row
+KERNEL SUB_GROUPS_OF(16)
+void kernel(...) {
+    using index_t = int64_t;
+    auto item = ext::this_item();
+    auto group = item.get_sub_group();
+    index_t lane = group.get_local_linear_id();
+    index_t xslow = item.get_group(0) * 1 + group.get_group_linear_id();
+    index_t x0 = xslow;
+    ext::Max<float> acc1;
+    ext::share_out<16>(lane, 70, [&](index_t r0_0, index_t trip) {
+        float v0 = float(in_ptr0[r0_0 + 70*x0]);
+        acc1.add(v0);
+    });
+    acc1.merge(group);
+    float row7[5];
+    ext::Sum<float> acc8;
+    ext::share_out<16>(lane, 70, [&](index_t r0_0, index_t trip) {
+        float v2 = float(in_ptr0[r0_0 + 70*x0]);
+        bool v3 = acc1.value == float(-ext::inf);
+        float v4 = v3 ? 0.0f : acc1.value;
+        float v5 = v2 - v4;
+        float v6 = sycl::exp(v5);
+        row7[trip] = v6;
+        acc8.add(v6);
+    });
+    acc8.merge(group);
+    ext::share_out<16>(lane, 70, [&](index_t r0_0, index_t trip) {
+        float v9 = 1 / acc8.value;
+        bool v10 = acc8.value == 0.0f;
+        float v11 = v10 ? 0.0f : v9;
+        float v12 = row7[trip] * v11;
+        out[r0_0 + 70*x0] = sycl::half(v12);
+    });
+}""",
+    )
+
+
+def test_sycl_assert(sycl):
+    def fn(x):
+        torch._assert_async((x > 0).all(), "not positive")
+        return x.log()
+
+    assert_expected_inline(
+        sycl_kernel(sycl.check(fn, torch.rand(1000) + 1)),
+        """\
+// One work-item for each element
+KERNEL SUB_GROUPS_OF(16)
+void kernel(...) {
+    using index_t = int64_t;
+    auto item = ext::this_item();
+    index_t xfast = item.get_global_id(1);
+    if (xfast >= 1000) return;
+    index_t x0 = xfast;
+    float v0 = in_ptr0[x0];
+    bool v1 = v0 > 0.0f;
+    bool v2 = !v1;
+    ext::require(!v2, in_ptr1 + 0, 1);
+    float v3 = sycl::log(v0);
+    out[x0] = v3;
+}""",
+    )

@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 import torch
 from torch._inductor.codegen.common import DeferredLine, Kernel
-from torch._inductor.utils import IndentedBuffer, generate_assert, sympy_index_symbol
+from torch._inductor.utils import DeferredLineBase, IndentedBuffer, generate_assert, sympy_index_symbol
 from torch._inductor.virtualized import V
 
 from inductor_ext.codegen.arithmetic import compute_dtype
@@ -21,7 +21,7 @@ from inductor_ext.codegen.target import hint
 
 OPS = POINTWISE_OPS | {"load", "store", "reduction", "store_reduction", "index_expr", "value_expr", "check_bounds"}
 
-_LONG_SUM = 512  # terms for each work-item
+_LONG_SUM = 1024  # terms for each work-item
 
 
 @dataclass(eq=False)
@@ -41,6 +41,18 @@ class _Loop(_Block):
     results: list[Callable[[], None]] = field(default_factory=list)
 
 
+class _Optional(DeferredLineBase):
+    def __init__(self, is_needed: Callable[[], bool], line: str) -> None:
+        super().__init__(line)
+        self._is_needed = is_needed
+
+    def __call__(self) -> str | None:
+        return self.line if self._is_needed() else None
+
+    def _new_line(self, line: str) -> "_Optional":
+        return _Optional(self._is_needed, line)
+
+
 class Body(PointwiseOps):
     def __init__(self, kernel: Kernel[Any], grid: Grid) -> None:
         self._kernel = kernel
@@ -48,6 +60,8 @@ class Body(PointwiseOps):
         self._blocks = [_Block()]
         self._loop = _Loop()
         self._numbers = itertools.count()
+        self._held: dict[str, Value] = {}
+        self._held_and_read: set[str] = set()
         self.errors: list[str] = []
 
     @property
@@ -132,6 +146,9 @@ class Body(PointwiseOps):
         for block in reversed(self._blocks):
             if name in block.stored:  # the scheduler fuses a read only with the write of the same element
                 return block.stored[name]
+        if name in self._held and self._loop in self._blocks:
+            self._held_and_read.add(name)
+            return self._held[name]
         if name in self._kernel.store_buffer_names:
             self._kernel.must_keep_buffers.add(name)  # this work-item stored it in an earlier loop
         stored = V.graph.get_dtype(name)
@@ -145,6 +162,8 @@ class Body(PointwiseOps):
         if mode is None:
             kept = value if value.dtype == compute_dtype(dtype) else self.to_dtype(value, dtype)
             self._blocks[-1].stored.update(dict.fromkeys([name, *overwritten], kept))
+            if self._loop in self._blocks and not overwritten and self._grid.held_trips:
+                self._hold(name, kept)
         if name in V.graph.removed_buffers:
             return
         target = f"{kernel.args.output(name)}[{self._grid.text(index)}]"
@@ -156,6 +175,17 @@ class Body(PointwiseOps):
             if overwritten or name in kernel.args.inplace_buffers:
                 self.code.writeline("sycl::group_barrier(group);")  # the other lanes read the old value
         self.code.writeline(DeferredLine(name, f"if ({' && '.join(conditions)}) {line}" if conditions else line))
+
+    def _hold(self, name: str, value: Value) -> None:
+        """Keeps the row in a private array, should a later loop read it."""
+
+        def if_read(line: str) -> _Optional:
+            return _Optional(lambda: name in self._held_and_read, line)
+
+        row = f"row{next(self._numbers)}"
+        self._held[name] = Value(f"{row}[trip]", value.dtype)
+        self._blocks[0].code.writeline(if_read(f"{TYPES[value.dtype]} {row}[{self._grid.held_trips}];"))
+        self.code.writeline(if_read(f"{row}[trip] = {value};"))
 
     def reduction(self, dtype: torch.dtype, src_dtype: torch.dtype, reduction_type: str, value: Any) -> Any:
         wide, kind = compute_dtype(src_dtype), ACCUMULATORS[reduction_type]

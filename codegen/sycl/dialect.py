@@ -143,7 +143,7 @@ class IndexPrinter(CppPrinter):
         if not (a.is_nonnegative and b.is_nonnegative):
             return self._call(function, a, b)
         if b.is_Integer and b < 2**31 and self._narrows(a):
-            return f"index_t(uint32_t({self._print(a)}) {operator} {b})"
+            return f"ext::{'div32' if operator == '/' else 'mod32'}({self._print(a)}, {b})"
         return f"({self.stringify((a, b), f' {operator} ', PRECEDENCE['Atom'] - 0.5)})"
 
     def _folded(self, function: str, expr: sympy.Expr) -> str:

@@ -1,6 +1,7 @@
 """The variables that place a work-item in a kernel's space, and index expressions over them."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from inductor_ext.codegen.arithmetic import unravel
 from inductor_ext.codegen.sycl.dialect import IndexPrinter
-from inductor_ext.codegen.sycl.mapping import GROUP_ITEMS, Mapping, Owner
+from inductor_ext.codegen.sycl.mapping import GROUP_ITEMS, Mapping, Owner, can_hold_row
 from inductor_ext.codegen.sycl.space import Space
 
 _SLOW, _FAST = sympy_index_symbol("xslow"), sympy_index_symbol("xfast")
@@ -23,6 +24,7 @@ _INT32_LIMIT = 2**31 - 2 * GROUP_ITEMS  # the grid and the loops overshoot by up
 class Grid:
     def __init__(self, kernel: Kernel[Any], space: Space, mapping: Mapping, device: torch.device) -> None:
         self._kernel = kernel
+        self._device = device
         self.space = space
         self.mapping = mapping
         variables = list(space.row_dims)
@@ -35,6 +37,13 @@ class Grid:
     @property
     def items(self) -> tuple[sympy.Expr, sympy.Expr]:
         return self.ranges[_SLOW], self.ranges[_FAST] * self.mapping.lanes
+
+    @property
+    def held_trips(self) -> int | None:
+        """How many elements of a row each work-item computes, if it can hold that many."""
+        lanes, length = self.mapping.lanes, self.space.length
+        fits = lanes > 1 and len(self.space.loop_dims) == 1 and can_hold_row(length, self._device)
+        return math.ceil(length / lanes) if fits else None
 
     def _sizes(self, axis: sympy.Symbol) -> list[sympy.Expr]:
         return [self.space.dims[each] for each in self._axes[axis]]
@@ -93,20 +102,16 @@ class Grid:
 
     @contextlib.contextmanager
     def loops(self, code: IndentedBuffer) -> Iterator[None]:
-        """All lanes make the same number of trips, which is what lets them run as one vector."""
-        lanes, headers = self.mapping.lanes, []
-        for variable, size in self.space.loop_dims.items():
-            headers.append([f"for (index_t {variable} = 0; {variable} < {self._printed(size)}; ++{variable}) {{"])
-        if lanes > 1:
-            headers[-1] = [
-                f"for (index_t start = 0; start < {self._printed(size)}; start += {lanes}) {{",
-                f"index_t {variable} = start + lane;",
-                *[f"if ({variable} >= {self._printed(size)}) continue;"] * (not (size / lanes).is_integer),
-            ]
+        """The loops over a row. The lanes share out the innermost."""
+        dims = [(variable, self._printed(size)) for variable, size in self.space.loop_dims.items()]
+        brackets = [(f"for (index_t {each} = 0; {each} < {size}; ++{each}) {{", "}") for each, size in dims]
+        if self.mapping.lanes > 1:
+            variable, size = dims[-1]
+            body = f"[&](index_t {variable}, index_t trip) {{"
+            brackets[-1] = f"ext::share_out<{self.mapping.lanes}>(lane, {size}, {body}", "});"
         with contextlib.ExitStack() as stack:
-            for opening, *lines in headers or [["{"]]:
+            for opening, closing in brackets or [("{", "}")]:
                 code.writeline(opening)
-                stack.callback(code.writeline, "}")
+                stack.callback(code.writeline, closing)
                 stack.enter_context(code.indent())
-                code.writelines(lines)
             yield

@@ -65,7 +65,7 @@ class SyclKernel(Kernel[Any]):
         (pointers, sizes), plan, code = self._arguments(), self.grid.mapping, IndentedBuffer()
         parameters = [*pointers, *["int32_t *error"] * bool(self.body.errors), *sizes]
         code.writeline(f"// One {plan.owner.value} for each {'row' if self.grid.space.reduces else 'element'}")
-        code.writeline("KERNEL" + f" SUB_GROUPS_OF({plan.lanes})" * (plan.owner is mapping.Owner.SUB_GROUP))
+        code.writeline(f"KERNEL SUB_GROUPS_OF({mapping.SUB_GROUP})")
         code.writeline(f"void {name}({', '.join(parameters)}) {{")
         with code.indent():
             code.writeline(f"using index_t = {'int64_t' if self.grid.needs_int64 else 'int32_t'};")

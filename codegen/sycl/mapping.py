@@ -17,6 +17,7 @@ from inductor_ext.codegen.target import hint
 SUB_GROUP = 16  # the one size that Intel's CPU device and all its GPUs have
 GROUP_ITEMS = 256
 _ENOUGH_GROUPS = {"cpu": 8, "xpu": 256}
+_LONGEST_HELD_ROW = {"cpu": 32768, "xpu": 512}
 _LONG_ROW = 16 * GROUP_ITEMS
 
 
@@ -37,6 +38,11 @@ class Mapping:
     @property
     def lanes(self) -> int:
         return 1 if self.owner is Owner.ITEM else self.group[1]
+
+
+def can_hold_row(length: sympy.Expr, device: torch.device) -> bool:
+    """Whether a sub-group's private memory takes a whole row: registers on a GPU, the stack on a CPU."""
+    return bool(length.is_number and SUB_GROUP <= length <= _LONGEST_HELD_ROW[device.type])
 
 
 def choose_mapping(space: Space, nodes: Sequence[SchedulerNode], device: torch.device) -> Mapping:

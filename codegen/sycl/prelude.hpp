@@ -56,6 +56,9 @@ template <class T> T floor_mod(T a, T b) {
   return rounds_down(rest, b) ? rest + b : rest;
 }
 
+inline int64_t div32(uint32_t a, uint32_t b) { return a / b; }
+inline int64_t mod32(uint32_t a, uint32_t b) { return a % b; }
+
 template <class T> bool shifts_out(T by) { return by < 0 || by >= T(8 * sizeof(T)); }
 template <class T> T shift_left(T a, T by) { return shifts_out(by) ? 0 : T(uint64_t(a) << by); }
 template <class T> T shift_right(T a, T by) { return shifts_out(by) ? -T(a < 0) : a >> by; }
@@ -69,6 +72,16 @@ inline bool require(bool holds, const int32_t *flag, int32_t code) {
   if (!holds)
     *const_cast<volatile int32_t *>(flag) = code;
   return holds;
+}
+
+// The last, partial trip stands apart. A mask on every trip makes a CPU load 16-bit values one by one.
+template <int lanes, class Index, class Body>
+[[gnu::always_inline]] void share_out(Index lane, int64_t length, Body body) {
+  Index whole = length / lanes * lanes;
+  for (Index start = 0; start < whole; start += lanes)
+    [[clang::always_inline]] body(start + lane, start / lanes);
+  if (whole < length && whole + lane < length)
+    [[clang::always_inline]] body(whole + lane, whole / lanes);
 }
 
 // Accumulators. Each work-item calls `add` on its share of a row, and then all that share the row call `merge`.

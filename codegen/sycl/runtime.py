@@ -2,6 +2,7 @@
 
 import ctypes
 import io
+import re
 import struct
 import threading
 from collections.abc import Iterator, Sequence
@@ -10,9 +11,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from inductor_ext.codegen.asserts.text import cpp_literal
+from inductor_ext._errors import SyclError
 from inductor_ext.codegen.sycl import cache, toolchain
-from inductor_ext.codegen.sycl.toolchain import SyclError, collected
+from inductor_ext.codegen.sycl.toolchain import collected
 
 FLAGS = (
     "-fno-fast-math",
@@ -80,11 +81,11 @@ def _images(source: str, queue: Queue) -> Iterator[bytes]:
         file.write_text(source)
         flags = [flag.encode() for flag in (*FLAGS, f"-I{toolchain.FOLDER}")]
         array = (ctypes.c_char_p * (len(flags) + 1))(*flags)
-        located = f"#line 1 {cpp_literal(str(file))}\n{source}"
         try:
-            images = collected(host.compile_source, queue.address, located.encode(), array, queue.is_ours)
+            images = collected(host.compile_source, queue.address, source.encode(), array, queue.is_ours)
         except SyclError as error:
-            raise SyclError(f"The SYCL compiler rejected the source in {file}:\n{error}") from None
+            words = re.sub(r"rtc_\d+\.cpp", lambda match: str(file), str(error))
+            raise SyclError(f"The SYCL compiler rejected the source in {file}:\n{words}") from None
         return b"".join(_LENGTH.pack(len(image)) + image for image in images)
 
     stream = io.BytesIO(cache.read_or_build(entry.with_suffix(".bin"), build))

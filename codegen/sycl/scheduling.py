@@ -12,7 +12,7 @@ from inductor_ext import _decisions
 from inductor_ext.codegen.sycl import toolchain
 from inductor_ext.codegen.sycl.coverage import why_not_sycl
 from inductor_ext.codegen.sycl.kernel import SyclKernel
-from inductor_ext.codegen.sycl.space import extent, follow_softmax, members
+from inductor_ext.codegen.sycl.space import extent, follow_softmax, members, product
 from inductor_ext.codegen.target import generator
 
 _NAME = "__name__"
@@ -71,7 +71,7 @@ class SyclScheduling(BaseScheduling):
             return False
         other, lead = sorted(nodes, key=lambda node: node.is_reduction())
         rows, length = extent(members(lead))
-        fitting = [(rows, length)] if other.is_reduction() else [(rows, 1), (rows * length, 1)]
+        fitting = [(rows, length)] if other.is_reduction() else [(rows, 1), (product([rows, length]), 1)]
         return extent(members(other)) in fitting
 
     def fuse(self, node1: BaseSchedulerNode, node2: BaseSchedulerNode) -> FusedSchedulerNode:

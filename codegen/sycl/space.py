@@ -1,7 +1,7 @@
 """The loops that the nodes of one kernel share."""
 
+import functools
 import itertools
-import operator
 from collections.abc import Iterable, Sequence
 
 import sympy
@@ -10,6 +10,16 @@ from torch._inductor.scheduler import BaseSchedulerNode, SchedulerNode
 from torch._inductor.utils import sympy_dot, sympy_index_symbol, sympy_product
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import ModularIndexing
+
+
+@functools.lru_cache(4096)
+def _factored(size: sympy.Expr) -> sympy.Expr:
+    """One spelling for equal products. Sympy multiplies out ``2*(s + 1)``, and then does not see its factors."""
+    return size if size.is_number else sympy.factor(size)
+
+
+def product(sizes: Iterable[sympy.Expr]) -> sympy.Expr:
+    return _factored(V.graph.sizevars.simplify(sympy_product(sizes)))
 
 
 def members(node: BaseSchedulerNode) -> list[SchedulerNode]:
@@ -22,7 +32,7 @@ def _lead(nodes: Iterable[SchedulerNode]) -> SchedulerNode:
 
 def extent(nodes: Iterable[SchedulerNode]) -> tuple[sympy.Expr, sympy.Expr]:
     """How many rows there are, and how many elements each one reduces."""
-    rows, length = (V.graph.sizevars.simplify(sympy_product(sizes)) for sizes in _lead(nodes).get_ranges())
+    rows, length = map(product, _lead(nodes).get_ranges())
     return rows, length
 
 
@@ -36,7 +46,7 @@ def follow_softmax(node: SchedulerNode) -> None:
         is_softmax = any("safe_softmax" in str(each.target) for each in producer.node.get_origins())
         read = body.indexing_exprs[entry.index_name]
         order = sorted(range(len(body.iter_vars)), key=lambda dim: not read.has(body.iter_vars[dim]))
-        if is_softmax and order != sorted(order) and extent([node])[0] == sympy_product(extent([producer])):
+        if is_softmax and order != sorted(order) and extent([node])[0] == product(extent([producer])):
             node.apply_new_loop_order(order)
             node.refresh_dependencies(normalize=True, need_clear_tiling_cache=True)
             return
@@ -44,12 +54,11 @@ def follow_softmax(node: SchedulerNode) -> None:
 
 def _strides(sizes: Sequence[sympy.Expr], unit: sympy.Expr = sympy.S.One) -> list[sympy.Expr]:
     """The whole extent, and then the stride of each dimension."""
-    simple = map(V.graph.sizevars.simplify, reversed(sizes))
-    return list(itertools.accumulate(simple, operator.mul, initial=unit))[::-1]
+    return [product([*sizes[dim:], unit]) for dim in range(len(sizes) + 1)]
 
 
 def _divides(a: sympy.Expr, b: sympy.Expr) -> bool:
-    return bool((b / a).is_integer)
+    return bool(_factored(b / a).is_integer)
 
 
 class Space:
@@ -66,7 +75,7 @@ class Space:
             if cut not in cuts and all(_divides(cut, each) or _divides(each, cut) for each in cuts):
                 cuts.insert(sum(_divides(cut, each) for each in cuts), cut)
         self._cuts = cuts
-        sizes = [outer / inner for outer, inner in itertools.pairwise(cuts)]
+        sizes = [_factored(outer / inner) for outer, inner in itertools.pairwise(cuts)]
         count = cuts.index(self.length)
         self.row_dims = {sympy_index_symbol(f"x{dim}"): size for dim, size in enumerate(sizes[:count])}
         self.loop_dims = {sympy_index_symbol(f"r0_{dim}"): size for dim, size in enumerate(sizes[count:])}
@@ -83,10 +92,11 @@ class Space:
         variables, strides = list(self.dims), self._cuts[1:]
         if outer in self._cuts and inner in self._cuts:
             span = slice(self._cuts.index(outer), self._cuts.index(inner))
-            return sympy_dot(variables[span], [stride / inner for stride in strides[span]])
+            return sympy_dot(variables[span], [_factored(stride / inner) for stride in strides[span]])
+        size = _factored(outer / inner)
         if _divides(self.length, inner):  # it may be needed outside the loops
-            return ModularIndexing(self._between(self._cuts[0], self.length), inner / self.length, outer / inner)
-        return ModularIndexing(sympy_dot(variables, strides), inner, outer / inner)
+            return ModularIndexing(self._between(self._cuts[0], self.length), _factored(inner / self.length), size)
+        return ModularIndexing(sympy_dot(variables, strides), inner, size)
 
     def indices(self, node: SchedulerNode) -> list[list[sympy.Expr]]:
         """The values of the node's own pointwise and reduction variables."""

@@ -13,6 +13,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from inductor_ext._errors import SyclError
 from inductor_ext.codegen.sycl import cache
 
 FOLDER = Path(__file__).parent
@@ -28,10 +29,6 @@ _SIGNATURES: dict[str, list[Any]] = {
     "launch_kernel": [c_void_p, c_void_p, c_void_p, c_int, c_int, c_bool],
 }
 _environment_lock = threading.Lock()
-
-
-class SyclError(RuntimeError):
-    """The SYCL target lacks a tool or a device, or one of them reported an error."""
 
 
 def _installed(package: str, file: str) -> Path:

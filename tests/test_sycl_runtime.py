@@ -1,0 +1,127 @@
+"""Building, caching and launching SYCL kernels, and what is said when a tool is missing."""
+
+import ctypes
+import logging
+import types
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+
+import pytest
+import torch
+
+from inductor_ext import SyclError
+from inductor_ext.codegen.sycl import runtime, toolchain
+from tests.harness import python
+
+pytestmark = pytest.mark.usefixtures("sycl")
+
+FILL = """
+KERNEL void fill(int32_t *out, int32_t *error, int64_t value) {
+    if (ext::require(value >= 0, error, 1)) out[ext::this_item().get_global_id(1)] = value;
+}
+"""
+
+
+def fill(value, source=FILL, kernel=None):
+    out = torch.zeros(16, dtype=torch.int32)
+    kernel = kernel or runtime.Program().add("fill", source, ["negative"])
+    kernel(out, sizes=[value], items=(1, 16), group=(1, 16))
+    return out.tolist()
+
+
+@pytest.fixture
+def builds(tmp_path, monkeypatch, caplog):
+    """How many builds there have been, in a cache that starts empty."""
+    toolchain.cpu_queue()
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    caplog.set_level(logging.INFO, "inductor_ext")
+    return lambda: caplog.text.count("so it is built")
+
+
+def test_the_cache_follows_source_flags_and_toolchain_and_mends_damage(builds, tmp_path, monkeypatch):
+    assert (fill(1), fill(2), builds()) == ([1] * 16, [2] * 16, 1)
+    (binary,) = tmp_path.rglob("*.bin")
+    binary.write_bytes(binary.read_bytes()[:-100])
+    assert (fill(3), fill(3), builds()) == ([3] * 16, [3] * 16, 2)
+    assert (fill(4, FILL.replace("= value", "= -value")), builds()) == ([-4] * 16, 3)
+    monkeypatch.setattr(runtime, "FLAGS", (*runtime.FLAGS, "-DUNUSED"))
+    assert (fill(5), builds()) == ([5] * 16, 4)
+    monkeypatch.setattr(toolchain, "version", lambda: "another")
+    assert (fill(6), builds()) == ([6] * 16, 5)
+
+
+def test_a_compile_error_gives_the_compilers_words_and_the_source(builds, tmp_path):
+    with pytest.raises(SyclError, match="undeclared identifier 'nonesuch'") as error:
+        fill(1, FILL.replace("= value", "= nonesuch"))
+    (source,) = tmp_path.rglob("*.cpp")
+    assert f"{source}:4:" in str(error.value)
+    assert "nonesuch" in source.read_text().splitlines()[3]
+    assert not list(tmp_path.rglob("*.bin"))
+
+
+USER_PROGRAM = """
+    import logging, torch
+    logging.basicConfig()
+    logging.getLogger("inductor_ext").setLevel(logging.INFO)
+
+    def fn(x):
+        return (x @ x.sin()).softmax(1)
+
+    x = torch.randn(20, 20)
+    torch.testing.assert_close(torch.compile(fn, backend="inductor_ext")(x), fn(x))
+"""
+
+
+def test_processes_that_start_together_build_once_and_a_later_one_not_at_all(tmp_path):
+    def log(_=None):
+        return python(USER_PROGRAM, INDUCTOR_EXT_TARGET="sycl", TORCHINDUCTOR_CACHE_DIR=tmp_path).stderr
+
+    with ThreadPoolExecutor() as threads:
+        together = "".join(threads.map(log, range(2)))
+    assert together.count("-> SYCL") >= 2
+    assert (together.count(".so is not cached"), together.count(".bin is not cached")) == (1, 1)
+    assert "inductor_ext" not in log()
+
+
+def test_a_missing_device_names_the_cure():
+    program = "from inductor_ext.codegen.sycl import toolchain\ntoolchain.cpu_queue()"
+    done = python(program, check=False, ONEAPI_DEVICE_SELECTOR="level_zero:gpu")
+    assert "SyclError: The SYCL runtime found no CPU device. If ONEAPI_DEVICE_SELECTOR is set" in done.stderr
+
+
+def test_a_missing_toolchain_or_compiler_names_the_cure(sycl, tmp_path, monkeypatch):
+    def absent(package):
+        raise metadata.PackageNotFoundError(package)
+
+    for name in ("host", "cpu_queue"):
+        monkeypatch.setattr(toolchain, name, getattr(toolchain, name).__wrapped__)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(SyclError, match=r"found no no-such-compiler\. Install g\+\+, or set CXX"):
+        toolchain.host()
+    monkeypatch.setattr(metadata, "files", absent)
+    with pytest.raises(Exception, match=r"intel-sycl-rt, which is not installed\. Install inductor-ext with its sycl"):
+        sycl.run(torch.sin, torch.ones(3))
+
+
+def test_the_xpu_path_takes_torchs_queue_loads_spirv_and_never_waits(builds, tmp_path, monkeypatch):
+    """The CPU device stands in for the XPU."""
+    stream = types.SimpleNamespace(sycl_queue=toolchain.cpu_queue())
+    monkeypatch.setattr(torch.xpu, "current_stream", {torch.device("xpu", 1): stream}.get)
+    queue = runtime.current_queue(torch.device("xpu", 1))
+    monkeypatch.setattr(runtime, "current_queue", lambda device: queue)
+    monkeypatch.setattr(runtime, "_pinned_flag", lambda: torch.zeros((), dtype=torch.int32))
+    launch, waits = toolchain.host().launch_kernel, []
+
+    def launch_and_wait(*args):
+        waits.append(args[-1])
+        launch(*args[:-1], ctypes.c_bool(True))
+
+    monkeypatch.setattr(toolchain.host(), "launch_kernel", launch_and_wait)
+    kernel = runtime.Program().add("fill", FILL, ["negative"])
+    assert fill(7, kernel=kernel) == [7] * 16
+    with pytest.raises(RuntimeError, match="negative"):
+        fill(-1, kernel=kernel)
+    assert fill(8, kernel=kernel) == [8] * 16
+    assert waits == [False] * 3
+    assert next(tmp_path.rglob("*.bin")).read_bytes()[8:12] == b"\x03\x02\x23\x07"  # SPIR-V's magic number
