@@ -16,6 +16,15 @@ Case = tuple[Callable[..., Any], Callable[[], tuple[Tensor, ...]]]
 
 
 @dataclass(frozen=True)
+class Conv:
+    channels: int | None  # of the output; None for a depthwise filter
+    taps: int
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+
+
+@dataclass(frozen=True)
 class Workload:
     name: str
     group: str
@@ -25,6 +34,7 @@ class Workload:
     out: tuple[int, ...] = ()
     dim: int = -1
     channels_last: bool = False
+    conv: Conv | None = None
 
     def build(self, device: torch.device) -> Case:
         return self.kind(self, device)
@@ -36,6 +46,8 @@ class Workload:
         for dim in range(len(shape) - max(fixed, 1)):
             if dim != self.dim % len(shape):
                 shape[dim] = max(shape[dim] * elements // max(math.prod(shape), elements), min(shape[dim], 2))
+        if self.conv and self.conv.channels:  # its output is the larger tensor
+            shape = [1, self.shape[1], min(self.shape[2], elements * self.conv.stride // self.conv.channels)]
         return replace(self, shape=tuple(shape))
 
     def random(self, device: torch.device, shape: Sequence[int] | None = None) -> Tensor:
@@ -112,6 +124,35 @@ def masked_softmax(w: Workload, device: torch.device) -> Case:
     return lambda scores, visible: aten._safe_softmax((scores * 0.125).masked_fill(~visible, -math.inf), -1), inputs
 
 
+def conv1d(w: Workload, device: torch.device) -> Case:
+    assert w.conv is not None
+    geometry, groups = (w.conv.stride, w.conv.padding, w.conv.dilation), 1 if w.conv.channels else w.shape[1]
+    size = (w.conv.channels or w.shape[1], w.shape[1] // groups, w.conv.taps)
+
+    def inputs() -> tuple[Tensor, ...]:
+        weight = w.random(device, size).contiguous() / math.sqrt(size[1] * size[2])
+        return w.random(device), weight, w.random(device, size[:1])
+
+    return lambda x, weight, bias: F.conv1d(x, weight, bias, *geometry, groups), inputs
+
+
+def causal_conv_silu(w: Workload, device: torch.device) -> Case:
+    conv, inputs = conv1d(w, device)
+    return lambda x, weight, bias: F.silu(conv(x, weight, bias)[..., : x.shape[2]]), inputs
+
+
+def conv1d_training(w: Workload, device: torch.device) -> Case:
+    """The forward and all three gradients, of a depthwise filter that keeps the length."""
+    assert w.conv is not None
+    conv, inputs = conv1d(w, device)
+    geometry = [w.conv.stride], [w.conv.padding], [w.conv.dilation], False, [0], w.shape[1]
+
+    def fn(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
+        return conv(x, weight, bias), *aten.convolution_backward(grad, x, weight, bias.shape, *geometry, [True] * 3)
+
+    return fn, lambda: (w.random(device), *inputs())
+
+
 def checked_gelu(w: Workload, device: torch.device) -> Case:
     def fn(x: Tensor) -> Tensor:
         torch._assert_async(x.isfinite().all(), "x holds inf or NaN")
@@ -121,6 +162,7 @@ def checked_gelu(w: Workload, device: torch.device) -> Case:
 
 
 POOL, BACKWARD, SOFTMAX, ASSERT = "pool", "pool backward", "softmax", "assert"
+CONV, DENSE, TRAINING = "conv1d", "dense conv1d", "conv1d training"
 
 WORKLOADS = [
     Workload("avg_vgg_448", POOL, avg, (128, 512, 14, 14), bf16, (7, 7)),
@@ -159,5 +201,12 @@ WORKLOADS = [
     Workload("softmax_decode_128k", SOFTMAX, softmax, (32, 131072), f32),
     Workload("softmax_dim1", SOFTMAX, softmax, (8, 150, 128, 128), f32, dim=1),
     Workload("fused_masked_softmax", SOFTMAX, masked_softmax, (4, 16, 2048, 2048), bf16),
+    Workload("conv_mamba", CONV, causal_conv_silu, (8, 4096, 2048), bf16, conv=Conv(None, 4, padding=3)),
+    Workload("conv_conformer", CONV, conv1d, (32, 512, 1000), f16, conv=Conv(None, 31, padding=15)),
+    Workload("conv_tasnet_dilated", CONV, conv1d, (8, 512, 8000), f32, conv=Conv(None, 3, padding=16, dilation=16)),
+    Workload("conv_wav2vec_stem", CONV, conv1d, (8, 1, 160000), f16, conv=Conv(512, 10, stride=5)),
+    Workload("conv_whisper_dense", DENSE, conv1d, (16, 384, 3000), f16, conv=Conv(384, 3, stride=2, padding=1)),
+    Workload("conv_train_conformer", TRAINING, conv1d_training, (32, 512, 1000), bf16, conv=Conv(None, 31, padding=15)),
+    Workload("conv_train_short", TRAINING, conv1d_training, (8, 2048, 2048), bf16, conv=Conv(None, 3, padding=1)),
     Workload("assert_finite", ASSERT, checked_gelu, (8192, 8192), bf16),
 ]

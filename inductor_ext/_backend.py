@@ -11,7 +11,7 @@ from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.virtualized import V
 
 from inductor_ext._passes import DecompositionTable, graph_passes, prepare
-from inductor_ext._settings import OPTION_PREFIX, Settings, active_settings
+from inductor_ext._settings import OPTION_PREFIX, Settings
 from inductor_ext.codegen.fusion import Fusion
 from inductor_ext.lowerings import FAMILIES
 
@@ -40,7 +40,8 @@ class Backend:
             decompositions = DecompositionTable(settings)
         prepare(graph, settings)
         compile_graph = functools.partial(_compile_graph, settings)
-        return compile_fx(graph, example_inputs, compile_graph, {**patches, **passes}, decompositions)
+        with settings.in_force():
+            return compile_fx(graph, example_inputs, compile_graph, {**patches, **passes}, decompositions)
 
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""
@@ -52,12 +53,8 @@ class Backend:
 
 def _compile_graph(settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
     """Compiles a forward or backward graph, the latter possibly long after ``Backend`` has returned."""
-    outer = active_settings.set(settings)
-    try:
-        with V.set_choices_handler(Fusion(V.choices)):  # type: ignore[arg-type]
-            return compile_fx_inner(*args, **kwargs)
-    finally:
-        active_settings.reset(outer)
+    with settings.in_force(), V.set_choices_handler(Fusion(V.choices)):  # type: ignore[arg-type]
+        return compile_fx_inner(*args, **kwargs)
 
 
 backend = Backend()

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import fx
 from torch._inductor import config
 from torch._inductor.decomposition import select_decomp_table
@@ -18,7 +17,7 @@ from inductor_ext._settings import Settings
 from inductor_ext.codegen.asserts.schedule import order_asserts
 from inductor_ext.codegen.sycl.scheduling import claim_nodes
 from inductor_ext.lowerings import FAMILIES
-from inductor_ext.lowerings.family import Stage
+from inductor_ext.lowerings.family import LEAVE_TO_STOCK, Family, Stage
 
 _DISABLED = "its family is disabled"
 
@@ -30,17 +29,21 @@ class DecompositionTable(dict[Any, Callable[..., Any]]):
         super().__init__(select_decomp_table())
         self._settings = settings
         for name, family in FAMILIES.items():
-            for op, rewrite in family.decompositions.items():
-                self[op] = functools.partial(_leave, op, self.get(op)) if name in settings.disabled else rewrite
+            for op in family.decompositions:
+                self[op] = functools.partial(_decompose, op, family, name in settings.disabled, self.get(op))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The FX graph cache pickles the table into its key, and gives up on the functions in it.
         return type(self), (self._settings,)
 
 
-def _leave(op: object, stock: Callable[..., Any] | None, operand: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    _decisions.record(op, operand, "stock", _DISABLED)
-    return stock(operand, *args, **kwargs) if stock else NotImplemented
+def _decompose(op: Any, family: Family, is_disabled: bool, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if family.claims(*args):
+        if is_disabled:
+            _decisions.record(op, args[0], "stock", _DISABLED)
+        elif (result := family.decompositions[op](*args, **kwargs)) is not LEAVE_TO_STOCK:
+            return result
+    return stock(*args, **kwargs) if stock else NotImplemented
 
 
 class Retarget(_compat.GraphPass):

@@ -1,7 +1,8 @@
 """The backend's own settings, from ``options=`` and the environment."""
 
+import contextlib
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -35,8 +36,16 @@ class Settings:
             target=_parse_choice(*_lookup("ext.target", options), ("auto", "sycl")),
         )
 
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        outer = active_settings.set(self)
+        try:
+            yield
+        finally:
+            active_settings.reset(outer)
 
-# Those of the graph that is being lowered.
+
+# Those of the graph that is being compiled.
 active_settings = ContextVar("inductor_ext settings", default=Settings())  # noqa: B039 (it is frozen)
 
 

@@ -1,10 +1,11 @@
 """What each op means, as Inductor IR or a choice of kernel."""
 
-from inductor_ext.lowerings import asserts, pool, softmax
+from inductor_ext.lowerings import asserts, conv, pool, softmax
 from inductor_ext.lowerings.family import Family
 
 FAMILIES: dict[str, Family] = {
     "pool": pool.FAMILY,
     "softmax": softmax.FAMILY,
+    "conv1d": conv.FAMILY,
     "assert": asserts.FAMILY,
 }

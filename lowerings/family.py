@@ -14,6 +14,8 @@ from torch._ops import OpOverload
 from inductor_ext import _decisions
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# What a decomposition returns for stock's to run. ``NotImplemented`` keeps ATen's op as it is.
+LEAVE_TO_STOCK = object()
 
 _library = torch.library.Library("inductor_ext", "DEF")
 
@@ -36,6 +38,8 @@ class Family:
     prepare: Callable[[fx.GraphModule], None] | None = None
     # Replace ATen ops while the graph is traced, ahead of stock's decompositions.
     decompositions: Mapping[OpOverload, Callable[..., Any]] = field(default_factory=dict)
+    # Which calls of those ops are the family's at all. The others are stock's, and are not logged.
+    claims: Callable[..., bool] = lambda *args: True
     # Give the call of ours that computes a node, if there is one.
     recognisers: Mapping[Stage, Sequence[Callable[[fx.Node], Call | None]]] = field(default_factory=dict)
     # Amend the whole graph, after the recognisers.

@@ -57,6 +57,26 @@ def feeds_reduction(node: fx.Node) -> bool:
     return False
 
 
+def reaches_output(node: fx.Node) -> bool:
+    """Whether ``node`` leaves the graph, as it is or through pointwise ops, and so has to have eager's layout."""
+    pending, seen = [node], {node}
+    while pending:
+        for reader in readers(pending.pop()):
+            if reader.op == "output":
+                return True
+            if is_pointwise(reader) and reader not in seen:
+                seen.add(reader)
+                pending.append(reader)
+    return False
+
+
+def operation_count(x: ir.IRNode) -> int:
+    """How many operations each load of ``x`` runs besides the load itself."""
+    while isinstance(x, (ir.MutableBox, ir.BaseView)):
+        x = x.data
+    return x.inner_fn_opcount().num_ops - 1 if isinstance(x, ir.Pointwise) else 0
+
+
 def memory_strides(x: ir.TensorBox) -> list[int]:
     """Stride hints of the largest buffer that ``x`` is computed from.
 

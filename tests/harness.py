@@ -147,6 +147,11 @@ def indexed_max_pool(x, size):
 POOLS = [avg_pool, max_pool, indexed_max_pool]
 
 
+def conv_operands(size, weight_size, dtype=torch.float32):
+    """An input, a weight and a bias. They are short binary fractions, whose sums are exact in any order."""
+    return [(torch.randn(each) * 4).round().to(dtype) / 8 for each in (size, weight_size, weight_size[:1])]
+
+
 def with_specials(x, share=0.05):
     """``x`` with ties everywhere, and some NaN and infinite elements."""
     specials = torch.tensor([NAN, INF, -INF, -INF], dtype=x.dtype)[torch.randint(4, x.shape)]

@@ -15,8 +15,12 @@ from torch._inductor.virtualized import V
 from inductor_ext.codegen.asserts.nodes import Check, KernelEffect, Trap
 from inductor_ext.codegen.asserts.text import inert
 from inductor_ext.codegen.sycl.kernel import SyclKernel
+from inductor_ext.codegen.target import hint
 
 _MOST_THREADS = 1024
+# The vote of a block costs each thread the same, however many elements it has. Large kernels can give it many.
+_ELEMENTS_PER_THREAD = 32
+_LARGE = 1 << 23
 
 
 def take_over_codegen(node: SchedulerNode) -> None:
@@ -60,6 +64,8 @@ class _EffectHandler(WrapperHandler):
 
 def _triton_check(kernel: TritonKernel, flag: str, failed: CSEVariable, index: sympy.Expr) -> None:
     """One store for the block, under the mask that a store of the elements would have."""
+    if not kernel.features.is_reduction() and len(kernel.range_trees) == 1 and hint(kernel.numels["x"]) >= _LARGE:
+        kernel.min_elem_per_thread = max(kernel.min_elem_per_thread, _ELEMENTS_PER_THREAD)
     indexing: Any = kernel.indexing(index, dense_indexing=True)
     live = f"{failed} & {indexing.mask_str}" if indexing.has_mask() else failed
     kernel.stores.writeline(f"tl.store({flag}, 1, tl.max(tl.where({live}, tl.full([1], 1, tl.int32), 0)) != 0)")

@@ -71,15 +71,12 @@ def _idle_share(length: int) -> float:
 
 
 def _lanes_suit_the_loop(space: Space, nodes: Sequence[SchedulerNode]) -> bool:
-    """Whether the innermost loop fills the lanes, and steps through memory more closely than the rows do."""
-    along_loop, length = [*space.loop_dims.items()][-1]
+    """Whether the innermost loop fills the lanes, and neighbouring rows are not neighbours in memory."""
     if not space.row_dims:
         return True
-    if hint(length) < SUB_GROUP:
+    if hint([*space.loop_dims.values()][-1]) < SUB_GROUP:
         return False
-    along_rows = [*space.row_dims][-1]
-    loop_step, row_step = max(_steps(space, nodes, along_loop, along_rows), default=(0, 1, 0))[1:]
-    return row_step != 1 or loop_step == 1
+    return max(_steps(space, nodes, [*space.row_dims][-1]), default=(0, 0))[1] != 1
 
 
 def _steps(space: Space, nodes: Sequence[SchedulerNode], *variables: sympy.Symbol) -> list[tuple[int, ...]]:

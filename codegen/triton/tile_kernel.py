@@ -37,6 +37,7 @@ class TileProgram(abc.ABC):
 
     name: str
     warps: int
+    stages = 1
     sources: Sequence[ir.Pointwise]
     stores_twice = False  # whether an element may be stored again, with another value
     helpers = ""  # Triton functions that the body calls
@@ -62,7 +63,7 @@ class TileKernel(CapturesEpilogue, TritonTemplateKernel):
             input_nodes=(),
             output_node=outputs[0],
             defines="",
-            num_stages=1,
+            num_stages=program.stages,
             num_warps=program.warps,
             grid_fn=None,
             meta={},

@@ -1,0 +1,162 @@
+"""The conv1d family: which of ATen's convolutions it takes, and the ops of ours that stand for them.
+
+Our ops take the padding on the left and the length of the output. That lets them absorb pads and slices.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import guard_int, guard_or_false
+
+from inductor_ext import _decisions
+from inductor_ext._filter import Filter
+from inductor_ext.lowerings import conv_choice, conv_lowering, conv_neighbours
+from inductor_ext.lowerings.family import FLOAT_DTYPES, LEAVE_TO_STOCK, Family, Stage, define_op
+
+aten = torch.ops.aten
+
+
+def _padded(x: Tensor, taps: int, stride: int, left: int, dilation: int, length: int) -> Tensor:
+    needed = (length - 1) * stride + (taps - 1) * dilation + 1
+    return F.pad(F.pad(x, (max(left, 0), needed + abs(left))), (min(left, 0), 0))[..., :needed]
+
+
+def _eager(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, left: int, dilation: int, length: int
+) -> Tensor:
+    padded = _padded(x, weight.shape[2], stride, left, dilation, length)
+    return F.conv1d(padded, weight, bias, stride, 0, dilation, x.shape[1] // weight.shape[1])
+
+
+def _eager_weight_gradient(
+    grad: Tensor, x: Tensor, group_inputs: int, taps: int, stride: int, left: int, dilation: int
+) -> tuple[Tensor, Tensor]:
+    padded, size = _padded(x, taps, stride, left, dilation, grad.shape[2]), (grad.shape[1], group_inputs, taps)
+    return torch.nn.grad.conv1d_weight(padded, size, grad, stride, 0, dilation, x.shape[1] // group_inputs), grad.sum(
+        (0, 2)
+    )
+
+
+conv1d = define_op(
+    "conv1d(Tensor x, Tensor weight, Tensor? bias, int stride, int left, int dilation, SymInt length) -> Tensor",
+    eager=_eager,
+    fake=lambda x, weight, *rest: x.new_empty(x.shape[0], weight.shape[0], rest[-1]),
+    lowering=conv_lowering.convolution,
+    why_aten=lambda *args: None,
+)
+weight_gradient = define_op(
+    "conv1d_weight_gradient(Tensor grad, Tensor x, int group_inputs, int taps, int stride, int left, int dilation)"
+    " -> (Tensor, Tensor)",
+    eager=_eager_weight_gradient,
+    fake=lambda grad, x, inputs, taps, *rest: (x.new_empty(grad.shape[1], inputs, taps), x.new_empty(grad.shape[1])),
+    lowering=conv_lowering.weight_gradient,
+    why_aten=lambda *args: None,
+)
+# It is a side effect, since the result of a call that eager rejects may be empty, and so read by nothing.
+rejected = define_op(
+    "rejected_conv1d(Tensor x, Tensor weight, Tensor? bias, int stride, int padding, int dilation, int groups,"
+    " SymInt length) -> Tensor",
+    eager=lambda *args: F.conv1d(*args[:-1]),
+    fake=lambda x, weight, *rest: x.new_empty(x.shape[0], weight.shape[0], rest[-1]),
+    lowering=lambda *args: None,
+    why_aten=lambda *args: "eager rejects these arguments, and says why",
+)
+fx.node.has_side_effect(rejected)
+
+
+def _filter(
+    weight: Tensor, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], groups: int
+) -> Filter:
+    channels, inputs, taps = weight.shape
+    return Filter(*map(guard_int, (taps, stride[0], padding[0], dilation[0], inputs, channels // groups)))
+
+
+def _why_stock(x: Tensor, weight: Tensor, conv: Filter, transposed: bool) -> str | None:
+    if transposed:
+        return "it is transposed"
+    if x.dtype not in FLOAT_DTYPES:
+        return f"{x.dtype} is not a floating-point type that we convolve"
+    if any(guard_or_false(size == 0) for size in (*x.shape, *weight.shape)):
+        return "the input or the weight is empty"
+    return conv_choice.why_vendor(conv, x.dtype, x.device)
+
+
+def _forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Any:
+    conv = _filter(weight, stride, padding, dilation, groups)
+    span = x.shape[2] + 2 * conv.left - conv.dilation * (conv.taps - 1)
+    length = (span - 1) // conv.stride + 1
+    alike = all((each.dtype, each.device) == (x.dtype, x.device) for each in (weight, bias) if each is not None)
+    fits = x.shape[1] == conv.group_inputs * groups and weight.shape[0] == conv.group_outputs * groups
+    fits = fits and (bias is None or bias.shape == weight.shape[:1])
+    if not transposed and (not alike or not fits or conv.left < 0 or guard_or_false(span <= 0)):
+        return rejected(x, weight, bias, conv.stride, conv.left, conv.dilation, groups, torch.sym_max(length, 0))
+    if reason := _why_stock(x, weight, conv, transposed):
+        _decisions.record(aten.convolution.default, x, "stock", reason)
+        return LEAVE_TO_STOCK
+    return conv1d(x, weight, bias, conv.stride, conv.left, conv.dilation, length)
+
+
+def _backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias_size: Any,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    wanted: Sequence[bool],
+) -> Any:
+    conv = _filter(weight, stride, padding, dilation, groups)
+    reverse = Filter(
+        conv.taps, 1, conv.dilation * (conv.taps - 1) - conv.left, conv.dilation, conv.group_outputs, conv.group_inputs
+    )
+    reason = _why_stock(x, weight, conv, transposed)
+    if not reason and not all(
+        conv_choice.is_direct(each, x.dtype, x.device) for each in (conv, *[reverse] * wanted[0])
+    ):
+        reason = "its gradients are dense"
+    if not reason and not grad.dtype == x.dtype == weight.dtype:
+        reason = "the types of its operands differ"
+    if reason:
+        _decisions.record(aten.convolution_backward.default, x, "stock", reason)
+        return LEAVE_TO_STOCK
+    of_input = _input_gradient(grad, weight, reverse, conv.stride, x.shape[2]) if wanted[0] else None
+    geometry = conv.group_inputs, conv.taps, conv.stride, conv.left, conv.dilation
+    others = weight_gradient(grad, x, *geometry) if any(wanted[1:]) else (None, None)
+    return of_input, *(each if is_wanted else None for each, is_wanted in zip(others, wanted[1:]))
+
+
+def _input_gradient(grad: Tensor, weight: Tensor, reverse: Filter, stride: int, length: int) -> Tensor:
+    """A convolution of the gradient, spread out by the stride, with each group's filters mirrored and transposed."""
+    if stride > 1:
+        grad = aten.constant_pad_nd(grad.unsqueeze(3), [0, stride - 1]).flatten(2)
+    mirrored = weight.unflatten(0, (-1, reverse.group_inputs)).transpose(1, 2).flip(3).flatten(0, 1)
+    return conv1d(grad, mirrored, None, 1, reverse.left, reverse.dilation, length)
+
+
+def _is_1d(*args: Any) -> bool:
+    return all(each.dim() == 3 for each in args[:2])
+
+
+FAMILY = Family(
+    decompositions={aten.convolution.default: _forward, aten.convolution_backward.default: _backward},
+    claims=_is_1d,
+    passes={Stage.JOINT: functools.partial(conv_neighbours.absorb, conv1d, weight_gradient)},
+)

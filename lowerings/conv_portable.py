@@ -1,0 +1,75 @@
+"""1-d convolution and its weight gradient as Inductor IR, for any code generator."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import ir
+from torch._inductor import lowering as stock
+from torch._inductor.virtualized import V, ops
+
+from inductor_ext._filter import Filter
+from inductor_ext.codegen.arithmetic import compute_dtype
+from inductor_ext.codegen.triton.conv_plan import SHORT_FILTER
+from inductor_ext.lowerings.ir_helpers import Index, expression, reduce, tensor
+
+
+def _widened(source: ir.Pointwise, index: Index) -> Any:
+    return ops.to_dtype(source.inner_fn(index), compute_dtype(source.dtype), src_dtype=source.dtype)
+
+
+def _padded(x: ir.Pointwise, index: Index, lowest: sympy.Expr, highest: sympy.Expr) -> Any:
+    """``x`` at ``index``, whose position is within the given bounds, or zero past the ends of the row."""
+    position, length, sizes = ops.index_expr(index[2], torch.int64), x.get_size()[2], V.graph.sizevars
+    tests = [] if sizes.statically_known_geq(lowest, 0) else [ops.ge(position, ops.constant(0, torch.int64))]
+    if not sizes.statically_known_lt(highest, length):
+        tests.append(ops.lt(position, ops.index_expr(length, torch.int64)))
+    if not tests:
+        return _widened(x, index)
+    return ops.masked(functools.reduce(ops.and_, tests), lambda: _widened(x, index), 0.0)
+
+
+def _input(x: ir.Pointwise, conv: Filter, length: sympy.Expr, index: Index, tap: sympy.Expr) -> Any:
+    first, last = (tap, tap) if tap.is_number else (0, conv.taps - 1)
+    bounds = sympy.sympify(conv.position(0, first)), conv.position(length - 1, last)
+    return _padded(x, [*index[:2], conv.position(index[2], tap)], *bounds)
+
+
+def convolution(sources: Sequence[ir.Pointwise], size: Sequence[sympy.Expr], conv: Filter) -> ir.TensorBox:
+    x, weight, *bias = sources
+    wide = compute_dtype(x.dtype)
+
+    def term(index: Index, inner: Index) -> Any:
+        (batch, channel, output), (member, tap) = index, map(sympy.sympify, inner)
+        value = _input(x, conv, size[2], [batch, conv.input_channel(channel, member, size[1]), output], tap)
+        return ops.mul(value, _widened(weight, [channel, member, tap]))
+
+    def unrolled(index: Index) -> Any:
+        pairs = itertools.product(range(conv.group_inputs), range(conv.taps))
+        return functools.reduce(ops.add, (term(index, pair) for pair in pairs))
+
+    over = [sympy.Integer(conv.group_inputs), sympy.Integer(conv.taps)]
+    total = unrolled if conv.terms <= SHORT_FILTER else reduce(x, "sum", wide, size, over, term).make_loader()
+
+    def output(index: Index) -> Any:
+        value = functools.reduce(ops.add, [total(index), *(_widened(each, index[1:2]) for each in bias)])
+        return ops.to_dtype(value, x.dtype, src_dtype=wide)
+
+    result = tensor(expression(x, size, output, x.dtype))
+    result.realize()  # or a consumer that broadcasts would convolve again for each of its elements
+    return result
+
+
+def weight_gradient(x: ir.Pointwise, grad: ir.Pointwise, conv: Filter) -> tuple[ir.TensorBox, ir.TensorBox]:
+    """``x`` and ``grad`` have a channel for each filter of one input. The results are channels by taps, and channels."""
+    (batch, channels, length), wide = grad.get_size(), compute_dtype(x.dtype)
+
+    def term(index: Index, inner: Index) -> Any:
+        element = [inner[0], index[0], inner[1]]
+        return ops.mul(_widened(grad, element), _input(x, conv, length, element, sympy.sympify(index[1])))
+
+    taps = reduce(x, "sum", wide, [channels, sympy.Integer(conv.taps)], [batch, length], term)
+    return taps, stock.sum_(tensor(grad), [0, 2], dtype=wide)
