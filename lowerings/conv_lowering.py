@@ -49,7 +49,7 @@ def convolution(
     reads_last = _is_channels_last(x)
     # A long filter gains more from sliding along its input than from sharing a kernel with a transposing consumer.
     keeps_layout = is_direct and taps > conv_plan.SHORT_FILTER
-    writes_last = reads_last and (keeps_layout or not neighbours.reaches_output(V.graph.current_node))
+    writes_last = reads_last and (keeps_layout or not neighbours.leaves_with_unit_stride(V.graph.current_node, 2))
     shape = _shape(x, conv, size, reads_last, writes_last)
     if is_direct:
         plan = conv_plan.plan_conv(shape)

@@ -57,16 +57,20 @@ def feeds_reduction(node: fx.Node) -> bool:
     return False
 
 
-def reaches_output(node: fx.Node) -> bool:
-    """Whether ``node`` leaves the graph, as it is or through pointwise ops, and so has to have eager's layout."""
-    pending, seen = [node], {node}
+def leaves_with_unit_stride(node: fx.Node, dim: int) -> bool:
+    """Whether ``dim`` of ``node`` is the innermost of a graph output, which transposes and pointwise ops make of it."""
+    pending, seen = [(node, dim)], {node}
     while pending:
-        for reader in readers(pending.pop()):
-            if reader.op == "output":
+        source, dim = pending.pop()
+        for user in source.users:
+            if user.op == "output" and statically_known_true(source.meta["val"].stride(dim) == 1):
                 return True
-            if is_pointwise(reader) and reader not in seen:
-                seen.add(reader)
-                pending.append(reader)
+            is_permute = user.target is aten.permute.default
+            if user not in seen and (is_permute or is_pointwise(user) or user.target is aten.slice.Tensor):
+                seen.add(user)
+                rank = source.meta["val"].dim()
+                order = [each % rank for each in user.args[1]] if is_permute else range(rank)  # type: ignore[union-attr, operator]
+                pending.append((user, order.index(dim % rank) - rank))
     return False
 
 

@@ -32,7 +32,13 @@ def build(source, folder):
     signature = dict(re.findall(r"'(\w+)': '([*\w]+)'", re.search(r"'signature': \{.*?\}", settings)[0]))
     aligned = {(number,): [["tt.divisibility", 16]] for number, kind in enumerate(signature.values()) if "*" in kind}
     warps = re.search(r"num_warps=(\d+)", settings)
-    options = {"num_warps": int(warps[1]) if warps else 4, "num_stages": 1, "debug": True, "sanitize_overflow": False}
+    stages = re.search(r"num_stages=(\d+)", settings)
+    options = {
+        "num_warps": int(warps[1]) if warps else 4,
+        "num_stages": int(stages[1]) if stages else 1,
+        "debug": True,
+        "sanitize_overflow": False,
+    }
     blocks = {name: 64 for name, kind in signature.items() if kind == "constexpr"}
     kernel = ASTSource(getattr(module, name), signature, blocks, attrs=aligned)
     return triton.compile(kernel, target=GPUTarget("cuda", 90, 32), options=options)

@@ -139,11 +139,10 @@ def test_disabling_gives_stocks_code(cpp):
 @pytest.mark.parametrize(
     "operands",
     [
-        (torch.ones(2, 3, 8).half(), torch.ones(3, 1, 3)),
         (torch.ones(2, 3, 8), torch.ones(3, 1, 3), torch.ones(3).double()),
         (torch.ones(1, 2, 4), torch.ones(3, 2, 5)),
     ],
-    ids=["weight type", "bias type", "long filter"],
+    ids=["bias type", "long filter"],
 )
 def test_what_eager_rejects_gets_its_message(target, operands):
     with pytest.raises(RuntimeError) as eager:
@@ -151,6 +150,11 @@ def test_what_eager_rejects_gets_its_message(target, operands):
     with pytest.raises(RuntimeError) as ours:
         target.run(lambda *args: conv(*args).tanh(), *operands)
     assert str(eager.value) in str(ours.value)
+
+
+def test_a_weight_of_another_type_is_rejected(target):
+    with pytest.raises(RuntimeError, match=r"scalar type|should be the same"):  # newer versions of Dynamo see it first
+        target.run(conv, torch.ones(2, 3, 8).half(), torch.ones(3, 1, 3))
 
 
 def test_training_repeats_bit_for_bit_over_many_lengths_with_few_graphs(any_target):

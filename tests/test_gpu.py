@@ -14,6 +14,7 @@ from tests.harness import (
     POOLS,
     avg_pool,
     channels_last,
+    conv_operands,
     indexed_max_pool,
     max_pool,
     python,
@@ -46,6 +47,22 @@ def test_softmax_of_realistic_size(gpu, seed):
     x = torch.randn(outer, length, inner, dtype=draw.choice(FLOATS))
     x[1] = float("-inf")
     gpu.check(lambda x: safe_softmax(x, 1), x, dynamic=draw.random() < 0.25)
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_convolutions_of_realistic_size(gpu, seed):
+    draw = random.Random(seed)
+    groups, inputs, outputs = draw.choice([(64, 1, 1), (96, 1, 1), (37, 1, 2), (1, 1, 48), (2, 3, 5), (1, 72, 136)])
+    taps, dilation = draw.choice([1, 3, 4, 4, 7, 15, 31, 40]), draw.choice([1, 1, 1, 2, 8])
+    stride, padding = draw.choice([1, 1, 1, 2, 5]), draw.choice([0, (taps - 1) * dilation // 2, taps - 1])
+    length = draw.choice([320, 1000, 777, 4096])
+    dtype = draw.choice(FLOATS if inputs < 72 else FLOATS[:2])
+    x, *rest = conv_operands((3, groups * inputs, length), (groups * outputs, inputs, taps), dtype)
+    x = channels_last(x) if draw.random() < 0.4 else x
+    dynamic = draw.random() < 0.25
+    gpu.check(
+        lambda *args: F.conv1d(*args, stride, padding, dilation, groups), x, *rest, grad=inputs < 72, dynamic=dynamic
+    )
 
 
 def needs_memory(gibibytes):

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from inductor_ext.codegen.triton import pool_plan, softmax_plan
 from inductor_ext.codegen.triton.pool_plan import PoolPlan
@@ -15,6 +16,7 @@ from tests.harness import (
     POOLS,
     avg_pool,
     channels_last,
+    conv_operands,
     indexed_max_pool,
     max_pool,
     python,
@@ -79,10 +81,25 @@ def test_64_bit_indices(triton, monkeypatch):
     assert "tl.program_id(0).to(tl.int64)" in triton.check(every_kernel, *inputs(torch.float32), grad=True).code
 
 
+def test_convolutions_build_for_sm90(triton, tmp_path):
+    def fn(sliding, last, dense):
+        return F.conv1d(*sliding, padding=5, groups=8), F.conv1d(*last, groups=8).sum(), F.conv1d(*dense)
+
+    x, *rest = conv_operands((2, 8, 64), (8, 1, 11), torch.bfloat16)
+    dense = conv_operands((1, 16, 40), (16, 16, 3), torch.float16)
+    run = triton.run(fn, [x, *rest], [channels_last(x), *rest], dense, grad=True)
+    assert len(set(run.tile_kernels)) == 3
+    build_for_sm90(run, tmp_path)
+
+
 @pytest.mark.parametrize("dtype", [dtype for dtype in FLOATS if dtype != torch.float16], ids=str)
 def test_kernels_build_for_sm90_without_what_ptxas_miscompiles(triton, tmp_path, dtype):
     run = triton.run(every_kernel, *inputs(dtype), grad=True, dynamic=dtype == torch.float32)
     assert len(set(run.tile_kernels)) == 7
+    build_for_sm90(run, tmp_path)
+
+
+def build_for_sm90(run, tmp_path):
     files = [tmp_path / f"{number}.py" for number in range(len(run.tile_kernels))]
     for file, source in zip(files, sm90.tile_kernels(run.code), strict=True):
         file.write_text(source)

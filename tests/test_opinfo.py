@@ -31,6 +31,18 @@ def test_samples(target, name):
     target.check(all_samples, *(sample.input for sample in samples), grad=True)
 
 
+def test_conv1d_samples(any_target):
+    info = opinfo("nn.functional.conv1d")
+    samples = list(info.sample_inputs("cpu", torch.float64))
+    options = [sample.kwargs for sample in samples]
+    assert samples
+
+    def all_samples(*operands):
+        return [info.op(*args, **kwargs) for args, kwargs in zip(operands, options)]
+
+    any_target.check(all_samples, *([sample.input, *sample.args] for sample in samples), grad=True)
+
+
 @pytest.mark.parametrize("name", NAMES[:-1])
 def test_error_inputs(target, name):
     info = opinfo(name)

@@ -81,4 +81,10 @@ def plan_weight_gradient(shape: ConvShape) -> ConvPlan:
 def plan_gemm(shape: ConvShape) -> GemmPlan:
     channels = min(max(ceil_pow2(shape.filter.group_outputs), 16), 128)
     positions = min(max(ceil_pow2(shape.length), 16), 128)
-    return GemmPlan(channels, positions, min(max(ceil_pow2(shape.filter.terms), 16), 32), warps=4, stages=3)
+    return GemmPlan(
+        channels,
+        positions,
+        min(max(ceil_pow2(shape.filter.terms), 16), 32),
+        warps=8 if channels * positions > 8192 else 4,
+        stages=3,
+    )
