@@ -17,7 +17,7 @@ from inductor_ext._settings import Settings
 from inductor_ext.codegen.asserts.schedule import order_asserts
 from inductor_ext.codegen.sycl.scheduling import claim_nodes
 from inductor_ext.lowerings import FAMILIES
-from inductor_ext.lowerings.family import LEAVE_TO_STOCK, Family, Stage
+from inductor_ext.lowerings.family import LEAVE_TO_STOCK, Family, Stage, erase_unused
 
 _DISABLED = "its family is disabled"
 
@@ -110,11 +110,7 @@ def graph_passes(settings: Settings) -> dict[str, Any]:
 def _retarget(node: fx.Node, op: Callable[..., Any], args: tuple[Any, ...]) -> None:
     orphans = node.all_input_nodes
     node.target, node.args, node.kwargs = op, args, {}
-    while orphans:
-        orphan = orphans.pop()
-        if not orphan.users and not orphan._erased and not orphan.is_impure():
-            orphans += orphan.all_input_nodes
-            node.graph.erase_node(orphan)
+    erase_unused(orphans)
 
 
 @functools.cache

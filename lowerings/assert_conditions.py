@@ -1,13 +1,17 @@
 """Takes the condition of an assert apart into tests of single elements, which need no reduction."""
 
+import math
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import fx
+from torch._inductor import lowering as stock
+from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from inductor_ext.lowerings import neighbours
-from inductor_ext.lowerings.family import define_op
+from inductor_ext.lowerings.family import FLOAT_DTYPES, define_op
 from inductor_ext.lowerings.ir_helpers import as_stored, tensor
 
 aten = torch.ops.aten
@@ -36,8 +40,29 @@ def elementwise(node: fx.Node, expected: bool) -> Iterator[tuple[fx.Node, bool]]
     elif is_logic and is_single and node.target in _BOTH[expected] and all(_is_like(each, node) for each in operands):
         for operand in operands:
             yield from elementwise(operand, expected)
+    elif expected and (tested := _tested_for_finiteness(node)):
+        yield _inserted(nan_unless_finite, tested, before=node), False
     else:
         yield node, expected
+
+
+def _tested_for_finiteness(node: Any) -> fx.Node | None:
+    """``isfinite(x)`` arrives as ``(x == x) * (abs(x) != inf)``."""
+    if node.target is not aten.mul.Tensor or len(node.all_input_nodes) != 2:
+        return None
+    same, bounded = node.args
+    if (same.target, bounded.target) != (aten.eq.Tensor, aten.ne.Scalar) or bounded.args[1] != math.inf:
+        return None
+    x, magnitude = same.args[0], bounded.args[0]
+    matches = same.args[1] is x and magnitude.target is aten.abs.default and magnitude.args[0] is x
+    return x if matches and x.meta["val"].dtype in FLOAT_DTYPES else None
+
+
+def _inserted(op: OpOverload, operand: fx.Node, before: fx.Node) -> fx.Node:
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(op, (operand,))
+    node.meta["val"] = operand.meta["val"].clone()
+    return node
 
 
 def _is_like(operand: fx.Node, node: fx.Node) -> bool:
@@ -49,6 +74,13 @@ round_as_stored = define_op(
     eager=torch.clone,
     fake=torch.clone,
     lowering=lambda x: tensor(as_stored(x)),
+    why_aten=lambda x: None,
+)
+nan_unless_finite = define_op(
+    "nan_unless_finite(Tensor x) -> Tensor",
+    eager=lambda x: x * 0,
+    fake=torch.clone,
+    lowering=lambda x: stock.mul(tensor(as_stored(x)), 0.0),
     why_aten=lambda x: None,
 )
 
@@ -63,10 +95,7 @@ def compare_as_stored(predicates: Iterable[fx.Node]) -> None:
         seen.add(node)
         pending += node.all_input_nodes
         for operand in filter(_is_unrounded, node.all_input_nodes):
-            with node.graph.inserting_before(node):
-                stored = node.graph.call_function(round_as_stored, (operand,))
-            stored.meta["val"] = operand.meta["val"].clone()
-            node.replace_input_with(operand, stored)
+            node.replace_input_with(operand, _inserted(round_as_stored, operand, before=node))
 
 
 def _is_unrounded(node: fx.Node) -> bool:

@@ -17,7 +17,7 @@ from inductor_ext.codegen.asserts.nodes import FLAG_DTYPE, Check, Raise, Trap
 from inductor_ext.codegen.asserts.text import inert
 from inductor_ext.codegen.target import generator, uses_triton
 from inductor_ext.lowerings import assert_conditions, assert_liveness
-from inductor_ext.lowerings.family import Call, Family, Stage, decide, define_op
+from inductor_ext.lowerings.family import Call, Family, Stage, decide, define_op, erase_unused
 
 aten = torch.ops.aten
 
@@ -29,6 +29,7 @@ _shared_flags: weakref.WeakKeyDictionary[Any, dict[torch.device, ir.TensorBox]] 
 def _lower(values: Sequence[ir.TensorBox], expected: Sequence[bool], text: str) -> None:
     device = values[0].get_device_or_error()
     failures = [_failures(each, wanted) for each, wanted in zip(values, expected)]
+    nodes: Any = V.graph.current_node.args[0]
     # A combo kernel takes its metadata from the config, and would be built without device asserts.
     can_trap = uses_triton(device) and (config.assert_indirect_indexing or not config.combo_kernels)
     traps = can_trap and active_settings.get().asserts == "trap"
@@ -38,8 +39,10 @@ def _lower(values: Sequence[ir.TensorBox], expected: Sequence[bool], text: str) 
         flags, slot, how = _own_flag(failures), 0, "its condition is its flag"
     else:
         flags, slot, how = *_shared_flag(device), "any kernel that reads its operands can check them"
-        for each in failures:
-            Check(flags, slot, each.get_size(), each.make_loader())
+        for node, given, failed in zip(nodes, values, failures):
+            # Triton adds these up as they are, at one instruction each.
+            is_summed = node.target is assert_conditions.nan_unless_finite and uses_triton(device)
+            Check(flags, slot, failed.get_size(), (given if is_summed else failed).make_loader())
     if waits:
         V.graph.disable_cudagraphs_reason = "inductor_ext waits for the outcome of an assert"
     # A NUL would end the message in C.
@@ -102,20 +105,24 @@ def _recognise(node: fx.Node) -> Call | None:
         return None
     condition, message = assert_liveness.condition_and_message(node)
     value = condition.meta["val"]
-    if value.is_complex() or not guard_or_false(value.numel() == 1):
-        return Call(device_assert, ([condition], [], inert(message)))
-    values, expected = zip(*assert_conditions.elementwise(condition, True))
-    return Call(device_assert, (list(values), list(expected), inert(message)))
+    is_plain = not value.is_complex() and guard_or_false(value.numel() == 1)
+    return Call(device_assert, ([condition], [True] * is_plain, inert(message)))
 
 
-def _round_compared_values(graph: fx.Graph) -> None:
+def _take_conditions_apart(graph: fx.Graph) -> None:
+    node: Any
     for node in graph.find_nodes(op="call_function", target=device_assert):
-        assert_conditions.compare_as_stored(node.all_input_nodes)
+        (condition,), expected, text = node.args
+        if expected:
+            values, expected = zip(*assert_conditions.elementwise(condition, True))
+            node.args = list(values), list(expected), text
+            erase_unused([condition])
+            assert_conditions.compare_as_stored(values)
 
 
 FAMILY = Family(
     prepare=assert_liveness.prepare,
     decompositions={aten._assert_async.default: lambda x: aten._assert_async.msg(x, assert_liveness.DEFAULT_MESSAGE)},
     recognisers={Stage.POST_GRAD: [_recognise]},
-    passes={Stage.JOINT: assert_liveness.pin_to_own_half, Stage.POST_GRAD: _round_compared_values},
+    passes={Stage.JOINT: assert_liveness.pin_to_own_half, Stage.POST_GRAD: _take_conditions_apart},
 )

@@ -82,7 +82,10 @@ def _why_stock(x: Tensor, weight: Tensor, conv: Filter, transposed: bool) -> str
         return f"{x.dtype} is not a floating-point type that we convolve"
     if any(guard_or_false(size == 0) for size in (*x.shape, *weight.shape)):
         return "the input or the weight is empty"
-    return conv_choice.why_vendor(conv, x.dtype, x.device)
+    if conv_choice.suits_direct(conv):
+        return None
+    reason = conv_choice.why_not_gemm(conv, x.shape[1] // conv.group_inputs, x.dtype, x.device)
+    return reason and f"it is dense, and {reason}"
 
 
 def _forward(
@@ -128,9 +131,7 @@ def _backward(
         conv.taps, 1, conv.dilation * (conv.taps - 1) - conv.left, conv.dilation, conv.group_outputs, conv.group_inputs
     )
     reason = _why_stock(x, weight, conv, transposed)
-    if not reason and not all(
-        conv_choice.is_direct(each, x.dtype, x.device) for each in (conv, *[reverse] * wanted[0])
-    ):
+    if not reason and not all(map(conv_choice.suits_direct, [conv, reverse] if wanted[0] else [conv])):
         reason = "its gradients are dense"
     if not reason and not grad.dtype == x.dtype == weight.dtype:
         reason = "the types of its operands differ"

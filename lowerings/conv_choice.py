@@ -1,4 +1,4 @@
-"""Which 1-d convolutions we compute, and which the vendor's library does. ``docs/performance.md`` has the timings."""
+"""Who computes a 1-d convolution. The limits follow the timings in ``docs/performance.md``."""
 
 import torch
 
@@ -6,24 +6,25 @@ from inductor_ext._filter import Filter
 from inductor_ext.codegen import target
 
 _MOST_DIRECT_TERMS = 64
+_MOST_GEMM_TERMS = 256  # beyond, the library's faster loop makes up for its transposes
+_LONG_FILTER = 128  # taps, at which the library's grouped kernels take many times as long as ours
+_MATRIX_SIDE = 16
 
 
-def _has_matrix_units(dtype: torch.dtype, device: torch.device) -> bool:
-    return target.uses_triton(device) and dtype in (torch.float16, torch.bfloat16)
+def suits_direct(conv: Filter) -> bool:
+    """Whether plain multiply-adds beat the library. They are exact float32, whatever the TF32 settings."""
+    return conv.terms <= _MOST_DIRECT_TERMS or (conv.group_inputs == 1 and conv.group_outputs < _MATRIX_SIDE)
 
 
-def is_direct(conv: Filter, dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether plain multiply-adds suit it. They are exact float32, whatever the TF32 settings."""
-    if _has_matrix_units(dtype, device) and conv.group_outputs >= 16 and conv.terms > 16:
-        return False
-    return conv.terms <= _MOST_DIRECT_TERMS or conv.group_inputs == 1
-
-
-def why_vendor(conv: Filter, dtype: torch.dtype, device: torch.device) -> str | None:
-    if is_direct(conv, dtype, device):
-        return None
+def why_not_gemm(conv: Filter, groups: int, dtype: torch.dtype, device: torch.device) -> str | None:
     if not target.uses_triton(device):
-        return "it is dense, and only Triton has matrix instructions"
-    if not _has_matrix_units(dtype, device):
-        return f"it is dense in {dtype}, for which the library follows the TF32 settings at each call"
+        return "only Triton has matrix instructions"
+    if dtype not in (torch.float16, torch.bfloat16):
+        return f"in {dtype} the library follows the TF32 settings at each call"
+    if min(conv.group_outputs, conv.terms - 1) < _MATRIX_SIDE:
+        return "it is too narrow for matrix instructions"
+    if groups > 1 and conv.taps < _LONG_FILTER:
+        return "the library's grouped kernels are faster"
+    if groups == 1 and conv.terms > _MOST_GEMM_TERMS:
+        return f"the library is faster with more than {_MOST_GEMM_TERMS} products for each output"
     return None

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from typing import Any
+
 import sympy
 import torch
 from torch._inductor import ir
@@ -19,7 +21,7 @@ from inductor_ext.codegen.triton.conv_gemm import ImplicitGemm
 from inductor_ext.codegen.triton.tile_buffer import launch
 from inductor_ext.lowerings import conv_choice, conv_portable, neighbours
 from inductor_ext.lowerings.family import decide
-from inductor_ext.lowerings.ir_helpers import Index, expression, inlined
+from inductor_ext.lowerings.ir_helpers import Index, expression, inlined, tensor
 
 _NOT_TRITON = "the device's code generator is not Triton"
 _ORDERS = {False: (0, 1, 2), True: (0, 2, 1)}
@@ -38,10 +40,12 @@ def convolution(
     groups = V.graph.sizevars.guard_int(x.get_size()[1]) // group_inputs
     conv = Filter(taps, stride, left, dilation, group_inputs, channels // groups)
     size = [x.get_size()[0], sympy.Integer(channels), sympy.sympify(length)]
-    is_direct = conv_choice.is_direct(conv, x.get_dtype(), x.get_device_or_error())
+    is_direct = conv_choice.why_not_gemm(conv, groups, x.get_dtype(), x.get_device_or_error()) is not None
     _compute_once(x, conv, is_direct)
     if not is_direct:
         weight.realize()
+        if taps > conv_plan.SHORT_FILTER and _is_channels_last(x):
+            x = _contiguous_copy(x)  # a gather for each tap costs more than one copy
     sources = [inlined(each) for each in (x, weight, bias) if each is not None]
     if not target.uses_triton(x.get_device_or_error()):
         decide("Inductor IR", _NOT_TRITON)
@@ -57,7 +61,7 @@ def convolution(
         return launch(Conv(sources, size, conv, plan), size, _ORDERS[writes_last], [x.get_dtype()])[0]
     gemm = conv_plan.plan_gemm(shape)
     decide("Triton tile kernel", f"an implicit matrix product needs no transposes, and takes in its consumers; {gemm}")
-    return launch(ImplicitGemm(sources, size, conv, gemm, reads_last), size, _ORDERS[writes_last], [x.get_dtype()])[0]
+    return launch(ImplicitGemm(sources, size, conv, gemm), size, _ORDERS[writes_last], [x.get_dtype()])[0]
 
 
 def _compute_once(x: ir.TensorBox, conv: Filter, is_direct: bool) -> None:
@@ -65,6 +69,13 @@ def _compute_once(x: ir.TensorBox, conv: Filter, is_direct: bool) -> None:
     rereads = conv.group_outputs * math.ceil(min(conv.taps, conv_plan.SHORT_FILTER) / conv.stride)
     if neighbours.operation_count(x) * rereads > (64 if is_direct else 0):
         x.realize()
+
+
+def _contiguous_copy(x: ir.TensorBox) -> ir.TensorBox:
+    copy: Any = tensor(inlined(x))
+    copy.realize()
+    copy.data.data.freeze_layout_with_fill_order([2, 1, 0])
+    return copy
 
 
 def _is_channels_last(x: ir.TensorBox) -> bool:

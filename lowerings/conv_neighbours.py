@@ -8,6 +8,7 @@ from torch import fx
 from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from inductor_ext.lowerings.family import erase_unused
 from inductor_ext.lowerings.neighbours import readers
 
 aten = torch.ops.aten
@@ -18,13 +19,15 @@ def absorb(conv1d: OpOverload, weight_gradient: OpOverload, graph: fx.Graph) -> 
     node: Any
     for node in graph.find_nodes(op="call_function", target=conv1d):
         x, weight, bias, stride, left, dilation, length = node.args
-        x, in_front = _without_zeros(x)
-        node.args = x, weight, bias, stride, left + in_front, dilation, length
+        bare, in_front = _without_zeros(x)
+        node.args = bare, weight, bias, stride, left + in_front, dilation, length
+        erase_unused([x])
         _absorb_slice(node)
     for node in graph.find_nodes(op="call_function", target=weight_gradient):
         grad, x, inputs, taps, stride, left, dilation = node.args
-        (grad, skipped), (x, in_front) = _without_zeros(grad), _without_zeros(x)
-        node.args = grad, x, inputs, taps, stride, left + in_front - skipped * stride, dilation
+        (bare_grad, skipped), (bare, in_front) = _without_zeros(grad), _without_zeros(x)
+        node.args = bare_grad, bare, inputs, taps, stride, left + in_front - skipped * stride, dilation
+        erase_unused([grad, x])
 
 
 def _is_zeros(node: Any) -> bool:

@@ -76,3 +76,13 @@ def define_op(
 def decide(choice: str, reason: str) -> None:
     """Logs what the op that is being lowered becomes."""
     _decisions.record_node(V.graph.current_node, choice, reason)
+
+
+def erase_unused(nodes: Sequence[fx.Node]) -> None:
+    """Erases those of ``nodes`` that nothing uses, and whatever only they used."""
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        if not node.users and not node._erased and not node.is_impure():
+            pending += node.all_input_nodes
+            node.graph.erase_node(node)

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from inductor_ext.codegen.asserts import emit
 from tests import sm90
 from tests.harness import AWKWARD, INF, NAN, avg_pool, python, safe_softmax
 
@@ -127,17 +128,38 @@ def test_a_check_of_a_pool_sees_only_its_outputs(target):
         return y
 
     run = target.check(fn, torch.rand(1, 3, 20, 27) + 0.1)
-    assert target.name != "triton" or "tl.max(tl.where(" in run.code.split("# inductor_ext:")[1].split("''',")[0]
+    assert target.name != "triton" or "1, tl.sum(" in run.code.split("# inductor_ext:")[1].split("''',")[0]
     assert failure(target.compile(fn), -ones(target, 1, 3, 20, 27)).startswith("not positive")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_finiteness_in_a_kernel_with_the_mapping_of_large_ones(target, monkeypatch, dtype):
+    def fn(x):
+        assert x.isfinite().all(), "not finite"
+        assert (x != 7).all(), "seven"
+        return x + 1
+
+    monkeypatch.setattr(emit, "_LARGE", 1)
+    x = torch.full((5001,), torch.finfo(dtype).max, dtype=dtype)
+    assert target.check(fn, x).passes_over_first_input == 1
+    compiled = target.compile(fn)
+    for position, value in [(0, NAN), (5000, -INF), (2049, INF), (13, 7)]:
+        (bad,) = target.place(x)
+        bad[position] = value
+        assert failure(compiled, bad).startswith("seven" if value == 7 else "not finite")
 
 
 def test_a_half_precision_overflow_is_caught_though_fused_code_computes_in_float32(target):
     def fn(x):
         y = x * x
-        assert y.isfinite().all(), "overflow"
+        assert y[0].isfinite().all(), "infinite"
+        assert ~y[1].isinf().any(), "overflow"
         return y
 
-    assert failure(target.compile(fn), 300 * ones(target, 40).half()).startswith("overflow")
+    compiled, x = target.compile(fn), 300 * ones(target, 2, 40).half()
+    assert failure(compiled, x).startswith("infinite")
+    x[0] = 1
+    assert failure(compiled, x).startswith("overflow")
 
 
 def test_guarded_writes_are_left_undone(target):

@@ -104,12 +104,18 @@ def test_any_plan_is_right_for_any_filter(triton, monkeypatch, plan, length):
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 def test_a_dense_half_precision_filter_is_a_matrix_product_with_its_activation(triton, monkeypatch, layout, dynamic):
     monkeypatch.setattr(conv_plan, "plan_gemm", lambda shape: GemmPlan(16, 16, 16, 4, 2))
-    x, *rest = conv_operands((2, 22, 45), (40, 11, 3), torch.float16)
+    x, *rest = conv_operands((2, 11, 45), (40, 11, 3), torch.float16)
     x[0, 3, 20] = NAN
     run = triton.check(
         lambda *args: conv(*args, stride=2, padding=1).relu(), LAYOUTS[layout](x), *rest, dynamic=dynamic
     )
     assert (run.tile_kernels, run.kernels) == (["conv1d as a matrix product"], [1])
+
+
+def test_a_long_grouped_filter_is_a_matrix_product(triton):
+    x, *rest = conv_operands((1, 4, 40), (34, 2, 128), torch.bfloat16)
+    run = triton.check(lambda *args: conv(*args, padding=64), channels_last(x), *rest)
+    assert run.tile_kernels == ["conv1d as a matrix product"]
 
 
 def test_what_stays_with_stock_says_why(triton, caplog):
@@ -123,8 +129,8 @@ def test_what_stays_with_stock_says_why(triton, caplog):
     with caplog.at_level(logging.INFO, "inductor_ext"), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         run = triton.check(fn, *conv_operands((2, 40, 9), (8, 40, 3)))
     assert run.tile_kernels == []
-    assert [line.split("-> stock: ")[1][:28] for line in dict.fromkeys(caplog.messages) if "-> stock" in line] == [
-        "it is dense in torch.float32",
+    assert [line.split("-> stock: ")[1][:33] for line in dict.fromkeys(caplog.messages) if "-> stock" in line] == [
+        "it is dense, and in torch.float32",
         "it is transposed",
     ]
 

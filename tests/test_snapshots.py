@@ -116,7 +116,7 @@ def test_fused_check_and_its_trap(triton):
     assert_expected_inline(
         re.sub(r"message_\w+", "message", re.sub(r" \(/.*:\d+\)", " (file:line)", text)),
         """\
-tl.store(in_ptr1 + 0, 1, tl.max(tl.where(value & xmask, tl.full([1], 1, tl.int32), 0)) != 0)
+tl.store(in_ptr1 + 0, 1, tl.sum(tl.where(xmask, value.to(tl.int32), 0) + tl.zeros([1], tl.int32)) != 0)
 tl.store(out_ptr0 + (x0), value, xmask)
 message = tl.constexpr(unquote("need %22x%22 %3E 0 (file:line)"))
 tl.device_assert((tl.max(value + tl.zeros([1], tl.int32)) == 0) | (tl.arange(0, 1024) != 0), message)""",

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import sympy
+import torch
+from torch._inductor import config
 from torch._inductor.codegen.common import CSEVariable
 from torch._inductor.codegen.cpp import CppVecKernel
 from torch._inductor.codegen.triton import TritonKernel
@@ -18,9 +20,7 @@ from inductor_ext.codegen.sycl.kernel import SyclKernel
 from inductor_ext.codegen.target import hint
 
 _MOST_THREADS = 1024
-# The vote of a block costs each thread the same, however many elements it has. Large kernels can give it many.
-_ELEMENTS_PER_THREAD = 32
-_LARGE = 1 << 23
+_LARGE = 1 << 21  # elements, which fill a GPU even at 16 for each thread
 
 
 def take_over_codegen(node: SchedulerNode) -> None:
@@ -62,13 +62,23 @@ class _EffectHandler(WrapperHandler):
             _cpp_check(kernel, flag, value)
 
 
-def _triton_check(kernel: TritonKernel, flag: str, failed: CSEVariable, index: sympy.Expr) -> None:
-    """One store for the block, under the mask that a store of the elements would have."""
-    if not kernel.features.is_reduction() and len(kernel.range_trees) == 1 and hint(kernel.numels["x"]) >= _LARGE:
-        kernel.min_elem_per_thread = max(kernel.min_elem_per_thread, _ELEMENTS_PER_THREAD)
-    indexing: Any = kernel.indexing(index, dense_indexing=True)
-    live = f"{failed} & {indexing.mask_str}" if indexing.has_mask() else failed
-    kernel.stores.writeline(f"tl.store({flag}, 1, tl.max(tl.where({live}, tl.full([1], 1, tl.int32), 0)) != 0)")
+def _triton_check(kernel: Any, flag: str, failed: CSEVariable, index: sympy.Expr) -> None:
+    """Sums ``failed``, under the mask that a store of it would have. A float is zero, or NaN for a failure."""
+    indexing = kernel.indexing(index, dense_indexing=True)
+    counts = failed if failed.dtype != torch.bool else f"{failed}.to(tl.int32)"
+    counts = f"tl.where({indexing.mask_str}, {counts}, 0)" if indexing.has_mask() else counts
+    if not _is_large_and_flat(kernel):
+        kernel.stores.writeline(f"tl.store({flag}, 1, tl.sum({counts} + tl.zeros([1], tl.int32)) != 0)")
+        return
+    # Each thread stores for its own vector, so no warp waits for another. Two vectors a thread hide the extra work.
+    kernel.min_elem_per_thread = max(kernel.min_elem_per_thread, 16)
+    sums = f"tl.sum(tl.reshape(tl.broadcast_to({counts}, [XBLOCK]), [XBLOCK // 8, 8]), 1)"
+    kernel.stores.writeline(f"tl.store({flag} + tl.zeros([XBLOCK // 8], tl.int32), 1, {sums} != 0)")
+
+
+def _is_large_and_flat(kernel: Any) -> bool:
+    is_plain = type(kernel) is TritonKernel and not kernel.features.is_reduction() and not config.combo_kernels
+    return is_plain and kernel.triton_tensor_ndim() == 1 and hint(kernel.numels["x"]) >= _LARGE
 
 
 def _triton_trap(kernel: Any, flag: CSEVariable, message: str) -> None:

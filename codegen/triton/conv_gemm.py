@@ -24,14 +24,12 @@ class ImplicitGemm(TileProgram):
         size: Sequence[sympy.Expr],
         conv: Filter,
         plan: GemmPlan,
-        reads_channels_last: bool,
     ) -> None:
         self.sources = sources
         self.warps, self.stages = plan.warps, plan.stages
         self._size = size
         self._filter = conv
         self._plan = plan
-        self._term_order = (1, 0) if reads_channels_last else (0, 1)
         groups, blocks = size[1] / conv.group_outputs, ceil_div(conv.group_outputs, plan.channels)
         self._grid = [size[0], groups, ceil_div(size[2], plan.positions), blocks]
 
@@ -72,7 +70,7 @@ class ImplicitGemm(TileProgram):
         term = k.index("inner", f"{offset} + {k.arange(self._plan.terms, axis, 2)}")
         sizes = [sympy.Integer(self._filter.group_inputs), sympy.Integer(self._filter.taps)]
         mask = k.below("has_term", term, sympy_product(sizes), self._plan.terms)
-        return term, mask, unravel(term, sizes, self._term_order)
+        return term, mask, unravel(term, sizes, range(2))
 
     def _operand(self, k: TileKernel, value: str, mask: str | None, shape: list[int]) -> str:
         narrow = f"{value}.to({triton_type(self.sources[0].dtype)})"

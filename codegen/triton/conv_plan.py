@@ -49,14 +49,17 @@ def plan_conv(shape: ConvShape) -> ConvPlan:
     length, channels = ceil_pow2(shape.length), ceil_pow2(shape.channels)
     if shape.reads_channels_last != shape.writes_channels_last and shape.filter.group_outputs == 1:
         return ConvPlan(min(length, 64), channels=min(channels, 64))
+    if shape.writes_channels_last and taps > SHORT_FILTER:
+        return ConvPlan(1, min(length, 32), min(channels, _THREADS), warps=max(min(channels, _THREADS) // WARP, 1))
     if shape.writes_channels_last:
-        run = min(4 if taps <= SHORT_FILTER else 16, length)
-        width = min(channels, WARP * (vector if taps <= SHORT_FILTER else 2))
-        return ConvPlan(min(_THREADS // WARP, length // run), run, width)
+        run = min(length, 4)
+        return ConvPlan(min(_THREADS // WARP, length // run), run, min(channels, WARP * vector))
     if shape.filter.group_outputs >= 8:
-        return ConvPlan(min(length, 4 * _THREADS), channels=min(channels, 16))
-    if taps > SHORT_FILTER and length >= 16:
-        return ConvPlan(_THREADS, run=16, chunk=vector)
+        # Each thread loads every weight of the tile, so the tile has few threads and many positions for each.
+        return ConvPlan(min(length, 256 if shape.filter.terms <= 12 else 128), channels=min(channels, 16), warps=1)
+    if taps > SHORT_FILTER and length >= 32:
+        is_aligned = shape.aligned >= vector
+        return ConvPlan(_THREADS, 16, chunk=vector) if is_aligned else ConvPlan(64, 32, chunk=vector, warps=2)
     if shape.aligned >= vector and length >= vector:
         return ConvPlan(_THREADS, run=vector, chunk=vector)
     items = min(length, 4 * _THREADS)
@@ -67,24 +70,25 @@ def plan_weight_gradient(shape: ConvShape) -> ConvPlan:
     """Each lane has an accumulator for every tap, so a lane is a whole thread."""
     vector = VECTOR_BYTES // shape.itemsize
     if shape.reads_channels_last:
-        run, channels = min(8, ceil_pow2(shape.length)), min(ceil_pow2(shape.channels), 2 * WARP)
+        run, channels = min(16, ceil_pow2(shape.length)), min(ceil_pow2(shape.channels), 2 * WARP)
         items, chunk, warps = 1, 1, 1
     else:
         run, channels = vector, 1
         items = min(ceil_pow2(math.ceil(shape.length / run)), WARP)
         chunk, warps = vector, 1
     steps = shape.batch * math.ceil(shape.length / (items * run))
-    wanted = math.ceil(64 * shape.multiprocessors / math.ceil(shape.channels / channels))
+    programs = (32 if shape.filter.taps <= SHORT_FILTER else 64) * shape.multiprocessors
+    wanted = math.ceil(programs / math.ceil(shape.channels / channels))
     return ConvPlan(items, run, channels, chunk, warps, parts=max(min(wanted, steps // 8), 1))
 
 
 def plan_gemm(shape: ConvShape) -> GemmPlan:
     channels = min(max(ceil_pow2(shape.filter.group_outputs), 16), 128)
-    positions = min(max(ceil_pow2(shape.length), 16), 128)
+    positions = min(max(ceil_pow2(shape.length), 16), 64 if channels == 128 else 128)
     return GemmPlan(
         channels,
         positions,
         min(max(ceil_pow2(shape.filter.terms), 16), 32),
-        warps=8 if channels * positions > 8192 else 4,
+        warps=4,
         stages=3,
     )

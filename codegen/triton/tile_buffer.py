@@ -6,7 +6,7 @@ from typing import Any
 import sympy
 import torch
 from torch._inductor import dependencies, ir
-from torch._inductor.utils import sympy_product
+from torch._inductor.utils import sympy_dot, sympy_product
 from torch._inductor.virtualized import V, ops
 from torch.utils._ordered_set import OrderedSet
 
@@ -19,9 +19,10 @@ class TileBuffer(ir.TemplateBuffer):
     Inlining is what fuses producers. Stock's prologue fusion takes only single-use nodes that are read once.
     """
 
-    def __init__(self, program: TileProgram, layouts: Sequence[ir.FixedLayout]) -> None:
+    def __init__(self, program: TileProgram, layouts: Sequence[ir.FixedLayout], order: Sequence[int]) -> None:
         super().__init__(layouts[0], [], self._make_kernel)
         self.program = program
+        self._order = order
         self._extra_outputs = [_ExtraOutput(self, layout) for layout in layouts[1:]]
 
     def get_outputs(self) -> list[ir.Buffer]:
@@ -31,9 +32,12 @@ class TileBuffer(ir.TemplateBuffer):
         # Flat writes: a consumer fuses exactly when it walks the output in memory order.
         def write(index: Sequence[sympy.Expr]) -> None:
             for output in self.get_outputs():
-                ops.store(output.get_name(), index[0], "unused")
+                ops.store(output.get_name(), sympy_dot(index, ir.FlexibleLayout.contiguous_strides(sizes)), "unused")
 
-        accesses = dependencies.extract_read_writes(write, [sympy_product(self.get_size())], normalize=normalize)
+        sizes = [self.get_size()[dim] for dim in self._order]
+        # Sizes are compared by their spelling. A product of sums has several, so Inductor must do that merge itself.
+        sizes = sizes if any(sympy.sympify(size).is_Add for size in sizes) else [sympy_product(sizes)]
+        accesses = dependencies.extract_read_writes(write, sizes, normalize=normalize)
         for source in self.program.sources:
             accesses.reads |= OrderedSet(dependencies.StarDep(name) for name in source.get_read_names())
         return accesses
@@ -67,5 +71,5 @@ def launch(
     """Adds ``program`` to the graph. Its outputs are dense, with their dimensions in ``order``, slowest first."""
     device = program.sources[0].get_device_or_error()
     strides = ir.FlexibleLayout.fill_ordered(size, order[::-1])
-    buffer = TileBuffer(program, [ir.FixedLayout(device, dtype, size, strides) for dtype in dtypes])
+    buffer = TileBuffer(program, [ir.FixedLayout(device, dtype, size, strides) for dtype in dtypes], order)
     return [ir.TensorBox.create(output) for output in buffer.get_outputs()]
