@@ -75,16 +75,20 @@ def _filter(
     return Filter(*map(guard_int, (taps, stride[0], padding[0], dilation[0], inputs, channels // groups)))
 
 
-def _why_stock(x: Tensor, weight: Tensor, conv: Filter, transposed: bool) -> str | None:
+def _why_stock(x: Tensor, weight: Tensor, transposed: bool) -> str | None:
     if transposed:
         return "it is transposed"
     if x.dtype not in FLOAT_DTYPES:
         return f"{x.dtype} is not a floating-point type that we convolve"
     if any(guard_or_false(size == 0) for size in (*x.shape, *weight.shape)):
         return "the input or the weight is empty"
-    if conv_choice.suits_direct(conv):
-        return None
-    reason = conv_choice.why_not_gemm(conv, x.shape[1] // conv.group_inputs, x.dtype, x.device)
+    return None
+
+
+def _why_library(x: Tensor, conv: Filter, groups: int) -> str | None:
+    reason = (
+        None if conv_choice.suits_direct(conv, groups) else conv_choice.why_not_gemm(conv, groups, x.dtype, x.device)
+    )
     return reason and f"it is dense, and {reason}"
 
 
@@ -107,7 +111,7 @@ def _forward(
     fits = fits and (bias is None or bias.shape == weight.shape[:1])
     if not transposed and (not alike or not fits or conv.left < 0 or guard_or_false(span <= 0)):
         return rejected(x, weight, bias, conv.stride, conv.left, conv.dilation, groups, torch.sym_max(length, 0))
-    if reason := _why_stock(x, weight, conv, transposed):
+    if reason := _why_stock(x, weight, transposed) or _why_library(x, conv, groups):
         _decisions.record(aten.convolution.default, x, "stock", reason)
         return LEAVE_TO_STOCK
     return conv1d(x, weight, bias, conv.stride, conv.left, conv.dilation, length)
@@ -130,8 +134,8 @@ def _backward(
     reverse = Filter(
         conv.taps, 1, conv.dilation * (conv.taps - 1) - conv.left, conv.dilation, conv.group_outputs, conv.group_inputs
     )
-    reason = _why_stock(x, weight, conv, transposed)
-    if not reason and not all(map(conv_choice.suits_direct, [conv, reverse] if wanted[0] else [conv])):
+    reason = _why_stock(x, weight, transposed)
+    if not reason and not all(map(conv_choice.is_small, [conv, reverse] if wanted[0] else [conv])):
         reason = "its gradients are dense"
     if not reason and not grad.dtype == x.dtype == weight.dtype:
         reason = "the types of its operands differ"

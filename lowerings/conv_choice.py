@@ -4,16 +4,29 @@ import torch
 
 from inductor_ext._filter import Filter
 from inductor_ext.codegen import target
+from inductor_ext.codegen.triton.conv_plan import SHARING_CHANNELS
 
 _MOST_DIRECT_TERMS = 64
 _MOST_GEMM_TERMS = 256  # beyond, the library's faster loop makes up for its transposes
-_LONG_FILTER = 128  # taps, at which the library's grouped kernels take many times as long as ours
+# With long filters in wide groups, as in wav2vec2's positional embedding, the library takes many times as long.
+_LONG_FILTER = 128
+_NARROW_GROUP = 32
 _MATRIX_SIDE = 16
 
 
-def suits_direct(conv: Filter) -> bool:
-    """Whether plain multiply-adds beat the library. They are exact float32, whatever the TF32 settings."""
-    return conv.terms <= _MOST_DIRECT_TERMS or (conv.group_inputs == 1 and conv.group_outputs < _MATRIX_SIDE)
+def is_small(conv: Filter) -> bool:
+    """Whether plain multiply-adds beat the library's backward. They are exact float32, whatever the TF32 settings."""
+    if conv.group_inputs == 1 and conv.group_outputs < _MATRIX_SIDE:
+        return True
+    return conv.terms <= _MOST_DIRECT_TERMS and conv.group_inputs <= _MATRIX_SIDE
+
+
+def suits_direct(conv: Filter, groups: int) -> bool:
+    """Whether they beat its forward too. With many inputs, that takes a tile of outputs which share them."""
+    shares_inputs = conv.group_outputs >= SHARING_CHANNELS and (
+        groups == 1 or conv.group_outputs % SHARING_CHANNELS == 0
+    )
+    return is_small(conv) and (shares_inputs or conv.group_inputs == 1 or conv.terms <= _MATRIX_SIDE)
 
 
 def why_not_gemm(conv: Filter, groups: int, dtype: torch.dtype, device: torch.device) -> str | None:
@@ -23,7 +36,7 @@ def why_not_gemm(conv: Filter, groups: int, dtype: torch.dtype, device: torch.de
         return f"in {dtype} the library follows the TF32 settings at each call"
     if min(conv.group_outputs, conv.terms - 1) < _MATRIX_SIDE:
         return "it is too narrow for matrix instructions"
-    if groups > 1 and conv.taps < _LONG_FILTER:
+    if groups > 1 and (conv.taps < _LONG_FILTER or conv.group_inputs <= _NARROW_GROUP):
         return "the library's grouped kernels are faster"
     if groups == 1 and conv.terms > _MOST_GEMM_TERMS:
         return f"the library is faster with more than {_MOST_GEMM_TERMS} products for each output"

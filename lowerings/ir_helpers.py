@@ -67,6 +67,14 @@ def as_stored(x: ir.TensorBox) -> ir.Pointwise:
     return expression(x, x.get_size(), lambda index: rounded(x, load(index), wide, dtype, dtype), dtype)
 
 
+def wide_bias(divisor: sympy.Expr) -> int:
+    """A quotient to add to a small static division in Triton, as a multiple of ``divisor``, and to take off after it.
+
+    LLVM divides in 16 bits what it knows to be small, which ptxas 12.8 may miscompile: see ``TileKernel.opaque``.
+    """
+    return (1 << 16) // int(divisor) + 1
+
+
 def is_computed(x: ir.IRNode) -> bool:
     """Whether ``x`` is, or is a view of, the result of code that Inductor generates."""
     while isinstance(x, (ir.MutableBox, ir.BaseView)):

@@ -15,7 +15,7 @@ from torch._inductor import ir
 from torch._inductor import lowering as stock
 from torch._inductor.utils import sympy_dot, sympy_product
 from torch._inductor.virtualized import V, ops
-from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.functions import FloorDiv, Identity
 
 from inductor_ext._bins import Axis
 from inductor_ext.codegen import target
@@ -26,9 +26,9 @@ from inductor_ext.codegen.triton.pool_backward import DenseGradient, SparseGradi
 from inductor_ext.codegen.triton.tile_buffer import launch
 from inductor_ext.lowerings import neighbours, pool_tiled
 from inductor_ext.lowerings.family import decide
-from inductor_ext.lowerings.ir_helpers import Index, expression, inlined, reduce, tensor
+from inductor_ext.lowerings.ir_helpers import Index, expression, inlined, reduce, tensor, wide_bias
 from inductor_ext.lowerings.pool_forward import pooled_axes, why_portable
-from inductor_ext.lowerings.pool_portable import Windows, area
+from inductor_ext.lowerings.pool_portable import Windows, area, needs_wide_division
 
 # What the bin at an index of the output adds to the element at a position of its plane.
 Share = Callable[[Index, Index], Any]
@@ -42,7 +42,7 @@ def average(grad: ir.TensorBox, plane: Sequence[sympy.Expr], channels_last: bool
 
     def share(index: Index, position: Index) -> Any:
         value = ops.to_dtype(load(index), wide, src_dtype=grad.get_dtype())
-        return ops.truediv(value, area(axes, index[-len(axes) :], wide))
+        return ops.truediv(value, area(grad, axes, index[-len(axes) :], wide))
 
     if not _shrinks(axes):
         return _gather_from_many(grad, axes, share)
@@ -127,11 +127,28 @@ def _worth_a_table(axes: Sequence[Axis]) -> bool:
     return _WORTH_A_TABLE * target.hint(stretches) <= target.hint(elements)
 
 
-def _covering(axis: Axis, position: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
+def _covering(like: ir.IRNode, axis: Axis, position: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
     """The first and the last bin that cover ``position``. On a shrinking axis there is none between them."""
     if axis.is_even:
         return (FloorDiv(position, axis.widest),) * 2
+    first = position * axis.bins
+    if needs_wide_division(like, axis):
+        return _wide_quotient(first, axis.size), _wide_quotient(first + axis.bins - 1, axis.size)
     return axis.transposed().start(position), axis.transposed().end(position) - 1
+
+
+def _bins_of_stretch(like: ir.IRNode, axis: Axis, stretch: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
+    if axis.is_even:
+        return stretch, stretch
+    halve = _wide_quotient if needs_wide_division(like, axis) else FloorDiv
+    return halve(stretch, sympy.Integer(2)), halve(stretch + 1, sympy.Integer(2))
+
+
+def _wide_quotient(dividend: sympy.Expr, divisor: sympy.Expr) -> sympy.Expr:
+    if dividend.is_number:
+        return FloorDiv(dividend, divisor)
+    bias = wide_bias(divisor)
+    return FloorDiv(dividend + Identity(bias * divisor), divisor) - bias  # sympy would cancel a plain number
 
 
 def _input_size(grad: ir.TensorBox, axes: Sequence[Axis]) -> list[sympy.Expr]:
@@ -155,7 +172,9 @@ def _sum_of_shares(
 def _gather_from_two(grad: ir.TensorBox, axes: Sequence[Axis], share: Share) -> ir.Pointwise:
     def gather(index: Index) -> Any:
         batch, position = index[: -len(axes)], index[-len(axes) :]
-        return _sum_of_shares(grad.get_dtype(), share, batch, position, list(map(_covering, axes, position)))
+        return _sum_of_shares(
+            grad.get_dtype(), share, batch, position, [_covering(grad, *each) for each in zip(axes, position)]
+        )
 
     return expression(grad, _input_size(grad, axes), gather, grad.get_dtype())
 
@@ -169,11 +188,8 @@ def _look_up(grad: ir.TensorBox, axes: Sequence[Axis], share: Share, whole_rows:
     packed, spelled = (axes[:-1], axes[-1:]) if whole_rows else (axes, [])
 
     def entry(index: Index) -> Any:
-        covers = [
-            (stretch, stretch) if axis.is_even else (FloorDiv(stretch, 2), FloorDiv(stretch + 1, 2))
-            for axis, stretch in zip(packed, index[-rank:])
-        ]
-        covers += [_covering(axis, index[-1]) for axis in spelled]
+        covers = [_bins_of_stretch(grad, *each) for each in zip(packed, index[-rank:])]
+        covers += [_covering(grad, axis, index[-1]) for axis in spelled]
         return _sum_of_shares(grad.get_dtype(), share, index[:-rank], (), covers)
 
     size = [*grad.get_size()[:-rank], *map(_stretches, packed), *(axis.size for axis in spelled)]
@@ -182,7 +198,7 @@ def _look_up(grad: ir.TensorBox, axes: Sequence[Axis], share: Share, whole_rows:
     load = table.make_loader()
 
     def gather(index: Index) -> Any:
-        covers = map(_covering, packed, index[-rank:])
+        covers = [_covering(grad, *each) for each in zip(packed, index[-rank:])]
         stretches = [first if axis.is_even else first + last for axis, (first, last) in zip(packed, covers)]
         return load([*index[:-rank], *stretches, *(index[-1] for _ in spelled)])
 

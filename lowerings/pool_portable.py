@@ -13,7 +13,7 @@ from torch._inductor.virtualized import ops
 from inductor_ext._bins import Axis, ceil_div
 from inductor_ext.codegen.arithmetic import compute_dtype, unravel
 from inductor_ext.codegen.target import hint, uses_triton
-from inductor_ext.lowerings.ir_helpers import Index, Loader, expression, inlined, reduce, tensor
+from inductor_ext.lowerings.ir_helpers import Index, Loader, expression, inlined, reduce, tensor, wide_bias
 from inductor_ext.lowerings.neighbours import memory_strides
 
 _TALL = 8  # rows; the folded columns then take at most a quarter of the input's bytes
@@ -24,6 +24,7 @@ class Windows:
     """The windows of the trailing dimensions, all padded to the size of the largest."""
 
     def __init__(self, x: ir.IRNode, axes: Sequence[Axis]) -> None:
+        self._x = x
         self.axes = axes
         self.batch_rank = len(x.get_size()) - len(axes)
         self.result_size = [*x.get_size()[: self.batch_rank], *(axis.bins for axis in axes)]
@@ -35,7 +36,7 @@ class Windows:
 
     def read(self, load: Loader, index: Index, inner: Index, padding: float) -> Any:
         tests = [
-            ops.lt(_integer(axis, step * axis.bins), _reach(axis, each))
+            ops.lt(_integer(axis, step * axis.bins), _reach(self._x, axis, each))
             for axis, each, step in zip(self.axes, index[self.batch_rank :], map(sympy.sympify, inner))
             if not axis.is_uniform and not (step.is_number and step < axis.narrowest)
         ]
@@ -48,7 +49,20 @@ def _integer(axis: Axis, value: sympy.Expr) -> Any:
     return ops.index_expr(value, torch.int32 if axis.fits_int32 else torch.int64)
 
 
-def _reach(axis: Axis, index: sympy.Expr) -> Any:
+def needs_wide_division(like: ir.IRNode, axis: Axis) -> bool:
+    return uses_triton(like.get_device_or_error()) and axis.is_static and bool(axis.largest_product < 2**30)
+
+
+def _quotient(like: ir.IRNode, axis: Axis, dividend: Any) -> Any:
+    """``dividend // axis.bins``, for a static axis."""
+    if not needs_wide_division(like, axis):
+        return ops.truncdiv(dividend, _integer(axis, axis.bins))
+    bias = sympy.Integer(wide_bias(axis.bins))
+    biased = ops.add(dividend, _integer(axis, bias * axis.bins))
+    return ops.sub(ops.truncdiv(biased, _integer(axis, axis.bins)), _integer(axis, bias))
+
+
+def _reach(like: ir.IRNode, axis: Axis, index: sympy.Expr) -> Any:
     """``Axis.reach``, kept out of sympy where it is computed in int32.
 
     Inductor evaluates an index expression that repeats along a dimension on the flat index of the whole tensor, where
@@ -57,18 +71,18 @@ def _reach(axis: Axis, index: sympy.Expr) -> Any:
     if not axis.is_static:
         return _integer(axis, axis.reach(index))
     product, bins = _integer(axis, index * axis.size), _integer(axis, axis.bins)
-    return ops.add(ops.sub(product, ops.mul(ops.truncdiv(product, bins), bins)), _integer(axis, axis.size))
+    return ops.add(ops.sub(product, ops.mul(_quotient(like, axis, product), bins)), _integer(axis, axis.size))
 
 
-def area(axes: Sequence[Axis], bins: Index, dtype: torch.dtype) -> Any:
+def area(like: ir.IRNode, axes: Sequence[Axis], bins: Index, dtype: torch.dtype) -> Any:
     """The number of elements in a window."""
     factors = [ops.index_expr(sympy_product([axis.widest for axis in axes if axis.is_uniform]), dtype)]
     for axis, index in zip(axes, bins):
         if not axis.is_uniform and not axis.is_static:
             factors.append(ops.index_expr(ceil_div(axis.reach(index), axis.bins), dtype))
         elif not axis.is_uniform:
-            rounded_up = ops.add(_reach(axis, index), _integer(axis, axis.bins - 1))
-            factors.append(ops.to_dtype(ops.truncdiv(rounded_up, _integer(axis, axis.bins)), dtype))
+            rounded_up = ops.add(_reach(like, axis, index), _integer(axis, axis.bins - 1))
+            factors.append(ops.to_dtype(_quotient(like, axis, rounded_up), dtype))
     return functools.reduce(ops.mul, factors)
 
 
@@ -99,7 +113,9 @@ def average(x: ir.Pointwise, axes: Sequence[Axis]) -> ir.TensorBox:
     total = totals.make_loader()
 
     def mean(index: Index) -> Any:
-        return ops.to_dtype(ops.truediv(total(index), area(axes, index[-len(axes) :], wide)), x.dtype, src_dtype=wide)
+        return ops.to_dtype(
+            ops.truediv(total(index), area(x, axes, index[-len(axes) :], wide)), x.dtype, src_dtype=wide
+        )
 
     return tensor(expression(x, totals.get_size(), mean, x.dtype))
 

@@ -18,7 +18,8 @@ def tile_kernels(code):
     return [source for source in kernels(code) if "# inductor_ext:" in source]
 
 
-def build(source, folder):
+def build(source, folder, block=256, warps=4):
+    """``block`` and ``warps`` serve Inductor's own kernels, which leave them to autotuning."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
@@ -31,15 +32,10 @@ def build(source, folder):
     module.__spec__.loader.exec_module(module)
     signature = dict(re.findall(r"'(\w+)': '([*\w]+)'", re.search(r"'signature': \{.*?\}", settings)[0]))
     aligned = {(number,): [["tt.divisibility", 16]] for number, kind in enumerate(signature.values()) if "*" in kind}
-    warps = re.search(r"num_warps=(\d+)", settings)
-    stages = re.search(r"num_stages=(\d+)", settings)
-    options = {
-        "num_warps": int(warps[1]) if warps else 4,
-        "num_stages": int(stages[1]) if stages else 1,
-        "debug": True,
-        "sanitize_overflow": False,
-    }
-    blocks = {name: 64 for name, kind in signature.items() if kind == "constexpr"}
+    fixed = {name: int(value) for name, value in re.findall(r"(num_warps|num_stages)=(\d+)", settings)}
+    options = {"num_warps": warps, "num_stages": 1, "debug": True, "sanitize_overflow": False} | fixed
+    block = min(block, 32) if list(signature.values()).count("constexpr") > 1 or "r0_numel" in signature else block
+    blocks = {name: block for name, kind in signature.items() if kind == "constexpr"}
     kernel = ASTSource(getattr(module, name), signature, blocks, attrs=aligned)
     return triton.compile(kernel, target=GPUTarget("cuda", 90, 32), options=options)
 

@@ -19,6 +19,7 @@ SHAPES = {
     "multiplier": ((2, 3, 21), (6, 1, 3), {"stride": 2, "dilation": 2}),
     "stem": ((2, 1, 83), (9, 1, 5), {"stride": 5}),
     "groups": ((2, 4, 18), (6, 2, 3), {"stride": 3, "padding": 4}),
+    "groups that share a tile": ((1, 4, 19), (16, 2, 2), {}),
     "unbatched": ((3, 11), (3, 1, 2), {}),
     "one output": ((1, 1, 3), (1, 1, 3), {}),
 }
@@ -113,7 +114,7 @@ def test_a_dense_half_precision_filter_is_a_matrix_product_with_its_activation(t
 
 
 def test_a_long_grouped_filter_is_a_matrix_product(triton):
-    x, *rest = conv_operands((1, 4, 40), (34, 2, 128), torch.bfloat16)
+    x, *rest = conv_operands((1, 66, 9), (32, 33, 128), torch.bfloat16)
     run = triton.check(lambda *args: conv(*args, padding=64), channels_last(x), *rest)
     assert run.tile_kernels == ["conv1d as a matrix product"]
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from tests.harness import (
     AWKWARD,
@@ -38,6 +39,27 @@ def test_pools_of_realistic_size(gpu, seed):
     gpu.check(lambda x: POOLS[seed % 3](x, size), x, grad=True, dynamic=draw.random() < 0.25)
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_inlined_gradients_under_every_config_that_autotuning_may_pick(gpu, monkeypatch, seed):
+    def fn(x):
+        return avg_pool(x * 2, size), max_pool(x * 2, fine), safe_softmax(x, -1) if seed % 2 else x
+
+    draw = random.Random(seed)
+    plane = (20, 30) if seed < 2 else (draw.randint(7, 60), draw.randint(7, 60))
+    size, fine = (3, 4) if seed < 2 else (draw.randint(2, 7), draw.randint(2, 7)), [each - 2 for each in plane]
+    x = torch.randn(2, 3, *plane)
+    x = channels_last(x) if seed % 3 == 2 else x
+    for turn in range(3):
+
+        def timings(self, *args, turn=turn, **kwargs):
+            return {each: (number - turn) % len(self.launchers) for number, each in enumerate(self.launchers)}
+
+        monkeypatch.setattr(CachingAutotuner, "benchmark_all_configs", timings)
+        torch._inductor.codecache.PyCodeCache.cache_clear()
+        torch._inductor.async_compile.CompiledTritonKernels.cache_clear()
+        gpu.check(fn, x, grad=True, options={"autotune_local_cache": False})
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_softmax_of_realistic_size(gpu, seed):
     draw = random.Random(seed)
@@ -52,16 +74,18 @@ def test_softmax_of_realistic_size(gpu, seed):
 @pytest.mark.parametrize("seed", range(48))
 def test_convolutions_of_realistic_size(gpu, seed):
     draw = random.Random(seed)
-    groups, inputs, outputs = draw.choice([(64, 1, 1), (96, 1, 1), (37, 1, 2), (1, 1, 48), (2, 3, 5), (1, 72, 136)])
+    groups, inputs, outputs = draw.choice(
+        [(64, 1, 1), (96, 1, 1), (37, 1, 2), (1, 1, 48), (2, 3, 5), (3, 2, 8), (1, 20, 136)]
+    )
     taps, dilation = draw.choice([1, 3, 4, 4, 7, 15, 31, 40]), draw.choice([1, 1, 1, 2, 8])
     stride, padding = draw.choice([1, 1, 1, 2, 5]), draw.choice([0, (taps - 1) * dilation // 2, taps - 1])
     length = draw.choice([320, 1000, 777, 4096])
-    dtype = draw.choice(FLOATS if inputs < 72 else FLOATS[:2])
+    dtype = draw.choice(FLOATS if inputs < 20 else FLOATS[:2])
     x, *rest = conv_operands((3, groups * inputs, length), (groups * outputs, inputs, taps), dtype)
     x = channels_last(x) if draw.random() < 0.4 else x
     dynamic = draw.random() < 0.25
     gpu.check(
-        lambda *args: F.conv1d(*args, stride, padding, dilation, groups), x, *rest, grad=inputs < 72, dynamic=dynamic
+        lambda *args: F.conv1d(*args, stride, padding, dilation, groups), x, *rest, grad=inputs < 20, dynamic=dynamic
     )
 
 

@@ -99,9 +99,17 @@ def test_kernels_build_for_sm90_without_what_ptxas_miscompiles(triton, tmp_path,
     build_for_sm90(run, tmp_path)
 
 
+def test_gradients_inlined_in_stocks_kernels_build_without_it_too(triton, tmp_path):
+    def fn(x, y):
+        return avg_pool(x.sin(), (3, 4)), safe_softmax(x, -1), max_pool(y.sin(), (19, 23))
+
+    build_for_sm90(triton.check(fn, torch.randn(2, 3, 20, 30), torch.randn(8, 3, 21, 29), grad=True), tmp_path)
+
+
 def build_for_sm90(run, tmp_path):
-    files = [tmp_path / f"{number}.py" for number in range(len(run.tile_kernels))]
-    for file, source in zip(files, sm90.tile_kernels(run.code), strict=True):
+    sources = [each for each in sm90.kernels(run.code) if "# inductor_ext" in each or "pool2d_backward" in each]
+    files = [tmp_path / f"{number}.py" for number in range(len(sources))]
+    for file, source in zip(files, sources, strict=True):
         file.write_text(source)
     python("-m", "tests.sm90", *files)
     for file in files:

@@ -21,6 +21,7 @@ UNROLLED_TAPS = 32
 class _WindowProgram(TileProgram):
     batch: sympy.Expr
     channel: sympy.Symbol
+    leader: sympy.Expr  # in the group of ``channel``; one number if the whole tile is
     item: sympy.Symbol
     live: str | None
     has_channel: str | None
@@ -44,6 +45,7 @@ class _WindowProgram(TileProgram):
         width = self.plan.channels
         self.channel = k.index("channel", f"{k.text(block * width)} + {k.arange(width, 1, 2)}")
         self.has_channel = k.below("has_channel", self.channel, self.size[1], width)
+        self.leader = block * width if self.filter.group_outputs % width == 0 else self.channel
 
     def place_items(self, k: TileKernel, batch: sympy.Expr, block: sympy.Expr) -> None:
         self.batch = batch
@@ -114,7 +116,7 @@ class Conv(_WindowProgram):
         start = "".join(f" + {self.read_channel(k, each)}" for each in bias)
         totals = [k.let("total", self.zeros + start) for _ in range(self.plan.run)]
         for member in range(self.filter.group_inputs):
-            channel = self.filter.input_channel(self.channel, member, self.size[1])
+            channel = self.filter.input_channel(self.leader, member, self.size[1])
             for first_tap, count in self._tap_blocks(k):
                 inputs = self.inputs(k, channel, first_tap, count)
                 for tap in range(count):
@@ -137,6 +139,7 @@ class Conv(_WindowProgram):
             k.index(name, k.text(value) if value != 0 else f"{flat} * 0")
             for name, value in (("channel", channel), ("item", item))
         )
+        self.leader = self.channel
 
     def _tap_blocks(self, k: TileKernel) -> Iterator[tuple[sympy.Expr, int]]:
         looped = (self.filter.taps - 1) // UNROLLED_TAPS

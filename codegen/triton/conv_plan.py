@@ -7,6 +7,7 @@ from inductor_ext._filter import Filter
 from inductor_ext.codegen.target import VECTOR_BYTES, WARP, ceil_pow2
 
 SHORT_FILTER = 8  # taps
+SHARING_CHANNELS = 8  # outputs of one group, from which on a tile of them loads its inputs once
 _THREADS = 128
 
 
@@ -54,9 +55,10 @@ def plan_conv(shape: ConvShape) -> ConvPlan:
     if shape.writes_channels_last:
         run = min(length, 4)
         return ConvPlan(min(_THREADS // WARP, length // run), run, min(channels, WARP * vector))
-    if shape.filter.group_outputs >= 8:
+    if shape.filter.group_outputs >= SHARING_CHANNELS:
+        width = 8 if shape.channels > shape.filter.group_outputs and shape.filter.group_outputs % 16 else 16
         # Each thread loads every weight of the tile, so the tile has few threads and many positions for each.
-        return ConvPlan(min(length, 256 if shape.filter.terms <= 12 else 128), channels=min(channels, 16), warps=1)
+        return ConvPlan(min(length, 256 if shape.filter.terms <= 12 else 128), channels=min(channels, width), warps=1)
     if taps > SHORT_FILTER and length >= 32:
         is_aligned = shape.aligned >= vector
         return ConvPlan(_THREADS, 16, chunk=vector) if is_aligned else ConvPlan(64, 32, chunk=vector, warps=2)
