@@ -1,8 +1,9 @@
-"""Checks library models against eager. Needs ``pip install transformers timm``; downloads a 90 MB encoder."""
+"""Checks library models against eager. Needs ``pip install transformers timm``; downloads 600 MB of weights."""
 
 import argparse
 import collections
 import logging
+import re
 import sys
 from collections.abc import Callable
 
@@ -23,8 +24,8 @@ class Decisions(logging.Handler):
         self.counts: collections.Counter[str] = collections.Counter()
 
     def emit(self, record: logging.LogRecord) -> None:
-        op, _, _, _, choice, _ = record.args
-        self.counts[f"{op} as {choice}"] += 1
+        if decision := re.match(r"(\S+) on .* -> (.*?):", record.getMessage()):
+            self.counts[" as ".join(decision.groups())] += 1
 
 
 def check(name: str, forward: Callable[[], Tensor]) -> bool:
@@ -43,7 +44,10 @@ def check(name: str, forward: Callable[[], Tensor]) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--encoder", default="sentence-transformers/all-MiniLM-L6-v2", help="a hub name or a folder")
-    encoder = parser.parse_args().encoder
+    parser.add_argument("--wav2vec2", default="facebook/wav2vec2-base-960h", help="a hub name or a folder")
+    parser.add_argument("--whisper", default="openai/whisper-tiny", help="a hub name or a folder")
+    args = parser.parse_args()
+    encoder = args.encoder
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cudnn.allow_tf32 = False
 
@@ -56,6 +60,16 @@ def main() -> int:
     pvt = timm.create_model("pvt_v2_b2_li", depths=(1, 1, 1, 1)).to(device).eval()
     images = torch.randn(2, 3, 300, 260, device=device)
     passed &= check("PVTv2-linear, random weights", lambda: pvt(images))
+
+    wav2vec2 = transformers.Wav2Vec2Model.from_pretrained(args.wav2vec2).to(device, torch.float32).eval()
+    seconds = torch.arange(32000, device=device) / 16000
+    chirp = torch.sin(2000 * seconds**2)[None] + 0.1 * torch.randn(1, 32000, device=device)
+    passed &= check(args.wav2vec2, lambda: wav2vec2(chirp).last_hidden_state)
+
+    whisper = transformers.WhisperModel.from_pretrained(args.whisper).encoder.to(device, torch.float32).eval()
+    mel = transformers.WhisperFeatureExtractor()(chirp[0].cpu(), sampling_rate=16000, return_tensors="pt")
+    features = mel.input_features.to(device)
+    passed &= check(f"{args.whisper}, encoder", lambda: whisper(features).last_hidden_state)
     return int(not passed)
 
 

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_int, guard_or_false
+from torch.nn.grad import conv1d_weight
 
 from inductor_ext import _decisions
 from inductor_ext._filter import Filter
@@ -36,9 +37,7 @@ def _eager_weight_gradient(
     grad: Tensor, x: Tensor, group_inputs: int, taps: int, stride: int, left: int, dilation: int
 ) -> tuple[Tensor, Tensor]:
     padded, size = _padded(x, taps, stride, left, dilation, grad.shape[2]), (grad.shape[1], group_inputs, taps)
-    return torch.nn.grad.conv1d_weight(padded, size, grad, stride, 0, dilation, x.shape[1] // group_inputs), grad.sum(
-        (0, 2)
-    )
+    return conv1d_weight(padded, size, grad, stride, 0, dilation, x.shape[1] // group_inputs), grad.sum((0, 2))
 
 
 conv1d = define_op(

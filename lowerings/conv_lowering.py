@@ -85,9 +85,12 @@ def _is_channels_last(x: ir.TensorBox) -> bool:
 def _shape(
     x: ir.TensorBox, conv: Filter, size: Sequence[sympy.Expr], reads_last: bool, writes_last: bool
 ) -> conv_plan.ConvShape:
+    batch, channels, length = (max(target.hint(extent), 1) for extent in size)
     return conv_plan.ConvShape(
         conv,
-        *(max(target.hint(extent), 1) for extent in size),  # type: ignore[arg-type]
+        batch,
+        channels,
+        length,
         reads_channels_last=reads_last,
         writes_channels_last=writes_last,
         aligned=neighbours.alignment(x.get_size(), neighbours.memory_strides(x)),
@@ -114,10 +117,10 @@ def weight_gradient(
         expression(x, [*size[:2], x.get_size()[2]], paired_input, dtype),
         expression(x, size, lambda index: load_grad([index[0], FloorDiv(index[1], group_inputs), index[2]]), dtype),
     ]
-    if not target.uses_triton(x.get_device_or_error()) or taps > 2 * UNROLLED_TAPS:
-        is_triton = target.uses_triton(x.get_device_or_error())
+    is_triton = target.uses_triton(x.get_device_or_error())
+    if not is_triton or taps > 2 * UNROLLED_TAPS:
         decide("Inductor IR", "a thread cannot hold a sum for each tap" if is_triton else _NOT_TRITON)
-        of_taps, of_bias = conv_portable.weight_gradient(*sources, conv)  # type: ignore[call-arg]
+        of_taps, of_bias = conv_portable.weight_gradient(sources[0], sources[1], conv)
     else:
         reads_last = _is_channels_last(x)
         plan = conv_plan.plan_weight_gradient(_shape(x, conv, size, reads_last, reads_last))

@@ -64,7 +64,7 @@ def convolution(sources: Sequence[ir.Pointwise], size: Sequence[sympy.Expr], con
 
 
 def weight_gradient(x: ir.Pointwise, grad: ir.Pointwise, conv: Filter) -> tuple[ir.TensorBox, ir.TensorBox]:
-    """``x`` and ``grad`` have a channel for each filter of one input. The results are channels by taps, and channels."""
+    """Both operands have a channel for each filter of one input. The results are channels by taps, and channels."""
     (batch, channels, length), wide = grad.get_size(), compute_dtype(x.dtype)
 
     def term(index: Index, inner: Index) -> Any:

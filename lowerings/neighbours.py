@@ -69,7 +69,7 @@ def leaves_with_unit_stride(node: fx.Node, dim: int) -> bool:
             if user not in seen and (is_permute or is_pointwise(user) or user.target is aten.slice.Tensor):
                 seen.add(user)
                 rank = source.meta["val"].dim()
-                order = [each % rank for each in user.args[1]] if is_permute else range(rank)  # type: ignore[union-attr, operator]
+                order = [each % rank for each in user.args[1]] if is_permute else range(rank)  # type: ignore[union-attr]
                 pending.append((user, order.index(dim % rank) - rank))
     return False
 

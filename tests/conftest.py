@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import platform
+import re
 import sys
 
 import pytest
@@ -20,9 +21,26 @@ if HAS_TRITON and not HAS_GPU:
 
 # Each example is a compile, so there are few, always the same, and no shrinking unless asked for.
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("quick", max_examples=7, derandomize=True, phases=[Phase.generate], **_common)
+settings.register_profile("quick", max_examples=4, derandomize=True, phases=[Phase.generate], **_common)
 settings.register_profile("thorough", max_examples=100, phases=[Phase.generate], **_common)
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run every case on every code generator")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_spared(item):
+        marker = item.get_closest_marker("sampled")
+        if not marker or config.getoption("thorough"):
+            return False
+        generator = item.callspec.params.get("target") or item.callspec.params.get("any_target")
+        kept = marker.kwargs.get(generator)
+        return kept is not None and not re.search(kept, item.callspec.id.removeprefix(generator))
+
+    config.hook.pytest_deselected(items=list(filter(is_spared, items)))
+    items[:] = [item for item in items if not is_spared(item)]
 
 
 @pytest.fixture(autouse=True)

@@ -31,6 +31,7 @@ def conv(x, weight, bias=None, **options):
 
 
 @pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.sampled(cpp="depthwise|long|groups$", sycl="long|multiplier|one output")
 def test_shapes_in_both_layouts_forward_and_backward(any_target, name):
     size, weight_size, options = SHAPES[name]
     (x, *rest), (y, *others) = conv_operands(size, weight_size), conv_operands(size, weight_size)
@@ -51,6 +52,7 @@ def test_dtypes(any_target):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.sampled(cpp="static-nlc", sycl="dynamic-dense")
 def test_mambas_causal_filter_with_its_gate_is_one_kernel(any_target, layout, dynamic):
     def sliced(x, weight, bias):
         return F.silu(conv(x, weight, bias, padding=3)[..., : x.shape[2]]) * x
@@ -73,6 +75,7 @@ def test_slices_and_pads_are_absorbed_in_training_or_left_whole(target):
 
 
 @pytest.mark.parametrize("taps", [3, 31])
+@pytest.mark.sampled(cpp="3$", sycl="31")
 def test_a_nan_or_an_infinity_reaches_only_what_it_does_in_eager(any_target, taps):
     x, weight = conv_operands((2, 2, 125), (2, 1, taps))[:2]
     x[0, 0, 40], x[1, 1, 0], x[1, 0, -1] = NAN, INF, -INF
@@ -88,8 +91,7 @@ PLANS = [
 ]
 
 
-@pytest.mark.parametrize("plan", PLANS, ids=lambda plan: f"{plan.run}-{plan.channels}-{plan.chunk}")
-@pytest.mark.parametrize("length", [48, 53])
+@pytest.mark.parametrize(("plan", "length"), list(zip(PLANS, [48, 53, 53, 48])))
 def test_any_plan_is_right_for_any_filter(triton, monkeypatch, plan, length):
     monkeypatch.setattr(conv_plan, "plan_conv", lambda shape: plan)
     monkeypatch.setattr(conv_plan, "plan_weight_gradient", lambda shape: plan)

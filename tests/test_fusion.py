@@ -15,6 +15,7 @@ OPS = {
 
 @pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["dense", "nhwc"])
 @pytest.mark.parametrize("pool", POOLS)
+@pytest.mark.sampled(cpp="indexed")
 def test_pointwise_neighbours_make_one_kernel(target, pool, layout):
     def fn(x, scale, shift):
         pooled = pool((x * scale + shift).relu(), (3, 4))
@@ -69,6 +70,7 @@ CONSUMERS = {
 
 @pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["dense", "nhwc"])
 @pytest.mark.parametrize("consumer", CONSUMERS)
+@pytest.mark.sampled(cpp="argmax|sum-nhwc")
 def test_any_consumer(target, consumer, layout):
     def fn(x):
         results = [CONSUMERS[consumer](op(x)) for op in OPS.values()]

@@ -16,6 +16,8 @@ USER_PROGRAM = """
     pool = torch.nn.AdaptiveMaxPool2d((3, 4))
     torch.testing.assert_close(torch.compile(lambda x: pool(x), backend="inductor_ext")(x), pool(x))
     assert not importlib.util.find_spec("lowerings") and not importlib.util.find_spec("codegen")
+    from inductor_ext.codegen.sycl.toolchain import FOLDER
+    assert (FOLDER / "host.cpp").exists() and (FOLDER / "prelude.hpp").exists()
     from inductor_ext._passes import source_digest
     print(sys.modules["inductor_ext.codegen.triton.pool"].__file__, source_digest(), sep="\\n")
 """

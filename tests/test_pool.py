@@ -40,6 +40,7 @@ def all_pools(size):
 
 
 @pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.sampled(cpp="[123]d$|even|larger|global")
 def test_shapes(target, name):
     shape, size = SHAPES[name]
     assert target.check(all_pools(size), torch.randn(shape)).fallbacks == []
@@ -56,15 +57,16 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("shape", "size"), [((2, 8, 14, 18), (3, 2)), ((2, 3, 6, 7, 8), (3, 2, 2))], ids=["2d", "3d"])
+@pytest.mark.sampled(cpp="2d-(channels|transposed|sliced)|3d-channels")
 def test_any_strides_give_eagers_indices_and_layout(target, layout, shape, size):
     x = LAYOUTS[layout](torch.randn(shape))
     target.check(lambda x: (avg_pool(x, size), indexed_max_pool(x, size), indexed_max_pool(x, (1,) * len(size))), x)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_dtypes_with_ties_nan_and_infinities(target, dtype):
+def test_dtypes_with_ties_nan_and_infinities(any_target, dtype):
     xs = [with_specials(torch.randn(2, 3, 17, 22, dtype=dtype), share=0.02) for _ in POOLS]
-    target.check(lambda *xs: [pool(x, (3, 4)) for x, pool in zip(xs, POOLS)], *xs)
+    any_target.check(lambda *xs: [pool(x, (3, 4)) for x, pool in zip(xs, POOLS)], *xs)
 
 
 @pytest.mark.parametrize("repeat", [1, 20], ids=["unrolled", "looped"])
@@ -118,6 +120,7 @@ def test_what_eager_rejects_gets_its_message(target, pool, x, size):
 
 
 @pytest.mark.parametrize(("length", "bins"), [(70001, 50021), (46349, 70001)])
+@pytest.mark.sampled(cpp="70001-50021")
 def test_index_times_size_past_int32(target, length, bins):
     """Eager's CUDA kernels overflow here and read out of bounds, so eager runs on the CPU alone."""
 

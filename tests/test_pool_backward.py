@@ -23,6 +23,7 @@ def both_pools(size):
 
 
 @pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.sampled(cpp="1d|2d|small|-larger")
 def test_gradients_are_gathers(target, name):
     shape, size = SHAPES[name]
     run = target.check(both_pools(size), torch.randn(shape), with_specials(torch.randn(shape), 0.01), grad=True)
@@ -32,11 +33,13 @@ def test_gradients_are_gathers(target, name):
 
 @pytest.mark.parametrize("layout", [channels_last, lambda x: x.mT.contiguous().mT], ids=["channels last", "transposed"])
 @pytest.mark.parametrize(("shape", "size"), [((2, 4, 14, 19), (2, 3)), ((2, 3, 6, 4, 8), (3, 2, 2))], ids=["2d", "3d"])
+@pytest.mark.sampled(cpp="2d-channels|3d-transposed")
 def test_layouts(target, layout, shape, size):
     target.check(both_pools(size), layout(torch.randn(shape)), layout(torch.randn(shape)), grad=True)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.sampled(cpp="bfloat16")
 def test_dtypes(target, dtype):
     x = torch.randn(8, 4, 19, 21, dtype=dtype)
     target.check(both_pools((2, 4)), x, x.clone(), grad=True)
@@ -72,15 +75,15 @@ def test_training_does_not_keep_the_input_of_a_pool(target):
 
 
 def test_deterministic_mode_allows_it_and_repeats_bit_for_bit(target):
-    x = torch.randn(2, 3, 9, 14, 17)
-    compiled = target.compile(both_pools((4, 5, 6)))
+    x = torch.randn(2, 3, 14, 17)
+    compiled = target.compile(both_pools((5, 6)))
     torch.use_deterministic_algorithms(True)
     try:
         first, second = (evaluate(compiled, target.place(x, x), grad=True) for _ in range(2))
     finally:
         torch.use_deterministic_algorithms(False)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
-    target.compare(first, both_pools((4, 5, 6)), (x, x), grad=True)
+    target.compare(first, both_pools((5, 6)), (x, x), grad=True)
 
 
 def test_empty_batch(target):

@@ -19,6 +19,7 @@ def special_rows(length, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("length", [1, 2, 37, 128, 197, 1500, 4099, 20000, 33000])
+@pytest.mark.sampled(cpp="-(1|37|4099)$")
 def test_any_row_length(target, length):
     run = target.check(lambda x: safe_softmax(x, -1), special_rows(length))
     assert run.outputs[0][0].count_nonzero() == 0
@@ -31,6 +32,7 @@ def test_dtypes(target, dtype):
 
 
 @pytest.mark.parametrize("layout", [torch.clone, channels_last, lambda x: x.mT], ids=["dense", "nhwc", "transposed"])
+@pytest.mark.sampled(cpp="nhwc")
 def test_any_dim(target, layout):
     x = torch.randn(3, 21, 5, 16).masked_fill(torch.rand(3, 21, 5, 16) < 0.6, -INF)
     target.check(lambda x: [safe_softmax(x, dim) for dim in (0, 1, -2, 3)], layout(x))

@@ -1,5 +1,6 @@
 """How SYCL spells types, constants, pointwise ops and index expressions."""
 
+import ctypes
 import math
 from collections.abc import Callable
 from typing import Any
@@ -113,10 +114,12 @@ def literal(value: Any, dtype: torch.dtype) -> str:
     if not dtype.is_floating_point:
         number = int(value)
         return "INT64_MIN" if number == -(2**63) else f"{number}{'u' * (number >= 2**63)}"
-    number = torch.tensor(float(value), dtype=dtype, device="cpu").item() if abs(value) > 3e38 else float(value)
-    if math.isfinite(number):
-        return f"{number!r}{'f' * (dtype == torch.float32)}"
-    return "ext::nan" if math.isnan(number) else f"{'-' * (number < 0)}ext::inf"
+    real = float(value)
+    if dtype == torch.float32 and abs(real) > torch.finfo(dtype).max:  # no literal may overflow
+        real = ctypes.c_float(real).value
+    if math.isfinite(real):
+        return f"{real!r}{'f' * (dtype == torch.float32)}"
+    return "ext::nan" if math.isnan(real) else f"{'-' * (real < 0)}ext::inf"
 
 
 class IndexPrinter(CppPrinter):

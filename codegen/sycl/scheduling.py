@@ -39,12 +39,12 @@ def claim_nodes(nodes: list[BaseSchedulerNode]) -> list[BaseSchedulerNode]:
         follow_softmax(members(node)[0])
         stock = node.scheduler.get_backend(device)
         if not isinstance(stock, SyclScheduling):
-            node.scheduler.backends[device] = _on_top_of(type(stock))(node.scheduler, claimed)
+            node.scheduler.backends[device] = _on_top_of(stock.__class__)(node.scheduler, claimed)  # type: ignore[arg-type]
     return nodes
 
 
 @functools.cache
-def _on_top_of(stock: type[BaseScheduling]) -> Any:
+def _on_top_of(stock: Any) -> Any:
     return type(f"Sycl{stock.__name__}", (SyclScheduling, stock), {})
 
 

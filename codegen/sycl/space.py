@@ -43,7 +43,7 @@ def follow_softmax(node: SchedulerNode) -> None:
         producer = getattr(node.scheduler.name_to_buf.get(entry.buffer_name or ""), "defining_op", None)
         if not isinstance(producer, SchedulerNode) or not producer.is_reduction():
             continue
-        is_softmax = any("safe_softmax" in str(each.target) for each in producer.node.get_origins())
+        is_softmax = any("safe_softmax" in str(each.target) for each in getattr(producer.node, "origins", ()))
         read = body.indexing_exprs[entry.index_name]
         order = sorted(range(len(body.iter_vars)), key=lambda dim: not read.has(body.iter_vars[dim]))
         if is_softmax and order != sorted(order) and extent([node])[0] == product(extent([producer])):

@@ -64,7 +64,8 @@ class _WindowProgram(TileProgram):
         column = k.index("column", f"{first} + {k.arange(chunk, 1, 2)}") if chunk > 1 else first
         # One test for a whole chunk keeps its load a vector.
         is_aligned = (length / chunk).is_integer and (sympy.expand(origin) / chunk).is_integer
-        tested, elements = first if is_aligned else column, {}
+        tested = first if is_aligned else column
+        elements: dict[int, str] = {}
         for start in sorted({distance // chunk * chunk for distance in distances}):
             tests = [f"({tested} >= {-start})"] * (start < 0) + [f"({tested} < {k.text(length - start)})"]
             inside = k.let("inside", " & ".join([*filter(None, [self.live]), *tests]))

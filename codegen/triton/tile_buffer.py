@@ -35,7 +35,7 @@ class TileBuffer(ir.TemplateBuffer):
                 ops.store(output.get_name(), sympy_dot(index, ir.FlexibleLayout.contiguous_strides(sizes)), "unused")
 
         sizes = [self.get_size()[dim] for dim in self._order]
-        # Sizes are compared by their spelling. Where Inductor merges loops late, it spells a product of sums its own way.
+        # Sizes are compared by spelling. Where Inductor merges loops late, it spells a product of sums its own way.
         sizes = sizes if not normalize and any(size.is_Add for size in sizes) else [sympy.expand(sympy_product(sizes))]
         accesses = dependencies.extract_read_writes(write, sizes, normalize=normalize)
         for source in self.program.sources:
