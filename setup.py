@@ -3,7 +3,7 @@ from setuptools import setup
 setup(
     name="inductor-ext",
     version="0.1.0",
-    description="An Inductor backend with fused adaptive pooling and safe softmax",
+    description="An Inductor backend with fused adaptive pooling, safe softmax, conv1d and device asserts",
     python_requires=">=3.10",
     # lowerings/ and codegen/ install inside the package, never under their bare names.
     package_dir={
