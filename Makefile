@@ -16,7 +16,7 @@ lint: $(VENV)/.installed
 	$(BIN)/mypy -p inductor_ext
 
 bench: $(VENV)/.installed
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/inductor-ext bench $(ARGS)
 
 $(VENV)/.installed: setup.py
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -1,1 +1,1 @@
-"""Times eager, stock Inductor and inductor-ext against a plain copy. Run ``python -m benchmarks --help``."""
+"""Times eager, stock Inductor and inductor-ext against a plain copy. Run ``inductor-ext bench --help``."""

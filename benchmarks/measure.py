@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import timing
-from benchmarks.workloads import Workload
+from inductor_ext.benchmarks import timing
+from inductor_ext.benchmarks.workloads import Workload
 
 CONTENDERS = ("eager", "stock", "ours")
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch._inductor.utils import run_and_get_code
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.timing import microseconds
+from inductor_ext.benchmarks.timing import microseconds
 
 
 class PyramidPoolingHead(nn.Module):

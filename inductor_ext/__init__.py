@@ -3,6 +3,33 @@
 Only the names in ``__all__`` are public. Every submodule is internal.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from inductor_ext._errors import SettingsError, SyclError
 
-__all__ = ["SettingsError", "SyclError"]
+if TYPE_CHECKING:
+    from inductor_ext._eager.routing import eager_kernels
+    from inductor_ext._flops.counter import FlopCounter
+    from inductor_ext._reports.compare import compare
+    from inductor_ext._reports.explain import explain
+
+__all__ = ["FlopCounter", "SettingsError", "SyclError", "compare", "eager_kernels", "explain"]
+
+# Imported at first use, so that generated code and the backend load none of them.
+_MODULES = {
+    "FlopCounter": "_flops.counter",
+    "compare": "_reports.compare",
+    "eager_kernels": "_eager.routing",
+    "explain": "_reports.explain",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -39,9 +39,9 @@ class Backend:
             passes = graph_passes(settings)
             decompositions = DecompositionTable(settings)
         prepare(graph, settings)
-        compile_graph = functools.partial(_compile_graph, settings)
+        inner_compile = functools.partial(compile_graph, settings)
         with settings.in_force():
-            return compile_fx(graph, example_inputs, compile_graph, {**patches, **passes}, decompositions)
+            return compile_fx(graph, example_inputs, inner_compile, {**patches, **passes}, decompositions)
 
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""
@@ -51,7 +51,7 @@ class Backend:
             reset_cudagraph_trees()
 
 
-def _compile_graph(settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
+def compile_graph(settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
     """Compiles a forward or backward graph, the latter possibly long after ``Backend`` has returned."""
     with settings.in_force(), V.set_choices_handler(Fusion(V.choices)):  # type: ignore[arg-type]
         return compile_fx_inner(*args, **kwargs)

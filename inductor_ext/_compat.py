@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 from torch._inductor import custom_graph_pass
 from torch._inductor.scheduler import SchedulerNode
@@ -12,8 +11,6 @@ from torch._inductor.scheduler import SchedulerNode
 GraphPass: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", custom_graph_pass.CustomGraphPass)
 # Newer versions cache only under scheduler passes of this class.
 SchedulerPass: Any = getattr(custom_graph_pass, "CustomSchedulerPass", custom_graph_pass.CustomGraphPass)
-# Older C++ generators cancel a cast to half precision against the cast back, even when told that it matters.
-CPP_CANCELS_CASTS = torch.__version__ < (2, 14)  # type: ignore[operator]
 
 
 def run_pass(graph_pass: Callable[..., Any], graph: fx.Graph, **context: Any) -> None:

@@ -62,7 +62,7 @@ class Retarget(_compat.GraphPass):
                 for node in list(graph.nodes):
                     call = recognise(node)
                     if call and name in self._settings.disabled:
-                        _decisions.record(call.op, tree_leaves(call.args)[0].meta["val"], "stock", _DISABLED)
+                        _decisions.record(call.op, tree_leaves(call.args)[0].meta["val"], "stock", _DISABLED, node)
                     elif call:
                         _retarget(node, call.op, call.args)
             if self._stage in family.passes and name not in self._settings.disabled:

@@ -10,7 +10,7 @@ from typing import Any
 from inductor_ext._errors import SettingsError
 
 OPTION_PREFIX = "ext."
-_VARIABLES = {
+VARIABLES = {
     "ext.disable": "INDUCTOR_EXT_DISABLE",
     "ext.asserts": "INDUCTOR_EXT_ASSERTS",
     "ext.target": "INDUCTOR_EXT_TARGET",
@@ -28,8 +28,8 @@ class Settings:
     @classmethod
     def read(cls, options: Mapping[str, Any], families: Collection[str]) -> "Settings":
         for name in options:
-            if name.startswith(OPTION_PREFIX) and name not in _VARIABLES:
-                raise SettingsError(f"unknown option {name!r}; inductor-ext's options are {', '.join(_VARIABLES)}")
+            if name.startswith(OPTION_PREFIX) and name not in VARIABLES:
+                raise SettingsError(f"unknown option {name!r}; inductor-ext's options are {', '.join(VARIABLES)}")
         return cls(
             disabled=_parse_families(*_lookup("ext.disable", options), families),
             asserts=_parse_choice(*_lookup("ext.asserts", options), ("trap", "raise")),
@@ -53,7 +53,7 @@ def _lookup(option: str, options: Mapping[str, Any]) -> tuple[str, Any]:
     """The value in force, after the name under which the user gave it."""
     if options.get(option) is not None:
         return f"options[{option!r}]", options[option]
-    return _VARIABLES[option], os.environ.get(_VARIABLES[option], "")
+    return VARIABLES[option], os.environ.get(VARIABLES[option], "")
 
 
 def _parse_choice(origin: str, value: Any, choices: Sequence[str]) -> str:

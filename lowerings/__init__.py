@@ -9,3 +9,8 @@ FAMILIES: dict[str, Family] = {
     "conv1d": conv.FAMILY,
     "assert": asserts.FAMILY,
 }
+
+
+def family_of(op: object) -> str | None:
+    """The name of the family that has ``op``, or takes it from ATen."""
+    return next((name for name, family in FAMILIES.items() if op in family.ops or op in family.decompositions), None)

@@ -121,6 +121,7 @@ def _take_conditions_apart(graph: fx.Graph) -> None:
 
 
 FAMILY = Family(
+    ops=[device_assert],
     prepare=assert_liveness.prepare,
     decompositions={aten._assert_async.default: lambda x: aten._assert_async.msg(x, assert_liveness.DEFAULT_MESSAGE)},
     recognisers={Stage.POST_GRAD: [_recognise]},

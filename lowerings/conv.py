@@ -160,6 +160,7 @@ def _is_1d(*args: Any) -> bool:
 
 
 FAMILY = Family(
+    ops=[conv1d, weight_gradient],
     decompositions={aten.convolution.default: _forward, aten.convolution_backward.default: _backward},
     claims=_is_1d,
     passes={Stage.JOINT: functools.partial(conv_neighbours.absorb, conv1d, weight_gradient)},

@@ -34,6 +34,8 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True)
 class Family:
+    # Its own ops, for the reports and the check of coverage.
+    ops: Sequence[OpOverload]
     # Amends Dynamo's graph, on which the caches are then keyed.
     prepare: Callable[[fx.GraphModule], None] | None = None
     # Replace ATen ops while the graph is traced, ahead of stock's decompositions.

@@ -8,7 +8,6 @@ import torch
 from torch._inductor import config, ir
 from torch._inductor.virtualized import ops
 
-from inductor_ext._compat import CPP_CANCELS_CASTS
 from inductor_ext.codegen.arithmetic import compute_dtype
 from inductor_ext.codegen.target import generator, uses_triton
 
@@ -53,7 +52,8 @@ def reduce(
 def rounded(like: ir.IRNode, value: Any, source: torch.dtype, through: torch.dtype, result: torch.dtype) -> Any:
     """``value`` after a real cast to ``through``. Inductor leaves plain casts to half precision out of fused code."""
     narrow = ops.to_dtype(value, through, src_dtype=source, use_compute_types=False)
-    if CPP_CANCELS_CASTS and through.itemsize == 2 and generator(like.get_device_or_error()) == "cpp":
+    if through.itemsize == 2 and generator(like.get_device_or_error()) == "cpp":
+        # The C++ generator would still cancel the cast against the cast back.
         narrow = ops.to_dtype_bitcast(ops.to_dtype_bitcast(narrow, torch.int16, through), through, torch.int16)
     return ops.to_dtype(narrow, result, src_dtype=through)
 

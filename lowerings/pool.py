@@ -19,13 +19,13 @@ from inductor_ext.lowerings.family import FLOAT_DTYPES, Call, Family, Stage, def
 
 aten = torch.ops.aten
 
-_AVG = {2: aten._adaptive_avg_pool2d.default, 3: aten._adaptive_avg_pool3d.default}
-_MAX = {2: aten.adaptive_max_pool2d.default, 3: aten.adaptive_max_pool3d.default}
-_AVG_BACKWARD = {2: aten._adaptive_avg_pool2d_backward.default, 3: aten._adaptive_avg_pool3d_backward.default}
-_MAX_BACKWARD = {2: aten.adaptive_max_pool2d_backward.default, 3: aten.adaptive_max_pool3d_backward.default}
+AVG = {2: aten._adaptive_avg_pool2d.default, 3: aten._adaptive_avg_pool3d.default}
+MAX = {2: aten.adaptive_max_pool2d.default, 3: aten.adaptive_max_pool3d.default}
+AVG_BACKWARD = {2: aten._adaptive_avg_pool2d_backward.default, 3: aten._adaptive_avg_pool3d_backward.default}
+MAX_BACKWARD = {2: aten.adaptive_max_pool2d_backward.default, 3: aten.adaptive_max_pool3d_backward.default}
 
 
-def _why_aten(x: Tensor, other_sizes: Sequence[Any]) -> str | None:
+def why_aten(x: Tensor, other_sizes: Sequence[Any]) -> str | None:
     """ATen itself answers the calls that are errors or have nothing to compute, which keeps its exact behaviour."""
     if x.dtype not in FLOAT_DTYPES:
         return f"{x.dtype} is not a floating-point type that eager pools"
@@ -34,7 +34,7 @@ def _why_aten(x: Tensor, other_sizes: Sequence[Any]) -> str | None:
     return None
 
 
-def _is_channels_last(x: Tensor, rank: int) -> bool:
+def is_channels_last(x: Tensor, rank: int) -> bool:
     """Whether eager gives a channels-last result, which only its batched 2-d pools do."""
     return rank == 2 and x.dim() == 4 and suggest_memory_format(x) == torch.channels_last
 
@@ -46,37 +46,37 @@ def _empty(like: Tensor, plane: Sequence[Any], channels_last: bool, dtype: torch
 
 
 def _pooled(x: Tensor, size: Sequence[Any], dtype: torch.dtype | None = None) -> Tensor:
-    return _empty(x, size, _is_channels_last(x, len(size)), dtype)
+    return _empty(x, size, is_channels_last(x, len(size)), dtype)
 
 
 avg_pool = define_op(
     "adaptive_avg_pool(Tensor x, SymInt[] output_size) -> Tensor",
-    eager=lambda x, size: _AVG[len(size)](x, size),
+    eager=lambda x, size: AVG[len(size)](x, size),
     fake=_pooled,
     lowering=pool_forward.average,
-    why_aten=_why_aten,
+    why_aten=why_aten,
 )
 max_pool = define_op(
     "adaptive_max_pool(Tensor x, SymInt[] output_size) -> (Tensor, Tensor)",
-    eager=lambda x, size: _MAX[len(size)](x, size),
+    eager=lambda x, size: MAX[len(size)](x, size),
     fake=lambda x, size: (_pooled(x, size), _pooled(x, size, torch.int64)),
     lowering=pool_forward.maximum,
-    why_aten=_why_aten,
+    why_aten=why_aten,
 )
 # The gradients take the size of the input, not the input as ATen's do, so training need not keep it alive.
 avg_pool_backward = define_op(
     "adaptive_avg_pool_backward(Tensor grad, SymInt[] plane, bool channels_last) -> Tensor",
-    eager=lambda grad, plane, last: _AVG_BACKWARD[len(plane)](grad, _empty(grad, plane, last)),
+    eager=lambda grad, plane, last: AVG_BACKWARD[len(plane)](grad, _empty(grad, plane, last)),
     fake=_empty,
     lowering=pool_backward.average,
-    why_aten=lambda grad, plane, last: _why_aten(grad, plane),
+    why_aten=lambda grad, plane, last: why_aten(grad, plane),
 )
 max_pool_backward = define_op(
     "adaptive_max_pool_backward(Tensor grad, Tensor indices, SymInt[] plane, bool channels_last) -> Tensor",
-    eager=lambda grad, indices, plane, last: _MAX_BACKWARD[len(plane)](grad, _empty(grad, plane, last), indices),
+    eager=lambda grad, indices, plane, last: MAX_BACKWARD[len(plane)](grad, _empty(grad, plane, last), indices),
     fake=lambda grad, indices, plane, last: _empty(grad, plane, last),
     lowering=pool_backward.maximum,
-    why_aten=lambda grad, indices, plane, last: _why_aten(grad, plane),
+    why_aten=lambda grad, indices, plane, last: why_aten(grad, plane),
 )
 
 
@@ -84,20 +84,28 @@ def _forward(ours: OpOverload, rank: int, x: Tensor, size: Sequence[Any]) -> Any
     return ours(x, list(size) * rank if len(size) == 1 else size)
 
 
+def why_not_its_gradient(rank: int, grad: Tensor, x: Tensor, *indices: Tensor) -> str | None:
+    fits = (grad.dim(), grad.shape[:-rank], grad.dtype, grad.device) == (x.dim(), x.shape[:-rank], x.dtype, x.device)
+    fits = fits and all(
+        (each.shape, each.dtype, each.device) == (grad.shape, torch.int64, x.device) for each in indices
+    )
+    return None if fits else "the gradient does not fit the input"
+
+
 def _backward(ours: OpOverload, rank: int, grad: Tensor, x: Tensor, *indices: Tensor) -> Any:
-    if grad.shape[:-rank] != x.shape[:-rank] or grad.dtype != x.dtype or any(grad.shape != i.shape for i in indices):
-        _decisions.record(ours, grad, "ATen", "the gradient does not fit the input")
+    if reason := why_not_its_gradient(rank, grad, x, *indices):
+        _decisions.record(ours, grad, "ATen", reason)
         return NotImplemented
-    return ours(grad, *indices, x.shape[-rank:], _is_channels_last(x, rank))
+    return ours(grad, *indices, x.shape[-rank:], is_channels_last(x, rank))
 
 
 def _global_average(node: fx.Node) -> Call | None:
     """ATen turns a pool to size one into a mean, always with the dimensions in this order."""
-    rank = next((rank for rank in _AVG if node.args[1:] == ([-1, -2, -3][:rank], True)), None)
+    rank = next((rank for rank in AVG if node.args[1:] == ([-1, -2, -3][:rank], True)), None)
     if node.target is not aten.mean.dim or node.kwargs or rank is None:
         return None
     x = node.all_input_nodes[0]
-    if x.meta["val"].dim() - rank not in (1, 2) or _why_aten(x.meta["val"], ()):
+    if x.meta["val"].dim() - rank not in (1, 2) or why_aten(x.meta["val"], ()):
         return None
     return Call(avg_pool, (x, [1] * rank))
 
@@ -105,11 +113,12 @@ def _global_average(node: fx.Node) -> Call | None:
 _OUR_OPS = (avg_pool, max_pool, avg_pool_backward, max_pool_backward)
 
 FAMILY = Family(
+    ops=_OUR_OPS,
     decompositions={
-        **{op: functools.partial(_forward, avg_pool, rank) for rank, op in _AVG.items()},
-        **{op: functools.partial(_forward, max_pool, rank) for rank, op in _MAX.items()},
-        **{op: functools.partial(_backward, avg_pool_backward, rank) for rank, op in _AVG_BACKWARD.items()},
-        **{op: functools.partial(_backward, max_pool_backward, rank) for rank, op in _MAX_BACKWARD.items()},
+        **{op: functools.partial(_forward, avg_pool, rank) for rank, op in AVG.items()},
+        **{op: functools.partial(_forward, max_pool, rank) for rank, op in MAX.items()},
+        **{op: functools.partial(_backward, avg_pool_backward, rank) for rank, op in AVG_BACKWARD.items()},
+        **{op: functools.partial(_backward, max_pool_backward, rank) for rank, op in MAX_BACKWARD.items()},
     },
     recognisers={Stage.POST_GRAD: [_global_average, functools.partial(arg_reductions.after, _OUR_OPS)]},
 )

@@ -140,7 +140,7 @@ def _covering(like: ir.IRNode, axis: Axis, position: sympy.Expr) -> tuple[sympy.
 def _bins_of_stretch(like: ir.IRNode, axis: Axis, stretch: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
     if axis.is_even:
         return stretch, stretch
-    halve = _wide_quotient if needs_wide_division(like, axis) else FloorDiv
+    halve = _wide_quotient if target.uses_triton(like.get_device_or_error()) else FloorDiv
     return halve(stretch, sympy.Integer(2)), halve(stretch + 1, sympy.Integer(2))
 
 

@@ -45,7 +45,7 @@ def _lower(x: ir.TensorBox, dim: int, dtype: torch.dtype) -> ir.TensorBox:
     return stock.to_dtype(_portable(tensor(scores), dim, dtype, may_overflow), dtype)
 
 
-def _why_aten(x: Tensor, dim: int, dtype: torch.dtype) -> str | None:
+def why_aten(x: Tensor, dim: int, dtype: torch.dtype) -> str | None:
     if dtype not in FLOAT_DTYPES or x.is_complex():
         return f"eager has no softmax from {x.dtype} to {dtype}"
     return "the input is empty" if guard_or_false(x.numel() == 0) else None
@@ -136,7 +136,7 @@ safe_softmax = define_op(
     eager=_eager,
     fake=_eager,
     lowering=_lower,
-    why_aten=_why_aten,
+    why_aten=why_aten,
 )
 
 
@@ -157,5 +157,9 @@ def _decomposed(node: fx.Node) -> Call | None:
 
 
 FAMILY = Family(
-    recognisers={Stage.JOINT: [_decomposed], Stage.POST_GRAD: [functools.partial(arg_reductions.after, [safe_softmax])]}
+    ops=[safe_softmax],
+    recognisers={
+        Stage.JOINT: [_decomposed],
+        Stage.POST_GRAD: [functools.partial(arg_reductions.after, [safe_softmax])],
+    },
 )

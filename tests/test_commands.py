@@ -4,7 +4,7 @@ import json
 
 import torch
 
-from benchmarks.measure import agrees
+from inductor_ext.benchmarks.measure import agrees
 from tests.harness import python
 
 

@@ -26,7 +26,7 @@ USER_PROGRAM = """
 @pytest.fixture
 def sources(tmp_path):
     copy = tmp_path / "sources"
-    for folder in ("inductor_ext", "lowerings", "codegen"):
+    for folder in ("inductor_ext", "lowerings", "codegen", "benchmarks"):
         shutil.copytree(ROOT / folder, copy / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
     for file in ("setup.py", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / file, copy)

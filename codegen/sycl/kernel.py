@@ -75,8 +75,9 @@ class SyclKernel(Kernel[Any]):
         code.writeline("}")
         return code.getvalue()
 
-    def call(self, name: str) -> str:
+    def call_kernel(self, name: str, *unused: Any) -> None:
         pointers, sizes = self._arguments()
         items = [V.graph.wrapper_code.codegen_python_sizevar(count) for count in self.grid.items]
         arguments = [*pointers.values(), *[f"sizes=[{', '.join(sizes.values())}]"] * bool(sizes)]
-        return f"{name}({', '.join(arguments)}, items=({', '.join(items)}), group={self.grid.mapping.group})"
+        arguments += [f"items=({', '.join(items)})", f"group={self.grid.mapping.group}"]
+        V.graph.wrapper_code.writeline(f"{name}({', '.join(arguments)})")

@@ -91,7 +91,7 @@ class SyclScheduling(BaseScheduling):
             name = _define(kernel, nodes)
             for each in nodes:
                 each.mark_run()
-            V.graph.wrapper_code.writeline(kernel.call(name))
+            kernel.call_kernel(name)
         _decisions.record_kernel(name, device, "SYCL", f"one {kernel.grid.mapping.owner.value} suits its layout")
         V.graph.removed_buffers |= kernel.removed_buffers
         V.graph.inplaced_to_remove |= kernel.inplaced_to_remove

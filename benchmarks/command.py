@@ -1,0 +1,124 @@
+"""Times eager, stock Inductor and inductor-ext beside a plain copy of the same bytes."""
+
+import argparse
+import dataclasses
+import importlib.util
+import json
+import os
+import platform
+import statistics
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+
+from inductor_ext._cli.usage import UsageError, output_file
+from inductor_ext.benchmarks.measure import CONTENDERS, Result, measure
+from inductor_ext.benchmarks.workloads import WORKLOADS
+
+REPORT_VERSION = 1
+_CPU_ELEMENTS = 4_000_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prefixes", nargs="*", metavar="PREFIX", help="run the workloads whose names start so")
+    parser.add_argument(
+        "--device", choices=["cuda", "xpu", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu"
+    )
+    parser.add_argument("--dynamic", action="store_true", help="compile with symbolic input sizes")
+    parser.add_argument(
+        "--target",
+        choices=["auto", "sycl"],
+        default=os.environ.get("INDUCTOR_EXT_TARGET", "").strip().lower() or "auto",
+        help="our code generator",
+    )
+    parser.add_argument("--scale", type=int, default=1, metavar="N", help="multiply each batch by N")
+    parser.add_argument("--json", type=output_file, metavar="FILE", help="also save the results, after each workload")
+    parser.add_argument("--plot", type=output_file, metavar="FILE", help="also draw them against the copy: .png, .svg")
+
+
+def run(args: argparse.Namespace) -> int:
+    for prefix in args.prefixes:
+        if not any(each.name.startswith(prefix) for each in WORKLOADS):
+            raise UsageError(
+                f"no workload starts with {prefix!r}; they are {', '.join(each.name for each in WORKLOADS)}"
+            )
+    if args.scale < 1:
+        raise UsageError(f"--scale must be 1 or more, not {args.scale}")
+    device = torch.device(args.device)
+    if not torch.get_device_module(device).is_available():
+        raise UsageError(f"torch sees no {device} device")
+    if args.plot:
+        if not importlib.util.find_spec("matplotlib"):
+            raise UsageError("--plot needs matplotlib, which the bench extra installs")
+        from inductor_ext.benchmarks import plot
+
+        if args.plot.suffix[1:].lower() not in plot.formats():
+            raise UsageError(f"--plot needs a file that ends in one of {', '.join(plot.formats())}, not {args.plot}")
+
+    chosen = [each for each in WORKLOADS if each.name.startswith(tuple(args.prefixes or [""]))]
+    setting = _setting(device, args.dynamic) | {"target": args.target}
+    results = []
+    for workload in track(chosen, description="Measuring", console=Console(stderr=True)):
+        sized = workload.shrunk(_CPU_ELEMENTS) if device.type == "cpu" else workload
+        sized = dataclasses.replace(sized, shape=(sized.shape[0] * args.scale, *sized.shape[1:]))
+        results.append(measure(sized, device, args.dynamic, args.target))
+        if args.json:
+            report = {"version": REPORT_VERSION, **setting, "results": [dataclasses.asdict(each) for each in results]}
+            args.json.write_text(json.dumps(report, indent=1) + "\n")
+
+    console = Console(width=None if sys.stdout.isatty() else 140)
+    console.print(", ".join(f"{name}: {value}" for name, value in setting.items()), markup=False)
+    console.print(_times(results), _means(results))
+    if args.plot:
+        plot.plot(results, f"{setting['device']}, torch {setting['torch']}", args.plot)
+    return int(any("ours" in result.wrong for result in results))
+
+
+def _setting(device: torch.device, dynamic: bool) -> dict[str, str | bool]:
+    on_cpu = device.type == "cpu"
+    cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    return {
+        "device": cpu if on_cpu else torch.get_device_module(device).get_device_name(),
+        "torch": torch.__version__,
+        "inductor_ext": metadata.version("inductor-ext"),
+        "dynamic": dynamic,
+    }
+
+
+def _table(first: str, *numbers: str) -> Table:
+    table = Table(first, box=box.MARKDOWN)
+    for heading in numbers:
+        table.add_column(heading, justify="right")
+    return table
+
+
+def _times(results: Sequence[Result]) -> Table:
+    table = _table("µs per call", "copy", *CONTENDERS, "ours ÷ copy", "ours ÷ best rival", "scratch")
+    for result in results:
+        times = [f"{time:.1f}{' (wrong)' * (name in result.wrong)}" for name, time in result.microseconds.items()]
+        scratch = "" if result.scratch_bytes is None else f"{result.scratch_bytes / result.bytes:.1%}"
+        style = "red" if result.over_best_rival > 1.05 or "ours" in result.wrong else None
+        table.add_row(
+            result.name,
+            *times,
+            f"{result.over_copy('ours'):.2f}",
+            f"{result.over_best_rival:.2f}",
+            scratch,
+            style=style,
+        )
+    return table
+
+
+def _means(results: Sequence[Result]) -> Table:
+    table = _table("time ÷ copy, geometric mean", "workloads", *CONTENDERS)
+    for group in dict.fromkeys(result.group for result in results):
+        members = [result for result in results if result.group == group]
+        means = [statistics.geometric_mean(result.over_copy(name) for result in members) for name in CONTENDERS]
+        table.add_row(group, str(len(members)), *(f"{mean:.2f}" for mean in means))
+    return table

@@ -1,0 +1,99 @@
+"""Restates a call of ATen's as one of ours, over as few dimensions as will do, so that many shapes share a graph."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from inductor_ext.lowerings import pool, softmax
+
+aten = torch.ops.aten
+
+_LARGE = 1 << 20  # elements; below, the launch takes longer than a poorly planned kernel
+
+
+class Operand(NamedTuple):
+    position: int  # among ATen's arguments
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+class Call(NamedTuple):
+    """It stands for ``op(*operands, sizes, *constants)``, without ``sizes`` if there are none."""
+
+    op: OpOverload
+    operands: Sequence[Operand]
+    layout: torch.memory_format  # of every operand
+    sizes: Sequence[int]
+    constants: tuple[Hashable, ...]
+    size_class: Hashable  # calls of one class are served well by one launch plan
+    result_shape: Sequence[int]
+
+
+def _size_class(elements: int, results: int) -> tuple[int, ...]:
+    """Steps of 4 in the elements behind each result, and of 16 in the results. Small tensors get far wider ones."""
+    bits = (elements // results).bit_length()
+    return (bits // 2, results.bit_length() // 4) if elements >= _LARGE else (bits // 5,)
+
+
+def _softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Call | str:
+    if reason := softmax.why_aten(x, dim, dtype or x.dtype):
+        return reason
+    if not -x.dim() <= dim < x.dim():
+        return "the input lacks that dimension"
+    dim %= x.dim()
+    shape = math.prod(x.shape[:dim]), x.shape[dim], math.prod(x.shape[dim + 1 :])
+    size_class = _size_class(x.numel(), shape[0] * shape[2])
+    operands, constants = [Operand(0, x.dtype, shape)], (1, dtype or x.dtype)
+    return Call(softmax.safe_softmax, operands, torch.contiguous_format, (), constants, size_class, x.shape)
+
+
+def _why_not_pool(rank: int, x: Tensor, bins: Sequence[int]) -> str | None:
+    if len(bins) != rank or x.dim() - rank not in (1, 2):
+        return "the input or the output has a rank that eager rejects"
+    return pool.why_aten(x, bins)
+
+
+def _planes(position: int, tensor: Tensor, rank: int, channels_last: bool) -> Operand:
+    batch = tensor.shape[:-rank] if channels_last else [math.prod(tensor.shape[:-rank])]
+    return Operand(position, tensor.dtype, (*batch, *tensor.shape[-rank:]))
+
+
+def _layout(channels_last: bool) -> torch.memory_format:
+    return torch.channels_last if channels_last else torch.contiguous_format
+
+
+def _pool(op: OpOverload, rank: int, x: Tensor, bins: Sequence[int]) -> Call | str:
+    if reason := _why_not_pool(rank, x, bins):
+        return reason
+    last, shape = pool.is_channels_last(x, rank), (*x.shape[:-rank], *bins)
+    size_class = _size_class(x.numel(), math.prod(shape))
+    return Call(op, [_planes(0, x, rank, last)], _layout(last), bins, (), size_class, shape)
+
+
+def _pool_backward(op: OpOverload, rank: int, grad: Tensor, x: Tensor, *indices: Tensor) -> Call | str:
+    if reason := _why_not_pool(rank, x, grad.shape[-rank:]) or pool.why_not_its_gradient(rank, grad, x, *indices):
+        return reason
+    last = pool.is_channels_last(x, rank)
+    operands = [_planes(position, each, rank, last) for position, each in zip((0, 2), (grad, *indices))]
+    return Call(op, operands, _layout(last), x.shape[-rank:], (last,), _size_class(x.numel(), grad.numel()), x.shape)
+
+
+# Each gives the call of ours, or the reason to leave it to ATen.
+RESTATED: dict[OpOverload, Callable[..., Call | str]] = {
+    aten._safe_softmax.default: _softmax,
+    **{
+        op: functools.partial(restate, ours, rank)
+        for restate, ours, by_rank in (
+            (_pool, pool.avg_pool, pool.AVG),
+            (_pool, pool.max_pool, pool.MAX),
+            (_pool_backward, pool.avg_pool_backward, pool.AVG_BACKWARD),
+            (_pool_backward, pool.max_pool_backward, pool.MAX_BACKWARD),
+        )
+        for rank, op in by_rank.items()
+    },
+}

@@ -1,0 +1,137 @@
+"""Puts our kernels into the dispatcher, below autograd, and takes them out again."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._guards import TracingContext
+from torch._ops import OpOverload
+
+from inductor_ext import _decisions
+from inductor_ext._eager.calls import RESTATED, Call
+from inductor_ext._eager.graphs import Compiled, Graphs
+from inductor_ext._settings import Settings
+from inductor_ext.lowerings import FAMILIES, family_of
+
+_REMEMBERED_SIGNATURES = 4096
+
+Launch = Callable[[Sequence[Any]], Any]
+
+
+class Router:
+    """It is in the dispatcher for as long as it has a user."""
+
+    def __init__(self, dispatch_keys: Sequence[str], options: Mapping[str, Any]) -> None:
+        self._dispatch_keys = dispatch_keys
+        self._options = options
+        self._graphs: dict[Settings, Graphs] = {}
+        self._library: torch.library.Library | None = None
+        self._users = 0
+        self._lock = threading.Lock()
+
+    def graph_count(self) -> int:
+        return sum(map(len, self._graphs.values()))
+
+    def acquire(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._install(Settings.read({}, FAMILIES))
+            self._users += 1
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users and self._library:
+                self._library._destroy()
+                self._library = None
+
+    def _install(self, settings: Settings) -> None:
+        if not self._dispatch_keys:
+            _decisions.log.info("eager_kernels() changes nothing, since torch sees no GPU")
+        graphs = self._graphs.setdefault(settings, Graphs(settings, self._options))
+        self._library = torch.library.Library("aten", "IMPL")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for key in self._dispatch_keys:
+                for op in RESTATED:
+                    kernel = _Kernel(op, torch.library.get_kernel(op, key), graphs, settings.disabled)
+                    self._library.impl(op, kernel, key, with_keyset=True, allow_override=True)
+
+
+class _Kernel:
+    def __init__(self, op: OpOverload, aten_kernel: Any, graphs: Graphs, disabled: Sequence[str]) -> None:
+        self._op = op
+        self._aten_kernel = aten_kernel
+        self._graphs = graphs
+        self._disabled = disabled
+        self._launches: dict[Hashable, Launch | None] = {}
+
+    @torch.compiler.disable
+    def __call__(self, keys: torch.DispatchKeySet, *args: Any) -> Any:
+        if TracingContext.try_get():
+            _decisions.record(self._op, args[0], "ATen", "a compile is under way on this thread")
+            return self._aten_kernel.call_boxed(keys, *args)
+        signature = tuple(map(_signature, args))
+        if (launch := self._launches.get(signature, False)) is False:
+            if len(self._launches) >= _REMEMBERED_SIGNATURES:
+                self._launches.clear()
+            launch = self._launches[signature] = self._plan(args)
+        return launch(args) if callable(launch) else self._aten_kernel.call_boxed(keys, *args)
+
+    def _plan(self, args: Sequence[Any]) -> Launch | None:
+        call = RESTATED[self._op](*args)
+        if isinstance(call, Call) and family_of(call.op) not in self._disabled:
+            return functools.partial(_launch, call, *self._graphs.lookup(call, args[0].device))
+        _decisions.record(self._op, args[0], "ATen", call if isinstance(call, str) else "its family is disabled")
+        return None
+
+
+def _signature(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.device
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _launch(call: Call, compiled: Compiled, sizes: Sequence[int], args: Sequence[Any]) -> Any:
+    operands = [args[each.position].contiguous(memory_format=call.layout).view(each.shape) for each in call.operands]
+    results = [each.view(call.result_shape) for each in compiled([*sizes, *operands])]
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+class EagerKernels:
+    """What ``eager_kernels`` returns. Dropping it changes nothing."""
+
+    def __init__(self, router: Router) -> None:
+        router.acquire()
+        self._router: Router | None = router
+
+    def close(self) -> None:
+        """Gives the ops back to ATen, unless another call of ``eager_kernels`` is still in force."""
+        router, self._router = self._router, None
+        if router:
+            router.release()
+
+    def __enter__(self) -> "EagerKernels":
+        if not self._router:
+            raise RuntimeError("this eager_kernels() has been closed; call it again for each with block")
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+@functools.cache
+def gpu_router() -> Router:
+    return Router([key for key in ("CUDA", "XPU") if getattr(torch, key.lower()).is_available()], {})
+
+
+def eager_kernels() -> EagerKernels:
+    """From this call on, eager safe softmax and adaptive pooling on a GPU run our kernels, on every thread.
+
+    That lasts until the result is closed, or its ``with`` block ends.
+    """
+    return EagerKernels(gpu_router())

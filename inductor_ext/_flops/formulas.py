@@ -1,0 +1,182 @@
+"""FLOP formulas. Each takes an op's arguments by name, with shapes for tensors, so a trace serves as well as a run.
+
+A multiply-add is two FLOPs. As in torch's counter, biases and fused activations are left out.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+
+class Cost(NamedTuple):
+    flops: int
+    written: int  # elements of the results
+    indices: int = 0  # int64 elements besides
+
+
+Arguments = Mapping[str, Any]
+# There is no cost for a call that the formula does not cover.
+Formula = Callable[[Arguments], Cost | None]
+
+
+def _named(args: Arguments, *spellings: str) -> Any:
+    for name in spellings:
+        if name in args:
+            return args[name]
+    raise KeyError(spellings[0])
+
+
+def _per_axis(values: Sequence[int], rank: int) -> Sequence[int]:
+    return list(values) * rank if len(values) == 1 else values
+
+
+def _convolution(args: Arguments, transposed: bool = False) -> Cost:
+    """Every weight meets every position of the output, or, if it is transposed, of the input. Padding counts."""
+    x, weight = _named(args, "input", "X", "self"), _named(args, "weight", "W")
+    rank = len(weight) - 2
+    plane, batch = x[-rank:], math.prod(x[: -rank - 1])
+    stride, padding, dilation, extra = (
+        _per_axis(args.get(name, [default]), rank)
+        for name, default in (("stride", 1), ("padding", 0), ("dilation", 1), ("output_padding", 0))
+    )
+    reach = [(taps - 1) * gap + 1 - 2 * pad for taps, gap, pad in zip(weight[2:], dilation, padding, strict=True)]
+    if args.get("transposed", transposed):
+        positions = math.prod(
+            (size - 1) * step + span + more for size, step, span, more in zip(plane, stride, reach, extra)
+        )
+        channels = weight[0] * weight[1] * args.get("groups", 1) // max(x[-rank - 1], 1)
+        return Cost(2 * batch * math.prod(plane) * math.prod(weight), batch * channels * positions)
+    positions = math.prod((size - span) // step + 1 for size, span, step in zip(plane, reach, stride, strict=True))
+    return Cost(2 * batch * positions * math.prod(weight), batch * weight[0] * positions)
+
+
+def _convolution_backward(args: Arguments, transposed: bool = False) -> Cost:
+    """The gradients of the input and of the weight each take the products of the forward once more."""
+    x, weight, grad = _named(args, "input", "self"), args["weight"], args["grad_output"]
+    rank = len(weight) - 2
+    sliding = x if args.get("transposed", transposed) else grad
+    products = math.prod(sliding[: -rank - 1]) * math.prod(sliding[-rank:]) * math.prod(weight)
+    wanted = args.get("output_mask", [True] * 3)
+    sizes = math.prod(x), math.prod(weight), grad[-rank - 1]
+    return Cost(2 * products * sum(wanted[:2]), sum(size for size, is_wanted in zip(sizes, wanted) if is_wanted))
+
+
+def _time_major_convolution(args: Arguments) -> Cost:
+    (length, batch, _), (taps, inputs, outputs) = args["self"], args["weight"]
+    written = (length + 2 * args["pad"] - taps + 1) * batch * outputs
+    return Cost(2 * written * taps * inputs, written)
+
+
+def _matrix_product(left: str, right: str, args: Arguments) -> Cost:
+    written = math.prod(args[left][:-1]) * args[right][-1]
+    return Cost(2 * written * args[left][-1], written)
+
+
+def _attention(args: Arguments) -> Cost:
+    """The two matrix products. Masks spare nothing, as in torch's counter."""
+    query, key, value = args["query"], args["key"], args["value"]
+    rows = math.prod(query[:-1])
+    return Cost(2 * rows * key[-2] * (query[-1] + value[-1]), rows * value[-1])
+
+
+def _attention_backward(args: Arguments) -> Cost:
+    """It computes the scores again, and then two products for each of the forward's."""
+    query, key, value = args["query"], args["key"], args["value"]
+    scores = math.prod(query[:-1]) * key[-2]
+    return Cost(2 * scores * (3 * query[-1] + 2 * value[-1]), sum(map(math.prod, (query, key, value))))
+
+
+def _safe_softmax(args: Arguments) -> Cost:
+    """For each element a comparison, a subtraction, an exponential, an addition and a division."""
+    return Cost(5 * math.prod(args["self"]), math.prod(args["self"]))
+
+
+def _window_elements(x: Sequence[int], bins: Sequence[int]) -> int:
+    """Neighbouring bins share an element, except at the ``gcd - 1`` borders that fall between two."""
+    along = (
+        size + count - math.gcd(int(size), int(count)) if count else 0 for size, count in zip(x[-len(bins) :], bins)
+    )
+    return math.prod(x[: -len(bins)]) * math.prod(along)
+
+
+def _pool(rank: int, has_indices: bool, args: Arguments) -> Cost:
+    x, bins = args["self"], _per_axis(args["output_size"], rank)
+    written = math.prod(x[:-rank]) * math.prod(bins)
+    return Cost(_window_elements(x, bins), written, written * has_indices)
+
+
+def _average_pool_backward(rank: int, args: Arguments) -> Cost:
+    return Cost(_window_elements(args["self"], args["grad_output"][-rank:]), math.prod(args["self"]))
+
+
+def _max_pool_backward(args: Arguments) -> Cost:
+    return Cost(math.prod(args["grad_output"]), math.prod(args["self"]))
+
+
+def _global_pool(args: Arguments) -> Cost | None:
+    """ATen turns an average pool to size one into this very mean. Other means have no formula."""
+    dims = list(args.get("dim") or ())
+    if dims not in ([-1, -2], [-1, -2, -3]) or not args["keepdim"]:
+        return None
+    return _pool(len(dims), False, {**args, "output_size": [1]})
+
+
+def _each(formula: Formula, names: str) -> dict[str, Formula]:
+    return {name if "::" in name else f"aten::{name}": formula for name in names.split()}
+
+
+CONVOLUTIONS = {
+    **_each(
+        _convolution,
+        """convolution _convolution convolution_overrideable cudnn_convolution cudnn_convolution_relu
+        cudnn_convolution_add_relu miopen_convolution miopen_convolution_relu miopen_convolution_add_relu
+        miopen_depthwise_convolution mkldnn_convolution mkldnn::_convolution_pointwise mkldnn::_convolution_pointwise_
+        _mps_convolution _nnpack_spatial_convolution _conv_depthwise2d conv_depthwise3d _slow_conv2d_forward
+        slow_conv3d_forward slow_conv_dilated2d slow_conv_dilated3d""",
+    ),
+    **_each(
+        functools.partial(_convolution, transposed=True),
+        """cudnn_convolution_transpose miopen_convolution_transpose mkldnn::_convolution_transpose_pointwise
+        _mps_convolution_transpose slow_conv_transpose2d slow_conv_transpose3d""",
+    ),
+    **_each(
+        _convolution_backward,
+        "convolution_backward convolution_backward_overrideable mps_convolution_backward _slow_conv2d_backward",
+    ),
+    **_each(functools.partial(_convolution_backward, transposed=True), "mps_convolution_transpose_backward"),
+    **_each(_time_major_convolution, "conv_tbc"),
+}
+
+_ATTENTIONS = [
+    f"_scaled_dot_product_{kind}"
+    for kind in (
+        "flash_attention",
+        "flash_attention_for_cpu",
+        "efficient_attention",
+        "cudnn_attention",
+        "fused_attention_overrideable",
+    )
+]
+
+FORMULAS = {
+    **CONVOLUTIONS,
+    **_each(functools.partial(_matrix_product, "self", "mat2"), "mm bmm _scaled_mm"),
+    **_each(functools.partial(_matrix_product, "mat1", "mat2"), "addmm addmm_ _addmm_activation"),
+    **_each(functools.partial(_matrix_product, "batch1", "batch2"), "baddbmm baddbmm_"),
+    **_each(_attention, " ".join(_ATTENTIONS)),
+    **_each(_attention_backward, " ".join(f"{name}_backward" for name in _ATTENTIONS)),
+    **_each(_safe_softmax, "_safe_softmax"),
+    **_each(functools.partial(_pool, 1, False), "adaptive_avg_pool1d"),
+    **_each(functools.partial(_pool, 2, False), "adaptive_avg_pool2d _adaptive_avg_pool2d mkldnn_adaptive_avg_pool2d"),
+    **_each(functools.partial(_pool, 3, False), "adaptive_avg_pool3d _adaptive_avg_pool3d"),
+    **_each(functools.partial(_pool, 2, True), "adaptive_max_pool2d"),
+    **_each(functools.partial(_pool, 3, True), "adaptive_max_pool3d"),
+    **_each(_global_pool, "mean"),
+    **_each(
+        functools.partial(_average_pool_backward, 2),
+        "_adaptive_avg_pool2d_backward mkldnn_adaptive_avg_pool2d_backward",
+    ),
+    **_each(functools.partial(_average_pool_backward, 3), "_adaptive_avg_pool3d_backward adaptive_avg_pool3d_backward"),
+    **_each(_max_pool_backward, "adaptive_max_pool2d_backward adaptive_max_pool3d_backward"),
+}

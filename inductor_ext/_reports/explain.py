@@ -1,0 +1,125 @@
+"""What became of each op of ours in a function."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import RenderableType
+from torch import fx
+
+from inductor_ext import _decisions
+from inductor_ext._reports import generated
+from inductor_ext._reports.report import Report, plain, table
+from inductor_ext._reports.subject import Subject, without_graph_caches
+from inductor_ext._settings import Settings
+from inductor_ext.lowerings import FAMILIES, family_of, neighbours
+
+_FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in .*\n?(?!\s*File ")(.*)', re.MULTILINE)
+_TORCH, _OUR_FRAMES = Path(torch.__file__).parent, Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class ExplainedOp:
+    op: str
+    family: str | None
+    operand: str  # the type, shape and device of the first
+    file: str | None
+    line: int | None
+    code: str | None
+    choice: str
+    reason: str
+    kernels: list[str]  # keys of ``Explanation.kernels``
+    fused_with: list[str]
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation(Report):
+    kind = "explain"
+
+    ops: list[ExplainedOp]
+    kernels: dict[str, str]  # the source of every generated kernel, by name
+    graphs: list[str]  # the whole generated module of each graph
+
+    def _parts(self) -> Iterator[RenderableType]:
+        if not self.ops:
+            yield plain("No op of inductor-ext's was compiled." if self.graphs else "No graph was compiled.")
+            return
+        rows = [
+            [
+                f"{op.op}\n{op.operand}",
+                f"{Path(op.file).name}:{op.line}\n{op.code}" if op.file else "",
+                f"{op.choice}: {op.reason}",
+                "\n".join(op.kernels),
+                ", ".join(op.fused_with),
+            ]
+            for op in self.ops
+        ]
+        yield table(["op", "where", "choice", "kernels", "fused with"], rows, text_columns=5)
+
+
+def explain(
+    fn: Callable[..., Any],
+    *args: Any,
+    backward: bool = False,
+    dynamic: bool | None = None,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Explanation:
+    """Compiles and runs ``fn(*args)``, and tells what became of each op that the backend has a lowering for.
+
+    The last three keywords are ``torch.compile``'s. Tensors, modules and compiled functions are left as they were.
+    """
+    Settings.read(options or {}, FAMILIES)  # so that a bad one is not wrapped in Dynamo's exception
+    with (
+        Subject(fn, args, backward) as subject,
+        subject.compiled("inductor_ext", dynamic, mode, options) as compiled,
+        without_graph_caches(),
+        _decisions.collecting() as decisions,
+        generated.watching() as graphs,
+    ):
+        subject.call(compiled)
+    # Each graph numbers its kernels from zero.
+    prefixes = [f"{number}/" * (len(graphs) > 1) for number in range(len(graphs))]
+    loops = [
+        generated.Loop(prefix + each.kernel, each.nodes) for prefix, g in zip(prefixes, graphs) for each in g.loops
+    ]
+    kernels = {prefix + name: text for prefix, g in zip(prefixes, graphs) for name, text in g.kernel_sources().items()}
+    return Explanation([_explained(each, loops) for each in decisions], kernels, [graph.source for graph in graphs])
+
+
+def _explained(decision: _decisions.Decision, loops: Sequence[generated.Loop]) -> ExplainedOp:
+    hosts = [loop for loop in loops if decision.node in loop.nodes]
+    others = [node for loop in hosts for node in loop.nodes if node is not decision.node and _computes(node)]
+    return ExplainedOp(
+        str(decision.op).removesuffix(".default"),
+        family_of(decision.op),
+        decision.operand,
+        *_users_line(decision.stack_trace),
+        decision.choice,
+        decision.reason,
+        list(dict.fromkeys(loop.kernel for loop in hosts)),
+        list(dict.fromkeys(map(_name, sorted(others)))),
+    )
+
+
+def _computes(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and not neighbours.is_view(node)
+
+
+def _name(node: Any) -> str:
+    """As the user knows it: ``silu``, not the ops that it decomposes into."""
+    op = node.target if family_of(node.target) else node.meta.get("original_aten") or node.target
+    return str(getattr(op, "overloadpacket", op)).rpartition(".")[2]
+
+
+def _users_line(stack_trace: str) -> tuple[str, int, str] | tuple[None, None, None]:
+    """The innermost frame outside torch. A model that is all ``torch.nn`` has none, and gets the innermost of all."""
+    frames = [each for each in _FRAME.findall(stack_trace) if not Path(each[0]).is_relative_to(_OUR_FRAMES)]
+    outside = [each for each in frames if not Path(each[0]).is_relative_to(_TORCH)]
+    if not frames:
+        return None, None, None
+    file, line, code = (outside or frames)[-1]
+    return file, int(line), code.strip()

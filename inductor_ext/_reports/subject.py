@@ -1,0 +1,176 @@
+"""The user's call, in a form that can be run and compiled many times and leave no trace."""
+
+import contextlib
+import dataclasses
+import types
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
+from torch._dynamo.convert_frame import input_codes
+from torch._dynamo.exc import BackendCompilerFailed
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from inductor_ext._reports.state import State
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    outputs: list[Any]
+    argument_gradients: list[Tensor | None]
+    parameter_gradients: list[Tensor | None]  # of every other tensor that requires one
+
+
+class Subject:
+    """A context manager. It makes one call in eager on entry, to learn what has to be restored."""
+
+    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], backward: bool) -> None:
+        if not callable(fn):
+            raise TypeError(f"the first argument must be a function or a module, not {type(fn).__name__}")
+        self.fn = fn
+        self.args = tree_map_only(Tensor, _without_history, tuple(args)) if _has_history(args) else tuple(args)
+        self._backward = backward
+        self._arguments: list[Tensor] = []
+        self._parameters: list[Tensor] = []
+        self._seeds: list[Tensor] = []
+        self.state = State(fn, self.args)
+
+    def __enter__(self) -> "Subject":
+        try:
+            with self.state.watching(), self._grad_mode():
+                outputs = _flattened(self.fn(*self.args))
+            self.state.restore()
+            if self._backward:
+                self._plan_backward(outputs)
+        except BaseException:
+            self.state.restore()
+            raise
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.state.restore()
+
+    def call(self, fn: Callable[..., Any]) -> Results:
+        """Restore the state first. Gradients are returned, so no ``.grad`` changes."""
+        with self._grad_mode():
+            outputs = _flattened(fn(*self.args))
+        if not self._backward:
+            return Results(outputs, [], [])
+        # On this thread, which is the one that is being watched, counted or profiled.
+        with torch.autograd.set_multithreading_enabled(False):
+            leaves = self._arguments + self._parameters
+            gradients = list(torch.autograd.grad(_differentiable(outputs), leaves, self._seeds, allow_unused=True))
+        return Results(outputs, gradients[: len(self._arguments)], gradients[len(self._arguments) :])
+
+    def eager(self, *args: Any) -> Any:
+        with torch.compiler.set_stance("force_eager"):
+            return self.fn(*args)
+
+    @contextlib.contextmanager
+    def compiled(
+        self, backend: str, dynamic: bool | None, mode: str | None, options: Mapping[str, Any] | None
+    ) -> Iterator[Callable[..., Any]]:
+        """Dynamo keeps its graphs on code objects, so ours get a new one, and are taken off any others afterwards."""
+        fn = self.fn
+
+        def entry(*args: Any) -> Any:
+            return fn(*args)
+
+        fresh = types.FunctionType(entry.__code__.replace(), entry.__globals__, closure=entry.__closure__)
+        if backend == "inductor":
+            compiler: Any = torch._TorchCompileInductorWrapper(mode, dict(options or {}), dynamic)
+        else:
+            compiler = torch._TorchCompileWrapper(backend, mode, dict(options or {}), dynamic)
+
+        def unlike_any_other(graph: torch.fx.GraphModule, inputs: Any) -> Any:
+            """After a graph break Dynamo would otherwise reuse what the user has compiled."""
+            return compiler(graph, inputs)
+
+        limit = torch._dynamo.config.accumulated_recompile_limit
+        try:
+            # With automatic dynamic shapes off, Dynamo neither uses nor updates its memory of sizes.
+            with torch._dynamo.config.patch(automatic_dynamic_shapes=False, recompile_limit=limit):
+                yield torch.compile(fresh, backend=unlike_any_other, dynamic=dynamic)
+        finally:
+            for code in filter(None, (reference() for reference in input_codes.seen)):
+                _forget(code, unlike_any_other)
+
+    def _grad_mode(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.enable_grad() if self._backward else contextlib.nullcontext()
+
+    def _plan_backward(self, outputs: list[Any]) -> None:
+        if not _differentiable(outputs):
+            raise ValueError(
+                "no output requires a gradient, so there is no backward; call requires_grad_() on an argument"
+            )
+        given = {id(each) for each in tree_leaves(self.args)}
+        for leaf in _leaves(_differentiable(outputs)):
+            (self._arguments if id(leaf) in given else self._parameters).append(leaf)
+        generator = torch.Generator().manual_seed(0)
+        for output in _differentiable(outputs):
+            seed = torch.randn(output.shape, generator=generator, device="cpu")
+            self._seeds.append(torch.empty_like(output).copy_(seed))
+
+
+@contextlib.contextmanager
+def without_graph_caches() -> Iterator[None]:
+    """A graph from a cache decides nothing. The kernels still come from theirs."""
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False, fx_graph_remote_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
+    ):
+        yield
+
+
+def cause_of(error: Exception) -> str:
+    """Without the exception in which Dynamo wraps a backend's."""
+    cause = error.inner_exception if isinstance(error, BackendCompilerFailed) else error
+    return f"it raised {type(cause).__name__}: {cause}"
+
+
+def _has_history(args: Sequence[Any]) -> bool:
+    return any(isinstance(each, Tensor) and each.grad_fn for each in tree_leaves(args))
+
+
+def _without_history(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_() if tensor.grad_fn else tensor
+
+
+def _flattened(result: Any) -> list[Any]:
+    """Also looks into dataclasses, which models often return."""
+    leaves = []
+    for leaf in tree_leaves(result):
+        is_record = dataclasses.is_dataclass(leaf) and not isinstance(leaf, type)
+        leaves += _flattened([getattr(leaf, each.name) for each in dataclasses.fields(leaf)]) if is_record else [leaf]
+    return leaves
+
+
+def _differentiable(outputs: Sequence[Any]) -> list[Tensor]:
+    return [each for each in outputs if isinstance(each, Tensor) and each.requires_grad]
+
+
+def _leaves(outputs: Sequence[Tensor]) -> list[Tensor]:
+    pending = [torch.autograd.graph.get_gradient_edge(each).node for each in outputs]
+    seen: dict[Any, None] = {}
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen[node] = None
+            pending += [parent for parent, _ in node.next_functions]
+    return [node.variable for node in seen if hasattr(node, "variable")]
+
+
+def _forget(code: types.CodeType, backend: Callable[..., Any]) -> None:
+    """Beside a user's own entries ours cannot be removed, but they can be kept from counting toward their limit."""
+    entries = _debug_get_cache_entry_list(code)
+    ours = [entry for entry in entries if getattr(entry.backend, "compiler_fn", None) is backend]
+    if ours and len(ours) == len(entries):
+        reset_code(code)
+        return
+    for entry in ours:
+        dead = torch._dynamo.guards.DeletedGuardManagerWrapper("it was compiled for a report")
+        dead.id_matched_objs = {"inductor_ext": weakref.ref(Subject)}
+        if state := entry.guard_manager.extra_state:
+            state.invalidate(entry, dead)
