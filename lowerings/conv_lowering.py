@@ -79,7 +79,7 @@ def _contiguous_copy(x: ir.TensorBox) -> ir.TensorBox:
 
 def _is_channels_last(x: ir.TensorBox) -> bool:
     _, channel, position = neighbours.memory_strides(x)
-    return 0 < channel < position or (position == 0 < channel)
+    return 0 < channel < position or (position, channel) == (0, 1)
 
 
 def _shape(

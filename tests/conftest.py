@@ -1,8 +1,11 @@
+import gc
 import importlib.util
+import logging
 import os
 import platform
 import re
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -41,6 +44,19 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=list(filter(is_spared, items)))
     items[:] = [item for item in items if not is_spared(item)]
+
+
+def pytest_collection_finish():
+    # Compiles allocate much, and each full collection would walk all of torch and sympy.
+    gc.freeze()
+    gc.set_threshold(100_000)
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call():
+    """Pytest gives torch's trace logger handlers, for which torch then renders every graph at every stage."""
+    with mock.patch.object(logging.getLogger("torch.__trace"), "handlers", []):
+        return (yield)
 
 
 @pytest.fixture(autouse=True)

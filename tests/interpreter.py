@@ -114,7 +114,8 @@ def _check_memory(interpreter):
     def load(self, pointers, mask, other, *rest):
         check(pointers, mask)
         loaded = stock_load(self, pointers, mask, other, *rest)
-        if other is None and loaded.data.dtype.kind == "f":
+        # The interpreter drops `other=0.0` from a load of one element.
+        if other is None and loaded.data.dtype.kind == "f" and loaded.data.size > 1:
             loaded.data = np.where(mask.data, loaded.data, loaded.data.dtype.type("nan"))
         return loaded
 

@@ -24,7 +24,8 @@ def record(path, fn, activities=(ProfilerActivity.CPU,), record_shapes=True):
 
 
 def summary(path):
-    assert main(["trace", str(path), "--json", str(saved := path.with_name("report.json"))]) == 0
+    saved = path.with_name("report.json")
+    assert main(["trace", str(path), "--json", str(saved)]) == 0
     return json.loads(saved.read_text())
 
 

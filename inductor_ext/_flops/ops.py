@@ -54,7 +54,9 @@ def by_name(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[s
 
 def _takes(op: OpOverload, count: int, keywords: Collection[str]) -> bool:
     parameters = op._schema.arguments
-    return count <= sum(not each.kwarg_only for each in parameters) and set(keywords) <= {each.name for each in parameters}
+    return count <= sum(not each.kwarg_only for each in parameters) and set(keywords) <= {
+        each.name for each in parameters
+    }
 
 
 @functools.lru_cache(maxsize=4096)
