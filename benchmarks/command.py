@@ -19,6 +19,7 @@ from rich.table import Table
 
 from inductor_ext._cli.usage import UsageError, output_file
 from inductor_ext.benchmarks.measure import CONTENDERS, Result, measure
+from inductor_ext.benchmarks.sweep import sweep
 from inductor_ext.benchmarks.workloads import WORKLOADS
 
 REPORT_VERSION = 1
@@ -37,19 +38,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=os.environ.get("INDUCTOR_EXT_TARGET", "").strip().lower() or "auto",
         help="our code generator",
     )
+    parser.add_argument("--sweep", type=int, metavar="N", help="run N random workloads in place of the fixed ones")
+    parser.add_argument("--seed", type=int, default=0, help="of the sweep")
     parser.add_argument("--scale", type=int, default=1, metavar="N", help="multiply each batch by N")
     parser.add_argument("--json", type=output_file, metavar="FILE", help="also save the results, after each workload")
     parser.add_argument("--plot", type=output_file, metavar="FILE", help="also draw them against the copy: .png, .svg")
 
 
 def run(args: argparse.Namespace) -> int:
+    for flag, count in (("--scale", args.scale), ("--sweep", args.sweep)):
+        if count is not None and count < 1:
+            raise UsageError(f"{flag} must be 1 or more, not {count}")
+    offered = sweep(args.sweep, args.seed) if args.sweep else WORKLOADS
     for prefix in args.prefixes:
-        if not any(each.name.startswith(prefix) for each in WORKLOADS):
-            raise UsageError(
-                f"no workload starts with {prefix!r}; they are {', '.join(each.name for each in WORKLOADS)}"
-            )
-    if args.scale < 1:
-        raise UsageError(f"--scale must be 1 or more, not {args.scale}")
+        if not any(each.name.startswith(prefix) for each in offered):
+            raise UsageError(f"no workload starts with {prefix!r}; they are {', '.join(each.name for each in offered)}")
     device = torch.device(args.device)
     if not torch.get_device_module(device).is_available():
         raise UsageError(f"torch sees no {device} device")
@@ -61,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
         if args.plot.suffix[1:].lower() not in plot.formats():
             raise UsageError(f"--plot needs a file that ends in one of {', '.join(plot.formats())}, not {args.plot}")
 
-    chosen = [each for each in WORKLOADS if each.name.startswith(tuple(args.prefixes or [""]))]
+    chosen = [each for each in offered if each.name.startswith(tuple(args.prefixes or [""]))]
     setting = _setting(device, args.dynamic) | {"target": args.target}
     results = []
     for workload in track(chosen, description="Measuring", console=Console(stderr=True)):
@@ -72,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
             report = {"version": REPORT_VERSION, **setting, "results": [dataclasses.asdict(each) for each in results]}
             args.json.write_text(json.dumps(report, indent=1) + "\n")
 
-    console = Console(width=None if sys.stdout.isatty() else 140)
+    console = Console(width=None if sys.stdout.isatty() else 160)
     console.print(", ".join(f"{name}: {value}" for name, value in setting.items()), markup=False)
     console.print(_times(results), _means(results))
     if args.plot:
@@ -117,8 +120,8 @@ def _times(results: Sequence[Result]) -> Table:
 
 def _means(results: Sequence[Result]) -> Table:
     table = _table("time ÷ copy, geometric mean", "workloads", *CONTENDERS)
-    for group in dict.fromkeys(result.group for result in results):
-        members = [result for result in results if result.group == group]
+    groups = {result.group: [each for each in results if each.group == result.group] for result in results}
+    for group, members in (groups | ({"all": list(results)} if len(groups) > 1 else {})).items():
         means = [statistics.geometric_mean(result.over_copy(name) for result in members) for name in CONTENDERS]
         table.add_row(group, str(len(members)), *(f"{mean:.2f}" for mean in means))
     return table

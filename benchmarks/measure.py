@@ -38,7 +38,7 @@ def measure(workload: Workload, device: torch.device, dynamic: bool, target: str
     fn, make = workload.build(device)
     args = make()
     moved = timing.bytes_of(args, fn(*args))
-    if dynamic:  # not dynamic=True: stock cannot compile a symbolic output size
+    if dynamic or workload.dynamic:  # not dynamic=True: stock cannot compile a symbolic output size
         for arg in args:
             torch._dynamo.maybe_mark_dynamic(arg, list(range(arg.dim())))
     contenders = {

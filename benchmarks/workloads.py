@@ -35,6 +35,7 @@ class Workload:
     dim: int = -1
     channels_last: bool = False
     conv: Conv | None = None
+    dynamic: bool = False
 
     def build(self, device: torch.device) -> Case:
         return self.kind(self, device)
@@ -83,7 +84,7 @@ def argmax(w: Workload, device: torch.device) -> Case:
 def affine_relu_avg(w: Workload, device: torch.device) -> Case:
     per_channel = (w.shape[1], 1, 1)
     return (
-        lambda x, scale, shift: F.adaptive_avg_pool2d(F.relu(x * scale + shift), w.out),
+        lambda x, scale, shift: _pool("avg", w)(F.relu(x * scale + shift), w.out),
         lambda: (w.random(device), w.random(device, per_channel), w.random(device, per_channel)),
     )
 

@@ -10,15 +10,25 @@ from inductor_ext._errors import SettingsError, SyclError
 
 if TYPE_CHECKING:
     from inductor_ext._eager.routing import eager_kernels
+    from inductor_ext._export import aoti_compile_and_package
     from inductor_ext._flops.counter import FlopCounter
     from inductor_ext._reports.compare import compare
     from inductor_ext._reports.explain import explain
 
-__all__ = ["FlopCounter", "SettingsError", "SyclError", "compare", "eager_kernels", "explain"]
+__all__ = [
+    "FlopCounter",
+    "SettingsError",
+    "SyclError",
+    "aoti_compile_and_package",
+    "compare",
+    "eager_kernels",
+    "explain",
+]
 
 # Imported at first use, so that generated code and the backend load none of them.
 _MODULES = {
     "FlopCounter": "_flops.counter",
+    "aoti_compile_and_package": "_export",
     "compare": "_reports.compare",
     "eager_kernels": "_eager.routing",
     "explain": "_reports.explain",

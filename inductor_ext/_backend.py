@@ -1,7 +1,7 @@
 """The ``torch.compile`` entry point: stock's ``compile_fx`` with our passes, for one compile at a time."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,18 +30,10 @@ class Backend:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Any:
-        options = options or {}
-        settings = Settings.read(options, FAMILIES)
-        stock_options = {name: value for name, value in options.items() if not name.startswith(OPTION_PREFIX)}
-        patches = torch._TorchCompileInductorWrapper(mode, stock_options, None).config
+        settings, patches = read_options(mode, options or {})
         with config.patch(patches):
             self._used_cuda_graphs |= config.triton.cudagraphs
-            passes = graph_passes(settings)
-            decompositions = DecompositionTable(settings)
-        prepare(graph, settings)
-        inner_compile = functools.partial(compile_graph, settings)
-        with settings.in_force():
-            return compile_fx(graph, example_inputs, inner_compile, {**patches, **passes}, decompositions)
+        return compile_whole(settings, graph, example_inputs, functools.partial(compile_graph, settings), patches)
 
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""
@@ -49,6 +41,29 @@ class Backend:
             from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 
             reset_cudagraph_trees()
+
+
+def read_options(mode: str | None, options: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
+    """Our settings, and Inductor's as stock checks them."""
+    settings = Settings.read(options, FAMILIES)
+    stock_options = {name: value for name, value in options.items() if not name.startswith(OPTION_PREFIX)}
+    return settings, torch._TorchCompileInductorWrapper(mode, stock_options, None).config
+
+
+def compile_whole(
+    settings: Settings,
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    inner_compile: Callable[..., Any],
+    config_patches: Mapping[str, Any],
+) -> Any:
+    """Stock's ``compile_fx``, with our passes and decompositions."""
+    with config.patch(dict(config_patches)):
+        passes = graph_passes(settings)
+        decompositions = DecompositionTable(settings)
+    prepare(graph, settings)
+    with settings.in_force():
+        return compile_fx(graph, example_inputs, inner_compile, {**config_patches, **passes}, decompositions)
 
 
 def compile_graph(settings: Settings, /, *args: Any, **kwargs: Any) -> Any:

@@ -32,6 +32,8 @@ def _lower(values: Sequence[ir.TensorBox], expected: Sequence[bool], text: str) 
     nodes: Any = V.graph.current_node.args[0]
     # A combo kernel takes its metadata from the config, and would be built without device asserts.
     can_trap = uses_triton(device) and (config.assert_indirect_indexing or not config.combo_kernels)
+    # The C++ wrapper tries every kernel on random data while it compiles, and a trap would fire.
+    can_trap = can_trap and not config.triton.autotune_at_compile_time
     traps = can_trap and active_settings.get().asserts == "trap"
     waits = not traps and device.type != "cpu"
     is_single = all(each.get_numel() == 1 for each in failures)
@@ -61,7 +63,7 @@ def _own_flag(failures: Sequence[ir.TensorBox]) -> ir.TensorBox:
         failed = stock.logical_or(failed, other)
     flag = stock.to_dtype(failed, FLAG_DTYPE)
     flag.realize()
-    if config.triton.autotune_at_compile_time or config.benchmark_fusion:
+    if config.benchmark_fusion:
         V.graph.no_fuse_buffer_names.add(flag.get_name())  # timed on random data, a fused trap would fire
     return flag
 

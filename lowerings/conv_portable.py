@@ -14,7 +14,7 @@ from torch._inductor.virtualized import V, ops
 from inductor_ext._filter import Filter
 from inductor_ext.codegen.arithmetic import compute_dtype
 from inductor_ext.codegen.triton.conv_plan import SHORT_FILTER
-from inductor_ext.lowerings.ir_helpers import Index, expression, reduce, tensor
+from inductor_ext.lowerings.ir_helpers import Index, expression, realized, reduce, tensor
 
 
 def _widened(source: ir.Pointwise, index: Index) -> Any:
@@ -58,9 +58,7 @@ def convolution(sources: Sequence[ir.Pointwise], size: Sequence[sympy.Expr], con
         value = functools.reduce(ops.add, [total(index), *(_widened(each, index[1:2]) for each in bias)])
         return ops.to_dtype(value, x.dtype, src_dtype=wide)
 
-    result = tensor(expression(x, size, output, x.dtype))
-    result.realize()  # or a consumer that broadcasts would convolve again for each of its elements
-    return result
+    return realized(tensor(expression(x, size, output, x.dtype)))
 
 
 def weight_gradient(x: ir.Pointwise, grad: ir.Pointwise, conv: Filter) -> tuple[ir.TensorBox, ir.TensorBox]:

@@ -68,6 +68,11 @@ def define_op(
     @register_lowering(op, type_promotion_kind=None)
     def lower(*args: Any) -> Any:
         if reason := why_aten(*fx.map_arg(V.graph.current_node.args, lambda node: node.meta["val"])):
+            if V.aot_compilation:
+                raise ValueError(
+                    f"{name} cannot go into a package that runs without inductor-ext: {reason}."
+                    " ext.disable gives its family to stock"
+                )
             decide("ATen", reason)
             return fallback_handler(op, add_to_fallback_set=False)(*args)
         return lowering(*args)

@@ -30,6 +30,11 @@ def tensor(values: ir.Pointwise) -> ir.TensorBox:
     return ir.Pointwise.create(device=values.device, dtype=values.dtype, inner_fn=values.inner_fn, ranges=values.ranges)
 
 
+def realized(result: ir.TensorBox) -> ir.TensorBox:
+    result.realize()  # or a consumer that broadcasts would redo the whole window for each of its elements
+    return result
+
+
 def reduce(
     like: ir.IRNode,
     kind: Any,

@@ -219,7 +219,7 @@ def _gather_from_many(grad: ir.TensorBox, axes: Sequence[Axis], share: Share) ->
         return stock.to_dtype(reduce(grad, "sum", wide, windows.result_size, windows.extent, term), dtype)
     size = [*grad.get_size(), *(axis.size for axis in axes)]
     shares = expression(grad, size, lambda index: share(index[:-rank], index[-rank:]), wide)
-    return pool_tiled.pool(ShareSum, grad, shares, swapped)[0]
+    return pool_tiled.pool([ShareSum], grad, shares, swapped)[0][0]
 
 
 def _memory_order(rank: int, channels_last: bool) -> list[int]:

@@ -2,40 +2,65 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import sympy
+import torch
+from torch import fx
 from torch._inductor import ir
 from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import V
 
 from inductor_ext._bins import Axis
 from inductor_ext.codegen import target
-from inductor_ext.codegen.triton.pool import AvgPool, MaxPool, MaxPoolWithIndices
-from inductor_ext.lowerings import pool_keys, pool_portable, pool_tiled
+from inductor_ext.codegen.triton.pool import AvgPool, MaxPool, MaxPoolWithIndices, Pool
+from inductor_ext.lowerings import pool_keys, pool_portable, pool_shared
 from inductor_ext.lowerings.family import decide
-from inductor_ext.lowerings.ir_helpers import UNROLL_LIMIT, as_stored, inlined, is_computed
+from inductor_ext.lowerings.ir_helpers import UNROLL_LIMIT, as_stored, inlined, is_computed, realized
 
 
 def average(x: ir.TensorBox, bins: Sequence[sympy.Expr]) -> ir.TensorBox:
     axes = pooled_axes(x.get_size(), bins)
     if reason := why_portable(x, axes):
         decide("Inductor IR", reason)
-        return _realized(pool_portable.average(inlined(x), axes))
-    return pool_tiled.pool(AvgPool, x, inlined(x), axes)[0]
+        return realized(pool_portable.average(inlined(x), axes))
+    return pool_shared.results(x, _tiled_siblings(x, len(bins)))[0]
 
 
 def maximum(x: ir.TensorBox, bins: Sequence[sympy.Expr]) -> tuple[ir.TensorBox, ir.TensorBox | None]:
-    axes = pooled_axes(x.get_size(), bins)
-    with_indices = any(user.target is not operator.getitem or user.args[1] == 1 for user in V.graph.current_node.users)
-    source = as_stored(x) if with_indices else inlined(x)
+    axes, with_indices = pooled_axes(x.get_size(), bins), _kind(V.graph.current_node) is MaxPoolWithIndices
     if reason := why_portable(x, axes, with_indices):
         decide("Inductor IR", reason)
+        source = as_stored(x) if with_indices else inlined(x)
         if with_indices and (keyed := pool_keys.maximum_with_indices(source, axes)):
-            return _realized(keyed[0]), _realized(keyed[1])
-        values = _realized(pool_portable.maximum(source, axes))
-        return values, _realized(pool_portable.maximum_indices(source, axes)) if with_indices else None
-    results = pool_tiled.pool(MaxPoolWithIndices if with_indices else MaxPool, x, source, axes)
+            return realized(keyed[0]), realized(keyed[1])
+        values = realized(pool_portable.maximum(source, axes))
+        return values, realized(pool_portable.maximum_indices(source, axes)) if with_indices else None
+    results = pool_shared.results(x, _tiled_siblings(x, len(bins)))
     return results[0], results[1] if with_indices else None
+
+
+def _kind(node: fx.Node) -> type[Pool] | None:
+    if node.target is torch.ops.inductor_ext.adaptive_avg_pool.default:
+        return AvgPool
+    if node.target is not torch.ops.inductor_ext.adaptive_max_pool.default:
+        return None
+    with_indices = any(user.target is not operator.getitem or user.args[1] == 1 for user in node.users)
+    return MaxPoolWithIndices if with_indices else MaxPool
+
+
+def _tiled_siblings(x: ir.TensorBox, rank: int) -> list[pool_shared.Member]:
+    """The pools of ``x`` that get a tile kernel, the one that is being lowered among them."""
+    members = []
+    for node in V.graph.current_node.all_input_nodes[0].users:
+        sizes: Any = node.args[1] if (kind := _kind(node)) else ()
+        if not kind or len(sizes) != rank:
+            continue
+        if node is V.graph.current_node or all(isinstance(each, int) and each > 0 for each in sizes):
+            axes = pooled_axes(x.get_size(), fx.map_arg(sizes, V.graph.env.__getitem__))
+            if not why_portable(x, axes, kind is MaxPoolWithIndices):
+                members.append(pool_shared.Member(node, kind, axes))
+    return members
 
 
 def pooled_axes(size: Sequence[sympy.Expr], bins: Sequence[sympy.Expr]) -> list[Axis]:
@@ -55,8 +80,3 @@ def why_portable(x: ir.TensorBox, axes: Sequence[Axis], with_indices: bool = Fal
     if all(axis.bins == 1 for axis in axes) and shared and is_computed(x):
         return "as a plain reduction it can share a kernel with the other users of its input"
     return None
-
-
-def _realized(result: ir.TensorBox) -> ir.TensorBox:
-    result.realize()  # or a consumer that broadcasts would redo the whole window for each of its elements
-    return result

@@ -74,6 +74,11 @@ def _reach(like: ir.IRNode, axis: Axis, index: sympy.Expr) -> Any:
     return ops.add(ops.sub(product, ops.mul(_quotient(like, axis, product), bins)), _integer(axis, axis.size))
 
 
+def overlaps_previous(like: ir.IRNode, axis: Axis, index: sympy.Expr) -> Any:
+    """Whether the first element of bin ``index`` is also the last of the bin before it."""
+    return ops.ne(_reach(like, axis, index), _integer(axis, axis.size))
+
+
 def area(like: ir.IRNode, axes: Sequence[Axis], bins: Index, dtype: torch.dtype) -> Any:
     """The number of elements in a window."""
     factors = [ops.index_expr(sympy_product([axis.widest for axis in axes if axis.is_uniform]), dtype)]
@@ -109,15 +114,17 @@ def _fold_windows(x: ir.Pointwise, axes: Sequence[Axis], kind: str, identity: fl
 def average(x: ir.Pointwise, axes: Sequence[Axis]) -> ir.TensorBox:
     wide = compute_dtype(x.dtype)
     widened = expression(x, x.get_size(), lambda index: ops.to_dtype(x.inner_fn(index), wide, src_dtype=x.dtype), wide)
-    totals = fold(widened, axes, "sum", 0.0)
-    total = totals.make_loader()
+    return means(fold(widened, axes, "sum", 0.0), axes, x.dtype)
+
+
+def means(totals: ir.TensorBox, axes: Sequence[Axis], dtype: torch.dtype) -> ir.TensorBox:
+    total, wide = totals.make_loader(), totals.get_dtype()
 
     def mean(index: Index) -> Any:
-        return ops.to_dtype(
-            ops.truediv(total(index), area(x, axes, index[-len(axes) :], wide)), x.dtype, src_dtype=wide
-        )
+        quotient = ops.truediv(total(index), area(totals, axes, index[-len(axes) :], wide))
+        return ops.to_dtype(quotient, dtype, src_dtype=wide)
 
-    return tensor(expression(x, totals.get_size(), mean, x.dtype))
+    return tensor(expression(totals, totals.get_size(), mean, dtype))
 
 
 def maximum(x: ir.Pointwise, axes: Sequence[Axis]) -> ir.TensorBox:

@@ -1,5 +1,6 @@
 """Sets up a Triton pooling kernel for an input's layout, and combines the parts of split windows."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,16 +16,19 @@ from inductor_ext.codegen import target
 from inductor_ext.codegen.arithmetic import compute_dtype, unravel
 from inductor_ext.codegen.triton import pool_plan
 from inductor_ext.codegen.triton.pool import MaxPool, MaxPoolWithIndices, Pool
+from inductor_ext.codegen.triton.pool_shared import PieceSums, Together, pieces
 from inductor_ext.codegen.triton.tile_buffer import launch
 from inductor_ext.lowerings import neighbours, pool_portable
 from inductor_ext.lowerings.family import decide
 from inductor_ext.lowerings.ir_helpers import Index, expression, tensor
 
 
-def pool(kernel: type[Pool], x: ir.TensorBox, source: ir.Pointwise, axes: Sequence[Axis]) -> list[ir.TensorBox]:
-    """Pools ``source``, which is computed from ``x`` and laid out as it is."""
+def pool(
+    kinds: Sequence[type[Pool]], x: ir.TensorBox, source: ir.Pointwise, axes: Sequence[Axis]
+) -> list[list[ir.TensorBox]]:
+    """The results of each of ``kinds``, from one pass over ``source``, which is computed from ``x`` and lies as it."""
     strides = neighbours.memory_strides(x)
-    if not kernel.reads_window:
+    if not kinds[0].reads_window:
         source, axes, strides = _with_global_axes_merged(source, axes, strides)
     batch_rank = len(strides) - len(axes)
     order = neighbours.slowest_first(strides)
@@ -38,23 +42,35 @@ def pool(kernel: type[Pool], x: ir.TensorBox, source: ir.Pointwise, axes: Sequen
         run=max(strides[lane_dim], 1),
         aligned=neighbours.alignment(source.get_size(), strides),
         itemsize=x.get_dtype().itemsize,
-        with_indices=kernel is MaxPoolWithIndices,
+        with_indices=MaxPoolWithIndices in kinds,
         multiprocessors=target.multiprocessors(x.get_device_or_error()),
     )
     plan = pool_plan.plan_pool(shape)
     decide("Triton tile kernel", f"bins are worked out once per window; {plan}")
-    program = kernel(source, axes, shape.lane_axis, order, plan)
-    index_dtypes = [torch.int64] * shape.with_indices
+    arguments = source, axes, shape.lane_axis, order, plan
+    members = [kind(*arguments) for kind in kinds]
+    program = Together(members, *arguments) if len(members) > 1 else members[0]
+    dtype = x.get_dtype()
+    dtypes = [_result_dtypes(kind, axes, dtype if plan.parts == 1 else compute_dtype(dtype)) for kind in kinds]
     if plan.parts == 1:
-        return launch(program, size, neighbours.result_order(order), [x.get_dtype(), *index_dtypes])
-    values, *indices = launch(
-        program,
-        [sympy.Integer(plan.parts), *size],
-        [0, *(dim + 1 for dim in order)],
-        [compute_dtype(x.get_dtype()), *index_dtypes],
-    )
-    combined = stock.reduce_amax(values, 0) if issubclass(kernel, MaxPool) else stock.sum_(values, 0)
-    return [stock.to_dtype(combined, x.get_dtype()), *(_winning_indices(values, each) for each in indices)]
+        layout = size, neighbours.result_order(order)
+    else:
+        layout = [sympy.Integer(plan.parts), *size], [0, *(dim + 1 for dim in order)]
+    outputs = iter(launch(program, *layout, list(itertools.chain(*dtypes))))
+    results = [[next(outputs) for _ in each] for each in dtypes]
+    return results if plan.parts == 1 else [_combined(kind, dtype, *each) for kind, each in zip(kinds, results)]
+
+
+def _result_dtypes(kind: type[Pool], axes: Sequence[Axis], dtype: torch.dtype) -> list[torch.dtype]:
+    if kind is PieceSums:
+        return [dtype, *(compute_dtype(dtype) for _ in pieces(axes))]
+    return [dtype, torch.int64] if kind is MaxPoolWithIndices else [dtype]
+
+
+def _combined(kind: type[Pool], dtype: torch.dtype, values: ir.TensorBox, *others: ir.TensorBox) -> list[ir.TensorBox]:
+    if issubclass(kind, MaxPool):
+        return [stock.to_dtype(stock.reduce_amax(values, 0), dtype), *(_winning_indices(values, i) for i in others)]
+    return [stock.to_dtype(stock.sum_(values, 0), dtype), *(stock.sum_(each, 0) for each in others)]
 
 
 def _with_global_axes_merged(

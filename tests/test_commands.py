@@ -8,7 +8,9 @@ import torch
 
 from inductor_ext._cli.main import main
 from inductor_ext._reports import probes
+from inductor_ext.benchmarks import timing
 from inductor_ext.benchmarks.measure import agrees
+from inductor_ext.benchmarks.sweep import sweep
 from inductor_ext.lowerings import pool_portable
 from tests.harness import python
 
@@ -29,6 +31,16 @@ def test_benchmark_names_an_unknown_workload():
     done = python("-m", "benchmarks", "nonesuch", check=False)
     assert done.returncode == 2
     assert "no workload starts with 'nonesuch'" in done.stderr
+
+
+def test_a_sweep_repeats_and_varies():
+    drawn = sweep(100, seed=0)
+    assert drawn[:10] == sweep(10, seed=0) != sweep(10, seed=1)
+    assert [len({getattr(each, name) for each in drawn}) for name in ("dtype", "channels_last", "dynamic")] == [4, 2, 2]
+    for workload in drawn:
+        fn, make = workload.build(torch.device("meta"))
+        args = make()
+        assert timing.bytes_of(args, fn(*args)) > 4 << 20
 
 
 def test_benchmark_check_tells_rounding_from_error():

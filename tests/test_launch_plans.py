@@ -107,7 +107,7 @@ def test_gradients_inlined_in_stocks_kernels_build_without_it_too(triton, tmp_pa
 
 
 def build_for_sm90(run, tmp_path):
-    sources = [each for each in sm90.kernels(run.code) if "# inductor_ext" in each or "pool2d_backward" in each]
+    sources = [each for each in sm90.kernels(run.code) if "# inductor_ext" in each or "adaptive" in each]
     files = [tmp_path / f"{number}.py" for number in range(len(sources))]
     for file, source in zip(files, sources, strict=True):
         file.write_text(source)

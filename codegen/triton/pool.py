@@ -73,6 +73,17 @@ class _Cursor:
         return _Cursor(replace(walk, safe=walk.span if whole else 0), position, f"{self.depth} + {offset}", self.reach)
 
 
+@dataclass(frozen=True)
+class Element:
+    """What each lane has read at one step."""
+
+    value: str
+    inside: str | None
+    distance: sympy.Expr  # from the lane's first element, counted row-major in the plane
+    in_order: bool  # whether the distances of a lane's elements rise
+    depths: Sequence[str | None]  # in the window, on each axis where that may be zero
+
+
 class Pool(TileProgram):
     """With ``plan.parts > 1`` the output has a further, leading dimension, which the caller must reduce."""
 
@@ -99,11 +110,8 @@ class Pool(TileProgram):
         """Sets up each lane's state."""
 
     @abc.abstractmethod
-    def fold(self, k: TileKernel, value: str, inside: str | None, distance: sympy.Expr, in_order: bool) -> None:
-        """Adds an element that lies ``distance`` after the lane's first, counted row-major in the plane.
-
-        ``in_order`` says that the distances of a lane's elements rise.
-        """
+    def fold(self, k: TileKernel, element: Element) -> None:
+        """Takes an element into each lane's state."""
 
     @abc.abstractmethod
     def finish(self, k: TileKernel, member: str | None, origin: sympy.Expr, area: sympy.Expr) -> list[str]:
@@ -144,7 +152,8 @@ class Pool(TileProgram):
                 value = k.read(self.sources[0], index, {window: live, **masks})
                 moving = [inside for inside, walk in zip(insides, self._walks) if not _stands_still(walk)]
                 distance = sympy.expand(sympy_dot(position, self._plane_strides) - origin)
-                self.fold(k, value, all_of(*moving), distance, in_order)
+                depths = [None if step else cursor.depth for cursor, step in zip(cursors, steps)]
+                self.fold(k, Element(value, all_of(*moving), distance, in_order, depths))
 
         results = self.finish(k, member, origin, sympy_product([cursor.width() for cursor in starts]))
         k.store_tile(k.offset([part, *place] if plan.parts > 1 else place), results, live)
@@ -178,7 +187,7 @@ def _start(k: TileKernel, walk: _Walk, index: sympy.Expr, part: sympy.Expr | int
     return _Cursor(walk, position, depth, None if axis.is_uniform else k.opaque("reach", axis.reach(index)))
 
 
-def _masked(mask: str | None, value: str, other: str) -> str:
+def masked(mask: str | None, value: str, other: str) -> str:
     return f"tl.where({mask}, {value}, {other})" if mask else value
 
 
@@ -188,11 +197,11 @@ class AvgPool(Pool):
     def begin(self, k: TileKernel) -> None:
         k.line(f"total = tl.zeros({self.tile}, {self.accumulator})")
 
-    def fold(self, k: TileKernel, value: str, inside: str | None, distance: sympy.Expr, in_order: bool) -> None:
-        k.line(f"total = {_masked(inside, f'total + {value}', 'total')}")
+    def fold(self, k: TileKernel, element: Element) -> None:
+        k.line(f"total = {masked(element.inside, f'total + {element.value}', 'total')}")
 
     def finish(self, k: TileKernel, member: str | None, origin: sympy.Expr, area: sympy.Expr) -> list[str]:
-        return [k.let("mean", f"tl.sum({_masked(member, 'total', '0.0')}, 1, keep_dims=True) / ({k.text(area)})")]
+        return [k.let("mean", f"tl.sum({masked(member, 'total', '0.0')}, 1, keep_dims=True) / ({k.text(area)})")]
 
 
 class ShareSum(AvgPool):
@@ -212,12 +221,12 @@ class MaxPool(Pool):
     def begin(self, k: TileKernel) -> None:
         k.line(f"best = tl.full({self.tile}, {_NEG_INF}, {self.accumulator})")
 
-    def fold(self, k: TileKernel, value: str, inside: str | None, distance: sympy.Expr, in_order: bool) -> None:
-        larger = f"tl.maximum(best, {value}, tl.PropagateNan.ALL)"
-        k.line(f"best = {_masked(inside, larger, 'best')}")
+    def fold(self, k: TileKernel, element: Element) -> None:
+        larger = f"tl.maximum(best, {element.value}, tl.PropagateNan.ALL)"
+        k.line(f"best = {masked(element.inside, larger, 'best')}")
 
     def finish(self, k: TileKernel, member: str | None, origin: sympy.Expr, area: sympy.Expr) -> list[str]:
-        return [k.let("top", f"tl.reduce({_masked(member, 'best', _NEG_INF)}, 1, larger_or_nan, keep_dims=True)")]
+        return [k.let("top", f"tl.reduce({masked(member, 'best', _NEG_INF)}, 1, larger_or_nan, keep_dims=True)")]
 
 
 class MaxPoolWithIndices(MaxPool):
@@ -228,9 +237,10 @@ class MaxPoolWithIndices(MaxPool):
         super().begin(k)
         k.line(f"found = tl.zeros({self.tile}, {k.index_dtype})")
 
-    def fold(self, k: TileKernel, value: str, inside: str | None, distance: sympy.Expr, in_order: bool) -> None:
+    def fold(self, k: TileKernel, element: Element) -> None:
+        value, inside, distance = element.value, element.inside, element.distance
         wins = f"({value} > best) | ({value} != {value})"
-        if not in_order:
+        if not element.in_order:
             wins_from_earlier = f"({value} >= best) | (({value} != {value}) & (best == best))"
             wins = f"tl.where({k.text(distance)} > found, {wins}, {wins_from_earlier})"
         better = k.let("better", f"({wins}) & {inside}" if inside else wins)
@@ -241,7 +251,7 @@ class MaxPoolWithIndices(MaxPool):
         # One integer maximum picks the last NaN (rank >= 0), or else the first of the largest (rank < 0).
         lowest = 1 - (1 << (63 if k.index_dtype == "tl.int64" else 31))
         k.line(f"found += {k.text(origin)}")
-        k.line(f"top = tl.max({_masked(member, 'best', _NEG_INF)}, 1, keep_dims=True)")
+        k.line(f"top = tl.max({masked(member, 'best', _NEG_INF)}, 1, keep_dims=True)")
         k.line(f"rank = tl.where(best != best, found, tl.where(best == top, -1 - found, {lowest}))")
-        k.line(f"rank = tl.max({_masked(member, 'rank', str(lowest))}, 1, keep_dims=True)")
+        k.line(f"rank = tl.max({masked(member, 'rank', str(lowest))}, 1, keep_dims=True)")
         return ['tl.where(rank < 0, top, float("nan"))', "tl.where(rank < 0, -1 - rank, rank)"]

@@ -8,7 +8,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor import dependencies, ir
+from torch._inductor import config, dependencies, ir
 from torch._inductor.codegen.common import CSEVariable
 from torch._inductor.codegen.simd import constant_repr
 from torch._inductor.codegen.triton import IndexingOptions, TritonScheduling
@@ -29,6 +29,7 @@ Masks = Mapping[sympy.Symbol, str | None]
 _OVERHANG = 1 << 20
 # Inductor tracks a shape for each value, in terms of its own tiling. This one broadcasts with all of them.
 _ANY_SHAPE = ("1",)
+_METADATA = ("triton_meta=", "inductor_meta=")
 _SIZE_SYMBOLS = (SymT.SIZE, SymT.PRECOMPUTED_SIZE, SymT.UNBACKED_INT)
 
 
@@ -180,6 +181,18 @@ class TileKernel(CapturesEpilogue, TritonTemplateKernel):
         body = self._register_hook("<TILE_BODY>", self.body.getvalue)
         return PartialRender(f"{self.def_kernel()}{body}\n{self._program.helpers}", self.render_hooks)
 
+    def jit_lines(self) -> str:
+        """Under max-autotune the first launch times several numbers of warps. The body is the same for all."""
+        stock = super().jit_lines()
+        is_tuned = config.max_autotune or config.max_autotune_pointwise
+        must_repeat = config.deterministic or torch.are_deterministic_algorithms_enabled()
+        if not is_tuned or must_repeat or self.args.inplace_buffers or self.mutations:
+            return stock
+        configs = [{"num_warps": warps, "num_stages": self.num_stages} for warps in _warp_choices(self.num_warps)]
+        metadata = [line for line in map(str.strip, stock.splitlines()) if line.startswith(_METADATA)]
+        arguments = "".join(f"    {each}\n" for each in (f"configs={configs},", "filename=__file__,", *metadata))
+        return f"@triton_heuristics.user_autotune(\n{arguments})\n@triton.jit"
+
     def get_index_dtype_as_torch_dtype(self) -> torch.dtype:
         return torch.int64 if self._wide_indices else torch.int32
 
@@ -254,6 +267,10 @@ class TileKernel(CapturesEpilogue, TritonTemplateKernel):
     def _scope(self) -> contextlib.AbstractContextManager[None]:
         """Keeps common subexpressions from being reused outside the block that defines them."""
         return self.swap_buffers(self.body, self.body, self.body)
+
+
+def _warp_choices(planned: int) -> list[int]:
+    return [warps for warps in (planned, planned // 2, planned * 2, planned // 4) if 1 <= warps <= max(planned, 16)]
 
 
 def all_of(*masks: str | None) -> str | None:

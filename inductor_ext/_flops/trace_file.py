@@ -21,7 +21,7 @@ class _Utf8:
     """What the parser needs: UTF-8 with no byte-order mark. The profiler may write names that are not valid in it."""
 
     def __init__(self, stream: Any) -> None:
-        self._text = codecs.getreader(json.detect_encoding(stream.peek(4)[:4]))(stream, errors="replace")
+        self._text = codecs.getreader(json.detect_encoding(stream.peek(4)[:4]))(stream, "replace")
         self._start = self._text.read(4096).lstrip()
         self.first_character = self._start[:1]
         self.is_exhausted = False

@@ -93,11 +93,14 @@ def explain(
 def _explained(decision: _decisions.Decision, loops: Sequence[generated.Loop]) -> ExplainedOp:
     hosts = [loop for loop in loops if decision.node in loop.nodes]
     others = [node for loop in hosts for node in loop.nodes if node is not decision.node and _computes(node)]
+    file, line, code = _users_line(decision.stack_trace)
     return ExplainedOp(
         str(decision.op).removesuffix(".default"),
         family_of(decision.op),
         decision.operand,
-        *_users_line(decision.stack_trace),
+        file,
+        line,
+        code,
         decision.choice,
         decision.reason,
         list(dict.fromkeys(loop.kernel for loop in hosts)),

@@ -20,8 +20,8 @@ from inductor_ext._reports.state import State
 @dataclasses.dataclass(frozen=True)
 class Results:
     outputs: list[Any]
-    argument_gradients: list[Tensor | None]
-    parameter_gradients: list[Tensor | None]  # of every other tensor that requires one
+    argument_gradients: Sequence[Tensor | None]
+    parameter_gradients: Sequence[Tensor | None]  # of every other tensor that requires one
 
 
 class Subject:
@@ -153,7 +153,7 @@ def _differentiable(outputs: Sequence[Any]) -> list[Tensor]:
 
 
 def _leaves(outputs: Sequence[Tensor]) -> list[Tensor]:
-    pending = [torch.autograd.graph.get_gradient_edge(each).node for each in outputs]
+    pending: list[Any] = [torch.autograd.graph.get_gradient_edge(each).node for each in outputs]
     seen: dict[Any, None] = {}
     while pending:
         if (node := pending.pop()) is not None and node not in seen:

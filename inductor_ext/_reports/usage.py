@@ -62,7 +62,7 @@ def profiled(subject: Subject, fn: Callable[..., Any], graphs: Sequence[Graph]) 
     with _counting_kernels(graphs) as calls, profile(activities=activities, profile_memory=True) as profiler:
         subject.call(fn)
         _wait(subject)
-    recording = profiler.profiler.kineto_results  # type: ignore[union-attr]
+    recording = profiler.profiler.kineto_results
     events = sorted(recording.events(), key=lambda event: event.start_ns())
     on_device = [event for event in events if event.device_type().name in (kinds or {"CPU"})]
     peak = max(itertools.accumulate((event.nbytes() for event in on_device if event.name() == "[memory]"), initial=0))

@@ -1,0 +1,68 @@
+"""Library models with four blocks and random weights, as factories for ``inductor-ext compare``.
+
+Needs ``pip install transformers timm``. The last three are in training mode, for ``--backward``.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import timm
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+Made = tuple[Callable[..., Any], tuple[Tensor, ...]]
+
+_ON_GPU = torch.cuda.is_available()
+_PLACE: dict[str, Any] = {"device": "cuda", "dtype": torch.bfloat16} if _ON_GPU else {}
+
+
+def _random(batch_on_gpu: int, *shape: int) -> Tensor:
+    return torch.randn(batch_on_gpu if _ON_GPU else 2, *shape, **_PLACE)
+
+
+def _without_dropout(model: nn.Module) -> nn.Module:
+    for module in model.modules():
+        if isinstance(module, (nn.Dropout, nn.Dropout2d)):
+            module.p = 0.0
+    return model.to(**_PLACE)
+
+
+def vit() -> Made:
+    model = timm.create_model("vit_base_patch16_384", depth=4).to(**_PLACE).eval()
+
+    def forward(images: Tensor) -> Tensor:
+        with sdpa_kernel(SDPBackend.MATH):
+            return model(images)
+
+    return forward, (_random(32, 3, 384, 384),)
+
+
+def conformer() -> Made:
+    config = transformers.Wav2Vec2ConformerConfig(num_hidden_layers=4)
+    model = transformers.Wav2Vec2ConformerModel(config).to(**_PLACE).eval()
+    return lambda audio: model(audio).last_hidden_state, (_random(8, 160000 if _ON_GPU else 16000),)
+
+
+def lfm2() -> Made:
+    layers = ["conv", "conv", "full_attention", "conv"]
+    sizes = {"vocab_size": 8, "hidden_size": 1024, "intermediate_size": 6656, "num_attention_heads": 16}
+    model = _without_dropout(
+        transformers.Lfm2Model(transformers.Lfm2Config(num_hidden_layers=4, layer_types=layers, **sizes))
+    )
+    tokens = _random(8, 2048 if _ON_GPU else 128, 1024)
+    return lambda tokens: model(inputs_embeds=tokens, use_cache=False).last_hidden_state, (tokens,)
+
+
+def pvt() -> Made:
+    return _without_dropout(timm.create_model("pvt_v2_b2_li", depths=(1, 1, 1, 1))), (_random(64, 3, 288, 288),)
+
+
+def upernet() -> Made:
+    stages = [f"stage{number}" for number in (1, 2, 3, 4)]
+    backbone = transformers.ConvNextConfig(depths=[1, 1, 1, 1], out_features=stages)
+    config = transformers.UperNetConfig(backbone_config=backbone, use_auxiliary_head=False)
+    model = _without_dropout(transformers.UperNetForSemanticSegmentation(config))
+    side = 512 if _ON_GPU else 224
+    return lambda images: model(images).logits, (_random(8, 3, side, side),)

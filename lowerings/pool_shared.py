@@ -1,0 +1,155 @@
+"""Lets the pools of one input share a pass over it.
+
+If one number of bins divides another, each coarse bin is the union of some fine ones. So one kernel pools into the
+finest bins, and small kernels make the coarser results from its outputs.
+"""
+
+import functools
+import math
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import fx
+from torch._inductor import ir
+from torch._inductor.utils import sympy_product
+from torch._inductor.virtualized import V, ops
+from torch.utils._ordered_set import OrderedSet
+
+from inductor_ext._bins import Axis
+from inductor_ext.codegen.arithmetic import compute_dtype
+from inductor_ext.codegen.target import hint
+from inductor_ext.codegen.triton.pool import AvgPool, MaxPool, MaxPoolWithIndices, Pool
+from inductor_ext.codegen.triton.pool_shared import PieceSums, pieces
+from inductor_ext.lowerings import pool_portable, pool_tiled
+from inductor_ext.lowerings.family import decide
+from inductor_ext.lowerings.ir_helpers import Index, as_stored, expression, inlined, realized, reduce, tensor
+
+_LARGE = 1 << 23  # bytes; to read a smaller input again takes no longer than to launch another kernel
+_INPUT_BYTES_PER_TABLE_BYTE = 4
+
+
+class Member(NamedTuple):
+    node: fx.Node
+    kind: type[Pool]
+    axes: Sequence[Axis]
+
+    @property
+    def bins(self) -> list[sympy.Expr]:
+        return [axis.bins for axis in self.axes]
+
+
+Results = Sequence[ir.TensorBox]
+
+_lowered: weakref.WeakKeyDictionary[Any, dict[fx.Node, Results]] = weakref.WeakKeyDictionary()
+
+
+def results(x: ir.TensorBox, siblings: Sequence[Member]) -> Results:
+    """Those of the pool that is being lowered, which is one of ``siblings``."""
+    lowered = _lowered.setdefault(V.graph, {})
+    this = next(each for each in siblings if each.node is V.graph.current_node)
+    if this.node in lowered:
+        decide("Triton tile kernel", "it shares the pass of an earlier pool of its input")
+    else:
+        waiting = [each for each in siblings if each.node not in lowered]
+        candidates = [each for each in waiting if _serves(x, each, this)]
+        finest = max(candidates, key=lambda each: hint(sympy_product(each.bins)))
+        lowered.update(_lower_together(x, finest, [each for each in waiting if _serves(x, finest, each)]))
+    return lowered[this.node]
+
+
+def _serves(x: ir.TensorBox, fine: Member, coarse: Member) -> bool:
+    if fine.bins == coarse.bins:
+        return True
+    window_bytes = x.get_dtype().itemsize * math.prod(hint(axis.size) / hint(axis.bins) for axis in fine.axes)
+    table_bytes = compute_dtype(x.get_dtype()).itemsize * (len(pieces(fine.axes)) if coarse.kind is AvgPool else 3)
+    return (
+        all(many.is_number and few.is_number and many % few == 0 for many, few in zip(fine.bins, coarse.bins))
+        and window_bytes >= _INPUT_BYTES_PER_TABLE_BYTE * table_bytes
+        and hint(x.get_numel()) * x.get_dtype().itemsize >= _LARGE
+    )
+
+
+def _lower_together(x: ir.TensorBox, finest: Member, group: Sequence[Member]) -> Iterator[tuple[fx.Node, Results]]:
+    """All at once, and each into buffers of its own, since a later node may change a result in place."""
+    wanted = {PieceSums if each.kind is AvgPool and each.bins != finest.bins else each.kind for each in group}
+    kinds: list[type[Pool]] = [kind for kind in (PieceSums, AvgPool) if kind in wanted][:1]
+    kinds += [kind for kind in (MaxPoolWithIndices, MaxPool) if kind in wanted][:1]
+    source = as_stored(x) if MaxPoolWithIndices in wanted else inlined(x)
+    with ir.IRNode.current_origins(OrderedSet(each.node for each in group)):
+        outputs = pool_tiled.pool(kinds, x, source, finest.axes)
+    taken = set()
+    for member in group:
+        is_average, count = member.kind is AvgPool, 1 + (member.kind is MaxPoolWithIndices)
+        fine = outputs[0 if is_average else -1]
+        with ir.IRNode.current_origins(OrderedSet([member.node])):
+            if member.bins != finest.bins:
+                own = _Merge(x, finest.axes, member.axes).results(member.kind, *fine)
+            else:
+                own = [realized(tensor(inlined(each))) if is_average in taken else each for each in fine[:count]]
+                taken.add(is_average)
+        yield member.node, own
+
+
+class _Merge:
+    """Reduces over the fine windows that make up each coarse one."""
+
+    def __init__(self, x: ir.TensorBox, fine: Sequence[Axis], coarse: Sequence[Axis]) -> None:
+        self._x = x
+        self._fine = fine
+        self._coarse = coarse
+        self._rank = len(fine)
+        self._ratios = [many.bins // few.bins for many, few in zip(fine, coarse)]
+        self._size = [*x.get_size()[: -self._rank], *(axis.bins for axis in coarse)]
+
+    def results(self, kind: type[Pool], values: ir.TensorBox, *others: ir.TensorBox) -> Results:
+        if kind is AvgPool:
+            return [self._average(others)]
+        top = self._maximum(values)
+        return [top, self._indices(top, values, *others)] if kind is MaxPoolWithIndices else [top]
+
+    def _average(self, sums: Sequence[ir.TensorBox]) -> ir.TensorBox:
+        wide = sums[0].get_dtype()
+
+        def unshared(index: Index, inner: Index) -> Any:
+            window, terms = self._window(index, inner), []
+            for piece, each in zip(pieces(self._fine), sums):
+                term = each.make_loader()(window)
+                for axis, is_head, position, step in zip(self._fine, piece, window[-self._rank :], inner):
+                    if is_head:
+                        follows = ops.ne(ops.index_expr(step, torch.int32), ops.constant(0, torch.int32))
+                        is_counted = ops.and_(follows, pool_portable.overlaps_previous(each, axis, position))
+                        term = ops.where(is_counted, ops.constant(0, wide), term)
+                terms.append(term)
+            return functools.reduce(ops.add, terms)
+
+        totals = reduce(self._x, "sum", wide, self._size, self._ratios, unshared)
+        return realized(pool_portable.means(totals, self._coarse, self._x.get_dtype()))
+
+    def _maximum(self, values: ir.TensorBox) -> ir.TensorBox:
+        def value(index: Index, inner: Index) -> Any:
+            return values.make_loader()(self._window(index, inner))
+
+        return realized(reduce(self._x, "max", values.get_dtype(), self._size, self._ratios, value))
+
+    def _indices(self, top: ir.TensorBox, values: ir.TensorBox, indices: ir.TensorBox) -> ir.TensorBox:
+        """One integer maximum picks the last NaN (rank >= 0), or else the first of the largest (rank < 0)."""
+
+        def rank(index: Index, inner: Index) -> Any:
+            value, position = (each.make_loader()(self._window(index, inner)) for each in (values, indices))
+            lowest = ops.constant(-(2**62), torch.int64)
+            of_number = ops.where(ops.eq(value, top.make_loader()(index)), ops.bitwise_not(position), lowest)
+            return ops.where(ops.isnan(value), position, of_number)
+
+        best = reduce(self._x, "max", torch.int64, self._size, self._ratios, rank).make_loader()
+
+        def position(index: Index) -> Any:
+            return ops.maximum(best(index), ops.bitwise_not(best(index)))
+
+        return realized(tensor(expression(self._x, self._size, position, torch.int64)))
+
+    def _window(self, index: Index, inner: Index) -> list[sympy.Expr]:
+        bins = (each * ratio + step for each, ratio, step in zip(index[-self._rank :], self._ratios, inner))
+        return [*index[: -self._rank], *bins]
