@@ -75,8 +75,8 @@ def _serves(x: ir.TensorBox, fine: Member, coarse: Member) -> bool:
 def _lower_together(x: ir.TensorBox, finest: Member, group: Sequence[Member]) -> Iterator[tuple[fx.Node, Results]]:
     """All at once, and each into buffers of its own, since a later node may change a result in place."""
     wanted = {PieceSums if each.kind is AvgPool and each.bins != finest.bins else each.kind for each in group}
-    kinds: list[type[Pool]] = [kind for kind in (PieceSums, AvgPool) if kind in wanted][:1]
-    kinds += [kind for kind in (MaxPoolWithIndices, MaxPool) if kind in wanted][:1]
+    preferred: list[list[type[Pool]]] = [[PieceSums, AvgPool], [MaxPoolWithIndices, MaxPool]]
+    kinds = [next(filter(wanted.__contains__, each)) for each in preferred if wanted.intersection(each)]
     source = as_stored(x) if MaxPoolWithIndices in wanted else inlined(x)
     with ir.IRNode.current_origins(OrderedSet(each.node for each in group)):
         outputs = pool_tiled.pool(kinds, x, source, finest.axes)

@@ -64,6 +64,7 @@ def isolated_compiles(monkeypatch):
     """Graph caches are off because tests swap launch plans, which no cache key covers."""
     for variable in [name for name in os.environ if name.startswith("INDUCTOR_EXT_")]:
         monkeypatch.delenv(variable)
+    monkeypatch.setenv("COLUMNS", "160")  # of printed reports
     torch.manual_seed(0)
     torch.compiler.reset()
     with (

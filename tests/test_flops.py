@@ -94,7 +94,7 @@ def test_a_time_major_convolution():
 # Each is listed as uncounted when it runs.
 NO_FORMULA = {
     r"_?quantized::|onednn::qconv": "integer arithmetic, on packed weights",
-    r"mkldnn_prepacked::": "the weight is an opaque object",
+    r"prepacked::": "the weight is an opaque object",
     r"reorder_conv": "it only lays out a weight",
 }
 

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._inductor.utils import fresh_cache
+from torch._subclasses import FakeTensorMode
 
 from inductor_ext import _decisions, aoti_compile_and_package
 from tests.harness import avg_pool, conv_operands, evaluate, indexed_max_pool, max_pool, python, safe_softmax
@@ -71,7 +73,7 @@ def test_what_cannot_be_packaged_is_named(tmp_path):
         aoti_compile_and_package(program, package_path=tmp_path / "model.pt2")
 
 
-def test_threads_keep_their_own_backend_and_settings(target, monkeypatch):
+def test_threads_keep_their_own_backend_and_settings(target):
     functions = {  # Dynamo keeps its graphs by code object
         "ours": (lambda x: avg_pool(x, (3, 4)), {}),
         "disabled": (lambda x: avg_pool(x, (3, 4)), {"options": {"ext.disable": "pool"}}),
@@ -87,8 +89,9 @@ def test_threads_keep_their_own_backend_and_settings(target, monkeypatch):
 
     if target.options:
         pytest.skip("the interpreter is not thread-safe")
-    monkeypatch.setattr(torch.compiler.config, "force_disable_caches", True)
-    with ThreadPoolExecutor(3) as threads:
+    with FakeTensorMode():  # with no GPU, torch 2.11 crashes later if the first thread to do this ends
+        pass
+    with fresh_cache(), ThreadPoolExecutor(3) as threads:
         assert list(threads.map(choices, functions)) == [[False], [True], []]
 
 

@@ -26,6 +26,10 @@ from inductor_ext._settings import Settings
 # Takes a list of the symbolic sizes and then the operands, which it empties.
 Compiled = Callable[[list[Any]], Sequence[torch.Tensor]]
 
+# Inside a kernel, the dispatcher's state on the calling thread is not fit for tracing. The thread stays, since torch
+# 2.11 may keep a pointer into the first one that traces.
+_compiler = ThreadPoolExecutor(1, "inductor_ext")
+
 
 class _Variant(NamedTuple):
     compiled: Compiled
@@ -49,9 +53,7 @@ class Graphs:
         with compile_lock:
             variants = self._variants[call.op, device, types, call.layout, call.constants, call.size_class, ones]
             if not (variant := next((each for each in variants if each.serves(symbolic)), None)):
-                # Inside a kernel, the dispatcher's state on this thread is not fit for tracing.
-                with ThreadPoolExecutor(1, "inductor_ext") as thread:
-                    variants.append(variant := thread.submit(self._compile, call, device).result())
+                variants.append(variant := _compiler.submit(self._compile, call, device).result())
         return variant.compiled, symbolic
 
     def _compile(self, call: Call, device: torch.device) -> _Variant:

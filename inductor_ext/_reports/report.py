@@ -61,7 +61,7 @@ def plain(text: str) -> Text:
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> Table:
     """The columns after ``text_columns`` hold numbers."""
-    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for position, heading in enumerate(headings):
         result.add_column(plain(heading), justify="left" if position < text_columns else "right", overflow="fold")
     for row in rows:

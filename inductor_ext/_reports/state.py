@@ -121,7 +121,7 @@ class State(TorchDispatchMode):
             if id(item) in self._visited or isinstance(item, _NOT_STATE):
                 continue
             self._visited[id(item)] = item
-            if isinstance(item, nn.parameter.UninitializedTensorMixin):
+            if nn.parameter.is_lazy(item):
                 raise ValueError("the model has lazy parameters, which a call would create; call it once first")
             if isinstance(item, Tensor):
                 if item.is_leaf and item.requires_grad:
