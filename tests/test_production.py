@@ -1,6 +1,5 @@
 """The ways in which models are deployed: packages, threads, streams, CUDA graphs and several ranks."""
 
-import itertools
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -136,7 +135,7 @@ def test_max_autotune_adds_configs_unless_results_must_repeat(triton):
     assert "user_autotune" not in triton.check(fn, x, options={**options, "deterministic": True}).code
 
 
-@pytest.mark.parametrize(("turn", "taps"), itertools.product(range(4), [4, 31]))
+@pytest.mark.parametrize(("turn", "taps"), [(turn, taps) for turn in range(4) for taps in (4, 31)])
 def test_every_config_of_max_autotune_is_right(gpu, monkeypatch, turn, taps):
     def timings(self, *args, **kwargs):
         return {each: (number - turn) % len(self.launchers) for number, each in enumerate(self.launchers)}

@@ -75,6 +75,8 @@ class Graphs:
         graph = make_fx(forward, tracing_mode="symbolic")(*inputs)
         # Autotuning would sync, and could pick another order of summation in each process.
         patches = {"triton.cudagraphs": False, "triton.autotune_pointwise": False, "deterministic": True}
+        # The graph cache cannot pickle this graph into a key in torch 2.11. The kernels still come from their own.
+        patches |= {"fx_graph_cache": False, "fx_graph_remote_cache": False}
         with (
             config.patch({**patches, **self._options}),
             config.patch(graph_passes(self._settings)),
