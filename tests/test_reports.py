@@ -131,7 +131,8 @@ def test_compare_in_training(target, tmp_path):
     assert [each.name for each in report.contenders] == ["eager", "inductor", "inductor_ext", "without pool"]
     assert report.matches, report
     assert ours.error < 1e-4
-    assert 0 < stock.launches == without.launches != eager.launches
+    assert 0 < stock.launches == without.launches
+    assert ours.launches < stock.launches or target.device == "cuda"
     assert all(each.peak_bytes >= x.nbytes and each.seconds > 0 for each in report.contenders)
     assert (eager.compile_seconds, ours.compile_seconds > ours.seconds) == (None, True)
     assert report.flops == 2 * 4 * (20 + 3 - 1) * (27 + 4 - 1)

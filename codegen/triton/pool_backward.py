@@ -106,9 +106,7 @@ class SparseGradient(_GradientProgram):
         self._lead = axes[lead]
         self._row_size = sympy_product([axis.size for axis in axes[lead + 1 :]])
         self._row_bins = sympy_product([axis.bins for axis in axes[lead + 1 :]])
-        # Divisions by symbolic sizes cost more than the stores do, so a longer span has to share them.
-        least = _SPARSE_SPAN * (1 if all(axis.is_static for axis in axes) else 4)
-        self._span = max(ceil_pow2(16 * hint(self._row_bins)), least)  # or spans would rescan the same bins
+        self._span = max(ceil_pow2(16 * hint(self._row_bins)), _SPARSE_SPAN)  # or spans would rescan the same bins
 
     def programs(self) -> sympy.Expr:
         return ceil_div(sympy_product(self.size), self._span)
