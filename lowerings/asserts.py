@@ -53,7 +53,9 @@ def _lower(values: Sequence[ir.TensorBox], expected: Sequence[bool], text: str) 
 
 
 def _failures(values: ir.TensorBox, expected: bool) -> ir.TensorBox:
-    truth = stock.to_dtype(values, torch.bool)
+    # In C++ a comparison is vectorised, and a cast to bool is not.
+    compares = values.get_dtype().is_floating_point and generator(values.get_device_or_error()) == "cpp"
+    truth = stock.lowerings[aten.ne](values, 0) if compares else stock.to_dtype(values, torch.bool)
     return stock.logical_not(truth) if expected else truth
 
 

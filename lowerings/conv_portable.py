@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
@@ -10,11 +10,14 @@ import torch
 from torch._inductor import ir
 from torch._inductor import lowering as stock
 from torch._inductor.virtualized import V, ops
+from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 from inductor_ext._filter import Filter
 from inductor_ext.codegen.arithmetic import compute_dtype
+from inductor_ext.codegen.target import generator
+from inductor_ext.codegen.triton.conv import UNROLLED_TAPS
 from inductor_ext.codegen.triton.conv_plan import SHORT_FILTER
-from inductor_ext.lowerings.ir_helpers import Index, expression, realized, reduce, tensor
+from inductor_ext.lowerings.ir_helpers import Index, expression, inlined, realized, reduce, tensor
 
 
 def _widened(source: ir.Pointwise, index: Index) -> Any:
@@ -38,13 +41,41 @@ def _input(x: ir.Pointwise, conv: Filter, length: sympy.Expr, index: Index, tap:
     return _padded(x, [*index[:2], conv.position(index[2], tap)], *bounds)
 
 
+def _is_staged(x: ir.Pointwise, conv: Filter) -> bool:
+    """In C++, strided loads and masked ones of half precision are scalar loops. One copy of the input spares them."""
+    is_slow = conv.stride > 1 or x.dtype.itemsize == 2 or conv.terms > SHORT_FILTER
+    return is_slow and conv.taps > 1 and generator(x.get_device_or_error()) == "cpp"
+
+
+def _reader(x: ir.Pointwise, conv: Filter, length: sympy.Expr) -> Callable[[Index, sympy.Expr], Any]:
+    """Loads what a tap meets at an output's index. The copy is padded, with a row for each phase of the stride."""
+    if not _is_staged(x, conv):
+        return functools.partial(_input, x, conv, length)
+    steps = length + (conv.taps - 1) * conv.dilation // conv.stride
+    bounds = sympy.Integer(-conv.left), steps * conv.stride - 1 - conv.left
+
+    def element(index: Index) -> Any:
+        value = _padded(x, [*index[:2], index[3] * conv.stride + index[2] - conv.left], *bounds)
+        return ops.to_dtype(value, x.dtype, src_dtype=compute_dtype(x.dtype))
+
+    size = [*x.get_size()[:2], sympy.Integer(conv.stride), steps]
+    staged = inlined(realized(tensor(expression(x, size, element, x.dtype))))
+
+    def read(index: Index, tap: sympy.Expr) -> Any:
+        offset = tap * conv.dilation
+        phase, step = ModularIndexing(offset, 1, conv.stride), FloorDiv(offset, sympy.Integer(conv.stride))
+        return _widened(staged, [*index[:2], phase, index[2] + step])
+
+    return read
+
+
 def convolution(sources: Sequence[ir.Pointwise], size: Sequence[sympy.Expr], conv: Filter) -> ir.TensorBox:
     x, weight, *bias = sources
-    wide = compute_dtype(x.dtype)
+    wide, read = compute_dtype(x.dtype), _reader(x, conv, size[2])
 
     def term(index: Index, inner: Index) -> Any:
         (batch, channel, output), (member, tap) = index, map(sympy.sympify, inner)
-        value = _input(x, conv, size[2], [batch, conv.input_channel(channel, member, size[1]), output], tap)
+        value = read([batch, conv.input_channel(channel, member, size[1]), output], tap)
         return ops.mul(value, _widened(weight, [channel, member, tap]))
 
     def unrolled(index: Index) -> Any:
@@ -52,7 +83,8 @@ def convolution(sources: Sequence[ir.Pointwise], size: Sequence[sympy.Expr], con
         return functools.reduce(ops.add, (term(index, pair) for pair in pairs))
 
     over = [sympy.Integer(conv.group_inputs), sympy.Integer(conv.taps)]
-    total = unrolled if conv.terms <= SHORT_FILTER else reduce(x, "sum", wide, size, over, term).make_loader()
+    most_unrolled = UNROLLED_TAPS if _is_staged(x, conv) else SHORT_FILTER
+    total = unrolled if conv.terms <= most_unrolled else reduce(x, "sum", wide, size, over, term).make_loader()
 
     def output(index: Index) -> Any:
         value = functools.reduce(ops.add, [total(index), *(_widened(each, index[1:2]) for each in bias)])
@@ -64,10 +96,11 @@ def convolution(sources: Sequence[ir.Pointwise], size: Sequence[sympy.Expr], con
 def weight_gradient(x: ir.Pointwise, grad: ir.Pointwise, conv: Filter) -> tuple[ir.TensorBox, ir.TensorBox]:
     """Both operands have a channel for each filter of one input. The results are channels by taps, and channels."""
     (batch, channels, length), wide = grad.get_size(), compute_dtype(x.dtype)
+    read = _reader(x, conv, length)
 
     def term(index: Index, inner: Index) -> Any:
         element = [inner[0], index[0], inner[1]]
-        return ops.mul(_widened(grad, element), _input(x, conv, length, element, sympy.sympify(index[1])))
+        return ops.mul(_widened(grad, element), read(element, sympy.sympify(index[1])))
 
     taps = reduce(x, "sum", wide, [channels, sympy.Integer(conv.taps)], [batch, length], term)
     return taps, stock.sum_(tensor(grad), [0, 2], dtype=wide)

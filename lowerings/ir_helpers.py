@@ -42,11 +42,13 @@ def reduce(
     size: Sequence[sympy.Expr],
     over: Sequence[sympy.Expr],
     term: Callable[[Index, Index], Any],
+    has_plain_loads: bool = False,
 ) -> ir.TensorBox:
     """Reduces ``term(index, inner index)``, whose type is ``dtype``. In Triton a few terms make no loop."""
     result_dtype = torch.int64 if kind == "argmax" else dtype
-    # The C++ generator spends about a tenth of a second in sympy on each unrolled load.
-    unrolled = UNROLL_LIMIT + 1 if uses_triton(like.get_device_or_error()) else config.unroll_reductions_threshold
+    # The C++ generator spends about a tenth of a second in sympy on each unrolled load with bin arithmetic.
+    is_cheap = has_plain_loads or uses_triton(like.get_device_or_error())
+    unrolled = UNROLL_LIMIT + 1 if is_cheap else config.unroll_reductions_threshold
     with config.patch(unroll_reductions_threshold=unrolled):
         result: Any = ir.Reduction.create(like.get_device_or_error(), result_dtype, dtype, term, size, over, kind)
     if isinstance(result.data.data, ir.Reduction):

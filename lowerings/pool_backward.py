@@ -24,8 +24,8 @@ from inductor_ext.codegen.operations import register
 from inductor_ext.codegen.triton.pool import ShareSum
 from inductor_ext.codegen.triton.pool_backward import DenseGradient, SparseGradient
 from inductor_ext.codegen.triton.tile_buffer import launch
-from inductor_ext.lowerings import neighbours, pool_tiled
-from inductor_ext.lowerings.family import decide
+from inductor_ext.lowerings import neighbours, pool_choice, pool_tiled
+from inductor_ext.lowerings.family import decide, leave_to_aten
 from inductor_ext.lowerings.ir_helpers import Index, expression, inlined, reduce, tensor, wide_bias
 from inductor_ext.lowerings.pool_forward import pooled_axes, why_portable
 from inductor_ext.lowerings.pool_portable import Windows, area, needs_wide_division
@@ -38,6 +38,8 @@ _WORTH_A_TABLE = 4  # input elements per table entry
 
 def average(grad: ir.TensorBox, plane: Sequence[sympy.Expr], channels_last: bool) -> ir.TensorBox:
     axes = pooled_axes(plane, grad.get_size()[-len(plane) :])
+    if reason := pool_choice.average_backward(grad, axes):
+        return leave_to_aten(reason, grad, plane, channels_last)
     load, wide = grad.make_loader(), compute_dtype(grad.get_dtype())
 
     def share(index: Index, position: Index) -> Any:
@@ -58,6 +60,8 @@ def maximum(
     grad: ir.TensorBox, indices: ir.TensorBox, plane: Sequence[sympy.Expr], channels_last: bool
 ) -> ir.TensorBox:
     axes = pooled_axes(plane, grad.get_size()[-len(plane) :])
+    if reason := pool_choice.max_backward(grad, axes):
+        return leave_to_aten(reason, grad, indices, plane, channels_last)
     load, load_index, wide = grad.make_loader(), indices.make_loader(), compute_dtype(grad.get_dtype())
     plane_strides = ir.FlexibleLayout.contiguous_strides([axis.size for axis in axes])
 
@@ -86,7 +90,9 @@ def _zero_and_overwrite(
 
     def element(index: Index) -> list[sympy.Expr]:
         last = ops.index_expr(sympy_product(plane) - 1, torch.int64)
-        inside = ops.minimum(ops.maximum(load_index(index), ops.constant(0, torch.int64)), last)
+        # The C++ generator vectorises no loop that holds an int16. Its vector gathers take several times as long.
+        is_natural = ops.to_dtype(ops.ge(load_index(index), ops.constant(0, torch.int64)), torch.int16)
+        inside = ops.minimum(ops.mul(load_index(index), ops.to_dtype(is_natural, torch.int64)), last)
         flat = ops.indirect_indexing(inside, sympy_product(plane), check=False, wrap_neg=False)
         return [*index[: -len(axes)], *unravel(sympy.sympify(flat), plane, range(len(plane)))]
 

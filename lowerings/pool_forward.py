@@ -14,13 +14,15 @@ from torch._inductor.virtualized import V
 from inductor_ext._bins import Axis
 from inductor_ext.codegen import target
 from inductor_ext.codegen.triton.pool import AvgPool, MaxPool, MaxPoolWithIndices, Pool
-from inductor_ext.lowerings import pool_keys, pool_portable, pool_shared
-from inductor_ext.lowerings.family import decide
+from inductor_ext.lowerings import pool_choice, pool_keys, pool_portable, pool_shared
+from inductor_ext.lowerings.family import decide, leave_to_aten
 from inductor_ext.lowerings.ir_helpers import UNROLL_LIMIT, as_stored, inlined, is_computed, realized
 
 
 def average(x: ir.TensorBox, bins: Sequence[sympy.Expr]) -> ir.TensorBox:
     axes = pooled_axes(x.get_size(), bins)
+    if reason := pool_choice.forward(x, axes, is_average=True, with_indices=False):
+        return leave_to_aten(reason, x, bins)
     if reason := why_portable(x, axes):
         decide("Inductor IR", reason)
         return realized(pool_portable.average(inlined(x), axes))
@@ -29,6 +31,8 @@ def average(x: ir.TensorBox, bins: Sequence[sympy.Expr]) -> ir.TensorBox:
 
 def maximum(x: ir.TensorBox, bins: Sequence[sympy.Expr]) -> tuple[ir.TensorBox, ir.TensorBox | None]:
     axes, with_indices = pooled_axes(x.get_size(), bins), _kind(V.graph.current_node) is MaxPoolWithIndices
+    if reason := pool_choice.forward(x, axes, is_average=False, with_indices=with_indices):
+        return leave_to_aten(reason, x, bins)
     if reason := why_portable(x, axes, with_indices):
         decide("Inductor IR", reason)
         source = as_stored(x) if with_indices else inlined(x)

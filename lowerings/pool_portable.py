@@ -9,14 +9,16 @@ import torch
 from torch._inductor import ir
 from torch._inductor.utils import sympy_dot, sympy_product
 from torch._inductor.virtualized import ops
+from torch.utils._sympy.functions import Min
 
 from inductor_ext._bins import Axis, ceil_div
 from inductor_ext.codegen.arithmetic import compute_dtype, unravel
-from inductor_ext.codegen.target import hint, uses_triton
+from inductor_ext.codegen.target import generator, hint, uses_triton
 from inductor_ext.lowerings.ir_helpers import Index, Loader, expression, inlined, reduce, tensor, wide_bias
-from inductor_ext.lowerings.neighbours import memory_strides
+from inductor_ext.lowerings.neighbours import memory_strides, operation_count
 
 _TALL = 8  # rows; the folded columns then take at most a quarter of the input's bytes
+_FEW_OPERATIONS = 8
 _WIDE = 16  # elements, which fill a vector
 
 
@@ -43,6 +45,32 @@ class Windows:
         if not tests:
             return load(self.element(index, inner))
         return ops.masked(functools.reduce(ops.and_, tests), lambda: load(self.element(index, inner)), padding)
+
+
+class _InsetWindows(Windows):
+    """Windows that are moved back from the end of their axis until they fit, so that no load needs a mask.
+
+    In C++ a masked load of half precision is a scalar loop.
+    """
+
+    def __init__(self, x: ir.IRNode, axes: Sequence[Axis]) -> None:
+        super().__init__(x, axes)
+        self.extent = [axis.widest if axis.is_uniform else Min(axis.widest, axis.size) for axis in axes]
+
+    def read(self, load: Loader, index: Index, inner: Index, padding: float) -> Any:
+        element, tests = list(index[: self.batch_rank]), []
+        for axis, extent, each, step in zip(self.axes, self.extent, index[self.batch_rank :], inner):
+            start = axis.start(each)
+            fits = axis.is_uniform or (axis.is_static and axis.start(axis.bins - 1) + extent <= axis.size)
+            origin = start if fits else Min(start, axis.size - extent)
+            element.append(origin + step)
+            if not axis.is_uniform:
+                depth = ops.sub(_integer(axis, sympy.sympify(step)), _integer(axis, start - origin))
+                tests.append(ops.lt(ops.mul(depth, _integer(axis, axis.bins)), _reach(self._x, axis, each)))
+                tests += [] if fits else [ops.ge(depth, _integer(axis, sympy.S.Zero))]
+        if not tests:
+            return load(element)
+        return ops.where(functools.reduce(ops.and_, tests), load(element), ops.constant(padding, self._x.get_dtype()))
 
 
 def _integer(axis: Axis, value: sympy.Expr) -> Any:
@@ -103,12 +131,13 @@ def fold(x: ir.Pointwise, axes: Sequence[Axis], kind: str, identity: float) -> i
 
 
 def _fold_windows(x: ir.Pointwise, axes: Sequence[Axis], kind: str, identity: float) -> ir.TensorBox:
-    windows = Windows(x, axes)
+    windows = (_InsetWindows if generator(x.get_device_or_error()) == "cpp" else Windows)(x, axes)
 
     def term(index: Index, inner: Index) -> Any:
         return windows.read(x.inner_fn, index, inner, identity)
 
-    return reduce(x, kind, x.dtype, windows.result_size, windows.extent, term)
+    is_plain = all(axis.step is not None for axis in axes) and operation_count(x) <= _FEW_OPERATIONS
+    return reduce(x, kind, x.dtype, windows.result_size, windows.extent, term, has_plain_loads=is_plain)
 
 
 def average(x: ir.Pointwise, axes: Sequence[Axis]) -> ir.TensorBox:

@@ -105,5 +105,7 @@ def _has_idle_lanes(kernel: TritonKernel) -> bool:
 def _cpp_check(kernel: Any, flag: str, failed: Any) -> None:
     if isinstance(kernel, CppVecKernel) and failed.is_vec:
         mask = f"decltype({failed})"
-        failed = f"!{mask}::set({mask}::from(false), {failed}, {kernel.index_to_str(kernel.num_elems)}).all_zero()"
+        if kernel.tail_size:
+            failed = f"{mask}::set({mask}::from(false), {failed}, {kernel.index_to_str(kernel.num_elems)})"
+        failed = f"!{failed}.all_zero()"
     kernel.stores.writeline(f"if ({failed}) *const_cast<volatile int32_t*>({flag}) = 1;")
