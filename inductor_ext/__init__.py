@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from inductor_ext._errors import SettingsError, SyclError
+from inductor_ext._errors import naming_untested_torch as _naming_untested_torch
 
 if TYPE_CHECKING:
     from inductor_ext._eager.routing import eager_kernels
@@ -38,7 +39,8 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    with _naming_untested_torch():
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

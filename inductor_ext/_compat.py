@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import fx
+from torch._C._dynamo import eval_frame
 from torch._inductor import custom_graph_pass
 from torch._inductor.scheduler import SchedulerNode
 
@@ -23,6 +24,14 @@ def custom_passes(configured: Any) -> tuple[Callable[..., Any], ...]:
     if configured is None:
         return ()
     return tuple(configured) if isinstance(configured, (list, tuple)) else (configured,)
+
+
+def invalidate(entry: Any, dead_guards: Any) -> None:
+    """Keeps an entry of Dynamo's cache from ever matching again."""
+    if by_guards := getattr(eval_frame, "_invalidate_cache_entry", None):
+        by_guards(entry.guard_manager, dead_guards)
+    elif state := entry.guard_manager.extra_state:
+        state.invalidate(entry, dead_guards)
 
 
 class CapturesEpilogue:

@@ -1,5 +1,12 @@
 """The exceptions that users may catch."""
 
+import contextlib
+from collections.abc import Iterator
+from importlib import metadata
+
+_TESTED_TORCH = ("2.11", "2.13", "2.14", "2.16")
+_OF_A_CHANGED_HOOK = (ImportError, ModuleNotFoundError, AttributeError, TypeError)
+
 
 class SettingsError(ValueError):
     """An option or environment variable of inductor-ext has an invalid name or value."""
@@ -7,3 +14,24 @@ class SettingsError(ValueError):
 
 class SyclError(RuntimeError):
     """The SYCL target lacks a tool or a device, or one of them reported an error."""
+
+
+class _UntestedTorch(RuntimeError):
+    pass
+
+
+@contextlib.contextmanager
+def naming_untested_torch() -> Iterator[None]:
+    """Inductor's internals change between releases. What such a change raises gets its likely cause and the cure."""
+    try:
+        yield
+    except Exception as error:
+        cause, version = getattr(error, "inner_exception", error), metadata.version("torch")
+        is_tested = ".".join(version.split(".")[:2]) in _TESTED_TORCH
+        is_about_a_hook = any(kind.__name__ in f"{type(cause).__name__}: {cause}" for kind in _OF_A_CHANGED_HOOK)
+        if is_tested or not is_about_a_hook or isinstance(error, _UntestedTorch):
+            raise
+        raise _UntestedTorch(
+            f"inductor-ext has not been tested with torch {version}, in which a hook that it needs may be missing or"
+            f' changed. Install torch {" or ".join(_TESTED_TORCH)}, or use backend="inductor". The fault: {cause}'
+        ) from error

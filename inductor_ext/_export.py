@@ -11,7 +11,7 @@ from torch._inductor.compile_fx import _aoti_flatten_inputs, compile_fx_aot
 from torch._inductor.package import package_aoti
 from torch.export import ExportedProgram
 
-from inductor_ext._backend import compile_graph, compile_whole, read_options
+from inductor_ext._compile import compile_graph, compile_whole, read_options
 
 
 def aoti_compile_and_package(

@@ -7,11 +7,13 @@ import tempfile
 from pathlib import Path
 
 _KERNEL = re.compile(r"async_compile\.triton\('\w+', '''\n(.*?)\n''',", re.DOTALL)
+# From torch 2.16 on, a kernel is code of the wrapper's own module.
+_INLINE_KERNEL = re.compile(r"^# kernel path: .*?\n(?=# kernel path: |async_compile\.wait)", re.DOTALL | re.MULTILINE)
 _DECORATOR = re.compile(r"@triton_heuristics\.\w+\(\n.*?\n\)\n(?=@triton\.jit)", re.DOTALL)
 
 
 def kernels(code):
-    return _KERNEL.findall(code)
+    return _KERNEL.findall(code) or _INLINE_KERNEL.findall(code)
 
 
 def tile_kernels(code):

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from importlib import metadata
 
 import pytest
 import torch
@@ -85,20 +86,31 @@ def test_disabling_everything_gives_stocks_code(target):
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead", "max-autotune-no-cudagraphs"])
 def test_modes_reach_inductor(monkeypatch, mode):
-    from inductor_ext import _backend
+    from inductor_ext import _compile
 
-    seen, compile_graph = [], _backend.compile_fx_inner
+    seen, compile_graph = [], _compile.compile_fx_inner
 
     def spy(*args, **kwargs):
         seen.append((torch._inductor.config.triton.cudagraphs, torch._inductor.config.max_autotune))
         return compile_graph(*args, **kwargs)
 
-    monkeypatch.setattr(_backend, "compile_fx_inner", spy)
+    monkeypatch.setattr(_compile, "compile_fx_inner", spy)
     x = image()
     torch.testing.assert_close(
         torch.compile(max_pool, backend="inductor_ext", mode=mode)(x, (2, 3)), max_pool(x, (2, 3))
     )
     assert seen == [(mode == "reduce-overhead", "autotune" in mode)]
+
+
+@pytest.mark.parametrize(("version", "is_named"), [("2.14.1+cpu", False), ("3.0.0", True)])
+def test_a_missing_hook_names_an_untested_torch(cpp, monkeypatch, version, is_named):
+    monkeypatch.setattr(
+        metadata, "version", lambda name, known=metadata.version: version if name == "torch" else known(name)
+    )
+    monkeypatch.delattr(torch._inductor.lowering, "reduce_amax")
+    with pytest.raises(Exception, match="no attribute 'reduce_amax'") as error:
+        cpp.run(lambda x: safe_softmax(x, 1), image())
+    assert str(error.value).count("has not been tested with torch 3.0.0") == is_named
 
 
 def test_each_decision_is_logged_with_its_reason(cpp, caplog):

@@ -101,7 +101,7 @@ def test_a_result_is_an_ordinary_tensor(triton, router):
 )
 def test_what_eager_rejects_gets_its_error(triton, router, caplog, fn, reason):
     (x,) = triton.place(torch.randn(2, 3, 5, 5))
-    with pytest.raises((RuntimeError, IndexError)) as expected:
+    with pytest.raises((RuntimeError, IndexError, ValueError)) as expected:
         fn(x)
     with caplog.at_level(logging.INFO, "inductor_ext"), eager_kernels(), pytest.raises(expected.type) as error:
         fn(x)

@@ -111,6 +111,7 @@ def build_for_sm90(run, tmp_path):
     files = [tmp_path / f"{number}.py" for number in range(len(sources))]
     for file, source in zip(files, sources, strict=True):
         file.write_text(source)
+    assert files
     python("-m", "tests.sm90", *files)
     for file in files:
         assert file.with_suffix(".cubin").stat().st_size > 0

@@ -112,9 +112,9 @@ def test_empty_batches_and_outputs(target, shape, size):
     ],
 )
 def test_what_eager_rejects_gets_its_message(target, pool, x, size):
-    with pytest.raises(RuntimeError) as eager:
+    with pytest.raises((RuntimeError, ValueError)) as eager:
         pool(*target.place(x), size)
-    with pytest.raises(RuntimeError) as ours:
+    with pytest.raises((RuntimeError, ValueError)) as ours:
         target.run(lambda x: pool(x, size), x)
     assert str(eager.value) in str(ours.value)
 

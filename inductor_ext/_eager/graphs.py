@@ -18,7 +18,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from inductor_ext._backend import compile_graph
+from inductor_ext._compile import compile_graph
 from inductor_ext._eager.calls import Call
 from inductor_ext._passes import graph_passes
 from inductor_ext._settings import Settings

@@ -36,10 +36,12 @@ class Graph:
     source: str = ""
 
     def kernel_sources(self) -> dict[str, str]:
-        """A kernel is defined by a call, whose longest string is its source."""
+        """A kernel is a function of the module, or is defined by a call whose longest string is its source."""
         names, sources = {loop.kernel for loop in self.loops}, {}
         for statement in ast.parse(self.source).body:
-            if isinstance(statement, ast.Assign) and (name := ast.unparse(statement.targets[0])) in names:
+            if isinstance(statement, ast.FunctionDef) and statement.name in names:
+                sources[statement.name] = ast.get_source_segment(self.source, statement) or ""
+            elif isinstance(statement, ast.Assign) and (name := ast.unparse(statement.targets[0])) in names:
                 texts = [str(each.value) for each in ast.walk(statement) if isinstance(each, ast.Constant)]
                 sources[name] = max(texts, key=len, default="").strip("\n")
         return sources

@@ -14,6 +14,7 @@ from torch._dynamo.convert_frame import input_codes
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from inductor_ext import _compat
 from inductor_ext._reports.state import State
 
 
@@ -172,5 +173,4 @@ def _forget(code: types.CodeType, backend: Callable[..., Any]) -> None:
     for entry in ours:
         dead = torch._dynamo.guards.DeletedGuardManagerWrapper("it was compiled for a report")
         dead.id_matched_objs = {"inductor_ext": weakref.ref(Subject)}
-        if state := entry.guard_manager.extra_state:
-            state.invalidate(entry, dead)
+        _compat.invalidate(entry, dead)
