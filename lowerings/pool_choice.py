@@ -27,6 +27,8 @@ def forward(x: ir.TensorBox, axes: Sequence[Axis], is_average: bool, with_indice
     is_last = is_2d and len(x.get_size()) == 4 and neighbours.memory_strides(x)[1] == 1
     if is_last and with_indices:
         return "on a CPU, ATen finds the indices of a channels-last input faster"
+    if with_indices and is_half and not is_2d:
+        return "on a CPU, ATen finds the indices of a half-precision volume faster"
     if all(axis.step is not None for axis in axes):
         return None
     if not all(axis.is_static for axis in axes):

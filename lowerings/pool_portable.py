@@ -125,18 +125,20 @@ def fold(x: ir.Pointwise, axes: Sequence[Axis], kind: str, identity: float) -> i
     is_tall = hint(sympy_product([axis.widest for axis in outer])) >= _TALL
     is_wide = last.is_even and (last.bins == 1 or hint(last.widest) >= _WIDE)
     if uses_triton(x.get_device_or_error()) or not is_tall or is_wide or memory_strides(tensor(x))[-1] != 1:
-        return _fold_windows(x, axes, kind, identity)
+        is_plain = all(axis.step is not None for axis in axes) and operation_count(x) <= _FEW_OPERATIONS
+        return _fold_windows(x, axes, kind, identity, is_plain and not is_wide)
     columns = _fold_windows(x, [*outer, Axis(last.size, last.size)], kind, identity)
     return _fold_windows(inlined(columns), [last], kind, identity)
 
 
-def _fold_windows(x: ir.Pointwise, axes: Sequence[Axis], kind: str, identity: float) -> ir.TensorBox:
+def _fold_windows(
+    x: ir.Pointwise, axes: Sequence[Axis], kind: str, identity: float, is_plain: bool = False
+) -> ir.TensorBox:
     windows = (_InsetWindows if generator(x.get_device_or_error()) == "cpp" else Windows)(x, axes)
 
     def term(index: Index, inner: Index) -> Any:
         return windows.read(x.inner_fn, index, inner, identity)
 
-    is_plain = all(axis.step is not None for axis in axes) and operation_count(x) <= _FEW_OPERATIONS
     return reduce(x, kind, x.dtype, windows.result_size, windows.extent, term, has_plain_loads=is_plain)
 
 

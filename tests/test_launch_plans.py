@@ -115,4 +115,6 @@ def build_for_sm90(run, tmp_path):
     python("-m", "tests.sm90", *files)
     for file in files:
         assert file.with_suffix(".cubin").stat().st_size > 0
-        assert not re.search(r"\.[su]16x2", file.with_suffix(".ptx").read_text())
+        ptx = file.with_suffix(".ptx").read_text()
+        if re.search(r"^\.version 8\.", ptx, re.MULTILINE):  # for ptxas 12, in which the fault was found
+            assert not re.search(r"\.[su]16x2", ptx)
