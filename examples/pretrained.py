@@ -5,12 +5,11 @@ import collections
 import logging
 import re
 import sys
-from collections.abc import Callable
 
 import timm
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 SENTENCES = ["A short one.", "The second sentence is a good deal longer, so that the first one has to be padded."]
@@ -28,16 +27,23 @@ class Decisions(logging.Handler):
             self.counts[" as ".join(decision.groups())] += 1
 
 
-def check(name: str, forward: Callable[[], Tensor]) -> bool:
+def check(name: str, model: nn.Module, **inputs: Tensor) -> bool:
+    """A deep model amplifies rounding, eager's too. So eager's distance from float64 is the yardstick."""
+
+    def forward(model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
+        output = model(**inputs)
+        return getattr(output, "last_hidden_state", output)
+
     decisions, log = Decisions(), logging.getLogger("inductor_ext")
     log.setLevel(logging.INFO)
     log.addHandler(decisions)
     with torch.compiler.config.patch(force_disable_caches=True):  # a cache hit decides nothing
-        ours, eager = torch.compile(forward, backend="inductor_ext")(), forward()
+        results = torch.compile(forward, backend="inductor_ext", dynamic=False)(model, inputs), forward(model, inputs)
     log.removeHandler(decisions)
-    error = ((ours - eager).norm() / eager.norm()).item()
-    print(f"{name}: relative error {error:.1e}; {dict(decisions.counts)}")
-    return error < 1e-5 and bool(decisions.counts)
+    exact = forward(model.double(), {key: x.double() if x.is_floating_point() else x for key, x in inputs.items()})
+    ours, eager = (((each - exact).norm() / exact.norm()).item() for each in results)
+    print(f"{name}: relative error {ours:.1e}, eager's {eager:.1e}; {dict(decisions.counts)}")
+    return ours < max(1e-5, 2 * eager) and bool(decisions.counts)
 
 
 @torch.no_grad()
@@ -49,27 +55,28 @@ def main() -> int:
     args = parser.parse_args()
     encoder = args.encoder
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False
 
     bert = transformers.AutoModel.from_pretrained(encoder, attn_implementation="sdpa").to(device, torch.float32).eval()
     batch = transformers.AutoTokenizer.from_pretrained(encoder)(SENTENCES, padding=True, return_tensors="pt").to(device)
     with sdpa_kernel(SDPBackend.MATH):
-        passed = check(f"{encoder}, padded batch", lambda: bert(**batch).last_hidden_state)
+        passed = check(f"{encoder}, padded batch", bert, **batch)
 
     # Its attention pools every stage to 7 x 7, which is uneven at this image size.
     pvt = timm.create_model("pvt_v2_b2_li", depths=(1, 1, 1, 1)).to(device).eval()
     images = torch.randn(2, 3, 300, 260, device=device)
-    passed &= check("PVTv2-linear, random weights", lambda: pvt(images))
+    passed &= check("PVTv2-linear, random weights", pvt, x=images)
 
     wav2vec2 = transformers.Wav2Vec2Model.from_pretrained(args.wav2vec2).to(device, torch.float32).eval()
     seconds = torch.arange(32000, device=device) / 16000
     chirp = torch.sin(2000 * seconds**2)[None] + 0.1 * torch.randn(1, 32000, device=device)
-    passed &= check(args.wav2vec2, lambda: wav2vec2(chirp).last_hidden_state)
+    passed &= check(args.wav2vec2, wav2vec2, input_values=chirp)
 
     whisper = transformers.WhisperModel.from_pretrained(args.whisper).encoder.to(device, torch.float32).eval()
     mel = transformers.WhisperFeatureExtractor()(chirp[0].cpu(), sampling_rate=16000, return_tensors="pt")
     features = mel.input_features.to(device)
-    passed &= check(f"{args.whisper}, encoder", lambda: whisper(features).last_hidden_state)
+    passed &= check(f"{args.whisper}, encoder", whisper, input_features=features)
     return int(not passed)
 
 
