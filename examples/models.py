@@ -61,7 +61,7 @@ def pvt() -> Made:
 
 def upernet() -> Made:
     stages = [f"stage{number}" for number in (1, 2, 3, 4)]
-    backbone = transformers.ConvNextConfig(depths=[1, 1, 1, 1], out_features=stages)
+    backbone = transformers.ConvNextConfig(depths=[1, 1, 1, 1], hidden_sizes=[96, 192, 384, 768], out_features=stages)
     config = transformers.UperNetConfig(backbone_config=backbone, use_auxiliary_head=False)
     model = _without_dropout(transformers.UperNetForSemanticSegmentation(config))
     side = 512 if _ON_GPU else 224

@@ -39,7 +39,7 @@ def pytest_collection_modifyitems(config, items):
         if not marker or config.getoption("thorough"):
             return False
         generator = item.callspec.params.get("target") or item.callspec.params.get("any_target")
-        kept = marker.kwargs.get(generator)
+        kept = marker.kwargs.get("interpreter" if generator == "triton" and not HAS_GPU else generator)
         return kept is not None and not re.search(kept, item.callspec.id.removeprefix(generator))
 
     config.hook.pytest_deselected(items=list(filter(is_spared, items)))

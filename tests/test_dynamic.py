@@ -30,7 +30,7 @@ def graphs_for(target, fn, inputs, **kwargs):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-@pytest.mark.sampled(cpp="avg|max|softmax")
+@pytest.mark.sampled(cpp="avg|softmax", interpreter="avg|max|3d|symbolic")
 def test_twenty_sizes_compile_at_most_three_graphs(target, name):
     assert graphs_for(target, FUNCTIONS[name], [torch.randn(2, 3, *size) for size in SIZES]) <= 3
 
@@ -43,7 +43,7 @@ def test_symbolic_batch_and_channels_last(target, name):
 
 
 @pytest.mark.parametrize("scale", [0.6, 1.5])
-@pytest.mark.sampled(cpp="1.5")
+@pytest.mark.sampled(cpp="0.6", interpreter="1.5")
 def test_area_resize_by_a_factor(target, scale):
     inputs = [torch.randn(2, 3, *size) for size in [(6, 10), (8, 5), (25, 30)]]
     assert graphs_for(target, lambda x: F.interpolate(x, scale_factor=scale, mode="area"), inputs, dynamic=True) == 1

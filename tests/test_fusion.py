@@ -70,7 +70,7 @@ CONSUMERS = {
 
 @pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["dense", "nhwc"])
 @pytest.mark.parametrize("consumer", CONSUMERS)
-@pytest.mark.sampled(cpp="argmax|sum-nhwc")
+@pytest.mark.sampled(cpp="argmax|sum-nhwc", interpreter="nhwc")
 def test_any_consumer(target, consumer, layout):
     def fn(x):
         results = [CONSUMERS[consumer](op(x)) for op in OPS.values()]

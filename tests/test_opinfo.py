@@ -19,7 +19,7 @@ def opinfo(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.sampled(cpp="pool2d|softmax")
+@pytest.mark.sampled(cpp="avg_pool2d|max_pool1d|softmax")
 def test_samples(target, name):
     info = opinfo(name)
     op, samples = info.op, list(info.sample_inputs("cpu", torch.float32))

@@ -120,7 +120,7 @@ def test_what_eager_rejects_gets_its_message(target, pool, x, size):
 
 
 @pytest.mark.parametrize(("length", "bins"), [(70001, 50021), (46349, 70001)])
-@pytest.mark.sampled(cpp="70001-50021")
+@pytest.mark.sampled(cpp="70001-50021", interpreter="70001-50021")
 def test_index_times_size_past_int32(target, length, bins):
     """Eager's CUDA kernels overflow here and read out of bounds, so eager runs on the CPU alone."""
 
