@@ -96,7 +96,8 @@ def convolution(sources: Sequence[ir.Pointwise], size: Sequence[sympy.Expr], con
 def weight_gradient(x: ir.Pointwise, grad: ir.Pointwise, conv: Filter) -> tuple[ir.TensorBox, ir.TensorBox]:
     """Both operands have a channel for each filter of one input. The results are channels by taps, and channels."""
     (batch, channels, length), wide = grad.get_size(), compute_dtype(x.dtype)
-    read = _reader(x, conv, length)
+    # A copy would hold each input once for each output that reads it.
+    read = _reader(x, conv, length) if conv.group_outputs == 1 else functools.partial(_input, x, conv, length)
 
     def term(index: Index, inner: Index) -> Any:
         element = [inner[0], index[0], inner[1]]
