@@ -16,6 +16,7 @@ from inductor_ext.lowerings import neighbours
 from inductor_ext.lowerings.ir_helpers import UNROLL_LIMIT
 
 _LARGE = 1 << 17  # elements; below, a call of ATen costs more than its loop saves
+_VECTOR = 8  # elements
 _SMALL_WINDOW = 32  # elements
 _SYMBOLIC = "on a CPU, ATen is faster where bins depend on symbolic sizes"
 
@@ -27,10 +28,12 @@ def forward(x: ir.TensorBox, axes: Sequence[Axis], is_average: bool, with_indice
     is_last = is_2d and len(x.get_size()) == 4 and neighbours.memory_strides(x)[1] == 1
     if is_last and with_indices:
         return "on a CPU, ATen finds the indices of a channels-last input faster"
-    if with_indices and is_half and not is_2d:
-        return "on a CPU, ATen finds the indices of a half-precision volume faster"
+    if not is_last and hint(axes[-1].size) < _VECTOR and axes[-1].bins != 1 and window > UNROLL_LIMIT:
+        return "on a CPU, ATen is faster on tall windows in rows that fill no vector"
     if all(axis.step is not None for axis in axes):
         return None
+    if with_indices and is_half and not is_2d:
+        return "on a CPU, ATen finds the indices of a half-precision volume faster"
     if not all(axis.is_static for axis in axes):
         is_plain_maximum = is_2d and not (is_average or with_indices or is_last)
         return None if is_plain_maximum and window >= _SMALL_WINDOW else _SYMBOLIC

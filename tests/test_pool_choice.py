@@ -37,6 +37,11 @@ def test_symbolic_sizes_stay_symbolic(cpp, monkeypatch):
     assert graphs_for(cpp, lambda x: (avg_pool(x, (3, 4)), indexed_max_pool(x, (3, 4))), inputs, dynamic=True) == 1
 
 
+def test_narrow_rows(cpp, monkeypatch):
+    monkeypatch.setattr(pool_choice, "_LARGE", 0)
+    assert cpp.check(lambda x: avg_pool(x, (2, 2)), torch.randn(2, 3, 44, 6)).fallbacks == [AVG]
+
+
 def test_the_size_decides(cpp):
     def fn(small, large):
         return avg_pool(small, (3, 4)), avg_pool(large, (3, 4))

@@ -131,7 +131,7 @@ def sycl_kernel(run):
 
 def test_sycl_pool(sycl):
     assert_expected_inline(
-        sycl_kernel(sycl.check(lambda x: avg_pool(x, (3, 4)), torch.randn(5, 7, 13))),
+        sycl_kernel(sycl.check(lambda x: avg_pool(x, (2, 4)), torch.randn(5, 11, 21))),
         """\
 // One work-item for each row
 KERNEL SUB_GROUPS_OF(16)
@@ -141,18 +141,18 @@ void kernel(...) {
     index_t xslow = item.get_global_id(0);
     index_t x0 = xslow;
     index_t xfast = item.get_global_id(1);
-    if (xfast >= 12) return;
+    if (xfast >= 8) return;
     index_t x1 = ext::div32(xfast, 4);
     index_t x2 = ext::mod32(xfast, 4);
     ext::Sum<float> acc1;
-    for (index_t r0_0 = 0; r0_0 < 3; ++r0_0) {
-        for (index_t r0_1 = 0; r0_1 < 4; ++r0_1) {
-            float v0 = in_ptr0[r0_1 + 3*x2 + 13*r0_0 + 26*x1 + 91*x0];
+    for (index_t r0_0 = 0; r0_0 < 6; ++r0_0) {
+        for (index_t r0_1 = 0; r0_1 < 6; ++r0_1) {
+            float v0 = in_ptr0[r0_1 + 5*x2 + 21*r0_0 + 105*x1 + 231*x0];
             acc1.add(v0);
         }
     }
-    float v2 = acc1.value / 12.0f;
-    in_out[xfast + 12*x0] = v2;
+    float v2 = acc1.value / 36.0f;
+    in_out[xfast + 8*x0] = v2;
 }""",
     )
 
