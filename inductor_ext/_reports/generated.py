@@ -30,7 +30,6 @@ class Loop:
 
 @dataclass
 class Graph:
-    is_backward: bool
     loops: list[Loop] = field(default_factory=list)
     module: ModuleType | None = None
     source: str = ""
@@ -55,7 +54,7 @@ def watching() -> Iterator[list[Graph]]:
     thread = threading.current_thread()
 
     def compile_to_module(stock: Callable[..., Any], lowering: GraphLowering) -> Any:
-        graph = Graph(lowering.is_backward)
+        graph = Graph()
         graphs.append(graph)
         graph.module = stock(lowering)
         graph.source = Path(lowering.cache_path).read_text(encoding="utf-8")
