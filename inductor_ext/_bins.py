@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 import sympy
-from torch.utils._sympy.functions import FloorDiv, ModularIndexing
+from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, ModularIndexing
 
 
 def ceil_div(dividend: sympy.Expr | int, divisor: sympy.Expr | int) -> sympy.Expr:
@@ -45,6 +45,14 @@ class Axis:
         if self.is_even:
             return self.size / self.bins
         return ceil_div(self.size + self.bins - self._gcd, self.bins)
+
+    @property
+    def exactly_widest(self) -> sympy.Expr:
+        """With symbolic sizes this is too involved for Inductor's index arithmetic, so only a host may evaluate it."""
+        if self.is_static or self.is_even:
+            return self.widest
+        spare = Mod(self.size, self.bins)
+        return FloorDiv(self.size, self.bins) + Min(spare, 1) + Min(Mod(self.bins, Max(spare, 1)), 1)
 
     @property
     def narrowest(self) -> int:

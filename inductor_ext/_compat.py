@@ -34,16 +34,17 @@ def invalidate(entry: Any, dead_guards: Any) -> None:
         state.invalidate(entry, dead_guards)
 
 
-class CapturesEpilogue:
-    """A mixin for template kernels that keeps the nodes that the scheduler fused after the template."""
+class SeesSchedule:
+    """A mixin for template kernels, which learn of their node and of those fused after it before they are written."""
 
-    epilogue: Sequence[SchedulerNode]
+    def scheduled(self, node: SchedulerNode, epilogue: Sequence[SchedulerNode]) -> None:
+        raise NotImplementedError
 
-    def codegen_template_override(self, scheduling: Any, template: Any, epilogue: Any, *rest: Any) -> None:
+    def codegen_template_override(self, scheduling: Any, node: Any, epilogue: Any, *rest: Any) -> None:
         """The hook of torch 2.11. Returning nothing lets the usual path go on."""
-        self.epilogue = epilogue
+        self.scheduled(node, epilogue)
 
     def codegen_template_body(self, *args: Any, **kwargs: Any) -> str:
         """The hook of later versions, with the same leading arguments."""
-        self.epilogue = args[2]
+        self.scheduled(*args[1:3])
         return super().codegen_template_body(*args, **kwargs)  # type: ignore[misc]

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from importlib import metadata
 
+# Not in _compat, which imports the internals whose absence this module reports.
 _TESTED_TORCH = ("2.11", "2.13", "2.14", "2.16")
 _OF_A_CHANGED_HOOK = (ImportError, ModuleNotFoundError, AttributeError, TypeError)
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import sympy
 import torch
@@ -20,7 +19,7 @@ from inductor_ext.codegen.triton.conv_gemm import ImplicitGemm
 from inductor_ext.codegen.triton.tile_buffer import launch
 from inductor_ext.lowerings import conv_choice, conv_portable, neighbours
 from inductor_ext.lowerings.family import decide
-from inductor_ext.lowerings.ir_helpers import Index, expression, inlined, tensor
+from inductor_ext.lowerings.ir_helpers import Index, expression, inlined, stored
 
 _NOT_TRITON = "the device's code generator is not Triton"
 _ORDERS = {False: (0, 1, 2), True: (0, 2, 1)}
@@ -44,15 +43,13 @@ def convolution(
     if not is_direct:
         weight.realize()
         if taps > conv_plan.SHORT_FILTER and _is_channels_last(x):
-            x = _contiguous_copy(x)  # a gather for each tap costs more than one copy
+            x = stored(inlined(x), range(3))  # a gather for each tap costs more than one copy
     sources = [inlined(each) for each in (x, weight, bias) if each is not None]
     if not target.uses_triton(x.get_device_or_error()):
         decide("Inductor IR", _NOT_TRITON)
         return conv_portable.convolution(sources, size, conv)
     reads_last = _is_channels_last(x)
-    # A long filter gains more from sliding along its input than from sharing a kernel with a transposing consumer.
-    keeps_layout = is_direct and taps > conv_plan.SHORT_FILTER
-    writes_last = reads_last and (keeps_layout or not neighbours.leaves_with_unit_stride(V.graph.current_node, 2))
+    writes_last = reads_last and not neighbours.leaves_with_unit_stride(V.graph.current_node, 2)
     shape = _shape(x, conv, size, reads_last, writes_last)
     if is_direct:
         plan = conv_plan.plan_conv(shape)
@@ -68,13 +65,6 @@ def _compute_once(x: ir.TensorBox, conv: Filter, is_direct: bool) -> None:
     rereads = conv.group_outputs * math.ceil(min(conv.taps, conv_plan.SHORT_FILTER) / conv.stride)
     if neighbours.operation_count(x) * rereads > (64 if is_direct else 0):
         x.realize()
-
-
-def _contiguous_copy(x: ir.TensorBox) -> ir.TensorBox:
-    copy: Any = tensor(inlined(x))
-    copy.realize()
-    copy.data.data.freeze_layout_with_fill_order([2, 1, 0])
-    return copy
 
 
 def _is_channels_last(x: ir.TensorBox) -> bool:
@@ -94,6 +84,7 @@ def _shape(
         reads_channels_last=reads_last,
         writes_channels_last=writes_last,
         aligned=neighbours.alignment(x.get_size(), neighbours.memory_strides(x)),
+        output_aligned=math.gcd(16, int(size[2])) if size[2].is_number else 1,
         itemsize=x.get_dtype().itemsize,
         multiprocessors=target.multiprocessors(x.get_device_or_error()),
     )

@@ -3,10 +3,8 @@
 There are no atomics, and the order of each sum is fixed, so the result is the same in every run.
 """
 
-import functools
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -15,7 +13,6 @@ from torch._inductor import ir
 from torch._inductor import lowering as stock
 from torch._inductor.utils import sympy_dot, sympy_product
 from torch._inductor.virtualized import V, ops
-from torch.utils._sympy.functions import FloorDiv, Identity
 
 from inductor_ext._bins import Axis
 from inductor_ext.codegen import target
@@ -24,14 +21,11 @@ from inductor_ext.codegen.operations import register
 from inductor_ext.codegen.triton.pool import ShareSum
 from inductor_ext.codegen.triton.pool_backward import DenseGradient, SparseGradient
 from inductor_ext.codegen.triton.tile_buffer import launch
-from inductor_ext.lowerings import neighbours, pool_choice, pool_tiled
+from inductor_ext.lowerings import neighbours, pool_choice, pool_gather, pool_tiled
 from inductor_ext.lowerings.family import decide, leave_to_aten
-from inductor_ext.lowerings.ir_helpers import Index, expression, inlined, reduce, tensor, wide_bias
+from inductor_ext.lowerings.ir_helpers import Index, expression, inlined, reduce, stored, tensor, unvectorised
 from inductor_ext.lowerings.pool_forward import pooled_axes, why_portable
-from inductor_ext.lowerings.pool_portable import Windows, area, needs_wide_division
-
-# What the bin at an index of the output adds to the element at a position of its plane.
-Share = Callable[[Index, Index], Any]
+from inductor_ext.lowerings.pool_portable import Windows, inverse_area
 
 _WORTH_A_TABLE = 4  # input elements per table entry
 
@@ -44,16 +38,31 @@ def average(grad: ir.TensorBox, plane: Sequence[sympy.Expr], channels_last: bool
 
     def share(index: Index, position: Index) -> Any:
         value = ops.to_dtype(load(index), wide, src_dtype=grad.get_dtype())
-        return ops.truediv(value, area(grad, axes, index[-len(axes) :], wide))
+        return ops.mul(value, inverse_area(grad, axes, index[-len(axes) :], wide))
 
     if not _shrinks(axes):
         return _gather_from_many(grad, axes, share)
-    has_whole_rows = not target.uses_triton(grad.get_device_or_error()) and not channels_last
-    if has_whole_rows and _worth_a_table(axes[:-1]):
-        return _write(_look_up(grad, axes, share, whole_rows=True), axes, channels_last)
-    if _worth_a_table(axes) and not all(axis.is_even for axis in axes) and not _overflows_int32(axes):
-        return _write(_look_up(grad, axes, share), axes, channels_last)
-    return _write(_gather_from_two(grad, axes, share), axes, channels_last)
+    by_dim = dict(enumerate(axes, -len(axes)))
+
+    def kept(values: ir.Pointwise) -> ir.TensorBox:
+        if target.uses_triton(grad.get_device_or_error()):
+            return _dense_kernel(values, axes, channels_last)
+        return stored(values, _memory_order(len(grad.get_size()), channels_last))
+
+    needs_table = not all(axis.is_even for axis in axes) and not (channels_last and _gathers_vectors(grad, axes))
+    if not target.uses_triton(grad.get_device_or_error()) and not channels_last and _worth_a_table(axes[:-1]):
+        # A second table spells out the rows, which a CPU then copies in vectors.
+        rows = pool_gather.look_up(kept(pool_gather.stretch_table(grad, axes, share)), {-1: by_dim.pop(-1)})
+        gradient = pool_gather.look_up(kept(rows), by_dim)
+    elif needs_table and _worth_a_table(axes) and not _overflows_int32(axes):
+        gradient = pool_gather.look_up(kept(pool_gather.stretch_table(grad, axes, share)), by_dim)
+    elif needs_table and not all(axis.is_static for axis in axes):
+        # The area of a symbolic bin takes divisions, which are so done once.
+        shares = kept(expression(grad, grad.get_size(), lambda index: share(index, ()), wide)).make_loader()
+        gradient = pool_gather.from_bins(grad, axes, lambda index, position: shares(index))
+    else:
+        gradient = pool_gather.from_bins(grad, axes, share)
+    return _write(gradient, axes, channels_last)
 
 
 def maximum(
@@ -71,15 +80,16 @@ def maximum(
 
     if not _shrinks(axes):
         return _gather_from_many(grad, axes, share)
-    gradient = _gather_from_two(grad, axes, share)
-    if _is_sparse(axes) and not target.uses_triton(grad.get_device_or_error()):
-        decide("Inductor IR", "few elements get a gradient, and the rest are zeroed")
-        return _zero_and_overwrite(gradient, indices, axes, channels_last)
-    if channels_last or not _is_sparse(axes):
+    gradient = pool_gather.from_bins(grad, axes, share)
+    if not _is_sparse(axes):
         return _write(gradient, axes, channels_last)
-    decide("Triton tile kernel", "few elements get a gradient, and the rest are zeroed")
-    size = gradient.get_size()
-    return launch(SparseGradient(gradient, inlined(indices), axes), size, range(len(size)), [gradient.dtype])[0]
+    reason = "few elements get a gradient, and the rest are zeroed"
+    if not target.uses_triton(grad.get_device_or_error()):
+        decide("Inductor IR", reason)
+        return _zero_and_overwrite(gradient, indices, axes, channels_last)
+    decide("Triton tile kernel", reason)
+    size, program = gradient.get_size(), SparseGradient(gradient, inlined(indices), axes, channels_last)
+    return launch(program, size, _memory_order(len(size), channels_last), [gradient.dtype])[0]
 
 
 def _zero_and_overwrite(
@@ -90,15 +100,13 @@ def _zero_and_overwrite(
 
     def element(index: Index) -> list[sympy.Expr]:
         last = ops.index_expr(sympy_product(plane) - 1, torch.int64)
-        # The C++ generator vectorises no loop that holds an int16. Its vector gathers take several times as long.
-        is_natural = ops.to_dtype(ops.ge(load_index(index), ops.constant(0, torch.int64)), torch.int16)
-        inside = ops.minimum(ops.mul(load_index(index), ops.to_dtype(is_natural, torch.int64)), last)
+        named = unvectorised(load_index(index))  # vector gathers take several times as long
+        inside = ops.minimum(ops.maximum(named, ops.constant(0, torch.int64)), last)
         flat = ops.indirect_indexing(inside, sympy_product(plane), check=False, wrap_neg=False)
         return [*index[: -len(axes)], *unravel(sympy.sympify(flat), plane, range(len(plane)))]
 
-    result: Any = stock.full(size, 0, dtype=gradient.dtype, device=gradient.device)
-    result.realize()
-    result.data.data.freeze_layout_with_fill_order(_memory_order(len(size), channels_last)[::-1])
+    zeros = expression(gradient, size, lambda index: ops.constant(0, gradient.dtype), gradient.dtype)
+    result = stored(zeros, _memory_order(len(size), channels_last))
     scatter = ir.Scatter(
         device=gradient.device,
         dtype=gradient.dtype,
@@ -123,95 +131,19 @@ def _shrinks(axes: Sequence[Axis]) -> bool:
     )
 
 
-def _stretches(axis: Axis) -> sympy.Expr:
-    """How many runs of elements share their bins: each bin's own, and each overlap of two."""
-    return axis.bins if axis.is_even else 2 * axis.bins - 1
-
-
 def _worth_a_table(axes: Sequence[Axis]) -> bool:
-    stretches, elements = sympy_product(map(_stretches, axes)), sympy_product([axis.size for axis in axes])
+    stretches, elements = sympy_product(map(pool_gather.stretches, axes)), sympy_product([axis.size for axis in axes])
     return _WORTH_A_TABLE * target.hint(stretches) <= target.hint(elements)
 
 
-def _covering(like: ir.IRNode, axis: Axis, position: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
-    """The first and the last bin that cover ``position``. On a shrinking axis there is none between them."""
-    if axis.is_even:
-        return (FloorDiv(position, axis.widest),) * 2
-    first = position * axis.bins
-    if needs_wide_division(like, axis):
-        return _wide_quotient(first, axis.size), _wide_quotient(first + axis.bins - 1, axis.size)
-    return axis.transposed().start(position), axis.transposed().end(position) - 1
+def _gathers_vectors(grad: ir.TensorBox, axes: Sequence[Axis]) -> bool:
+    """Whether a tile kernel would load whole vectors of channels, which costs less than to fill a table."""
+    strides = neighbours.memory_strides(grad)
+    is_aligned = strides[1] == 1 and neighbours.alignment(grad.get_size(), strides) >= 8
+    return is_aligned and all(axis.is_static for axis in axes) and not _why_inline(grad, axes)
 
 
-def _bins_of_stretch(like: ir.IRNode, axis: Axis, stretch: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
-    if axis.is_even:
-        return stretch, stretch
-    halve = _wide_quotient if target.uses_triton(like.get_device_or_error()) else FloorDiv
-    return halve(stretch, sympy.Integer(2)), halve(stretch + 1, sympy.Integer(2))
-
-
-def _wide_quotient(dividend: sympy.Expr, divisor: sympy.Expr) -> sympy.Expr:
-    if dividend.is_number:
-        return FloorDiv(dividend, divisor)
-    bias = wide_bias(divisor)
-    return FloorDiv(dividend + Identity(bias * divisor), divisor) - bias  # sympy would cancel a plain number
-
-
-def _input_size(grad: ir.TensorBox, axes: Sequence[Axis]) -> list[sympy.Expr]:
-    return [*grad.get_size()[: -len(axes)], *(axis.size for axis in axes)]
-
-
-def _sum_of_shares(
-    dtype: torch.dtype, share: Share, batch: Index, position: Index, covers: Sequence[tuple[sympy.Expr, sympy.Expr]]
-) -> Any:
-    wide, terms = compute_dtype(dtype), []
-    for corner in itertools.product(*(range(1 if first == last else 2) for first, last in covers)):
-        term = share([*batch, *(cover[side] for cover, side in zip(covers, corner))], position)
-        for (first, last), side in zip(covers, corner):
-            if side:
-                distinct = ops.ne(ops.index_expr(first, torch.int32), ops.index_expr(last, torch.int32))
-                term = ops.where(distinct, term, ops.constant(0, wide))
-        terms.append(term)
-    return ops.to_dtype(functools.reduce(ops.add, terms), dtype, src_dtype=wide)
-
-
-def _gather_from_two(grad: ir.TensorBox, axes: Sequence[Axis], share: Share) -> ir.Pointwise:
-    def gather(index: Index) -> Any:
-        batch, position = index[: -len(axes)], index[-len(axes) :]
-        return _sum_of_shares(
-            grad.get_dtype(), share, batch, position, [_covering(grad, *each) for each in zip(axes, position)]
-        )
-
-    return expression(grad, _input_size(grad, axes), gather, grad.get_dtype())
-
-
-def _look_up(grad: ir.TensorBox, axes: Sequence[Axis], share: Share, whole_rows: bool = False) -> ir.Pointwise:
-    """An average's gradient is constant over each stretch, so a small table leaves one load per element.
-
-    With ``whole_rows`` the table spells out the last axis, so that a CPU reads it in vectors.
-    """
-    rank = len(axes)
-    packed, spelled = (axes[:-1], axes[-1:]) if whole_rows else (axes, [])
-
-    def entry(index: Index) -> Any:
-        covers = [_bins_of_stretch(grad, *each) for each in zip(packed, index[-rank:])]
-        covers += [_covering(grad, axis, index[-1]) for axis in spelled]
-        return _sum_of_shares(grad.get_dtype(), share, index[:-rank], (), covers)
-
-    size = [*grad.get_size()[:-rank], *map(_stretches, packed), *(axis.size for axis in spelled)]
-    table = tensor(expression(grad, size, entry, grad.get_dtype()))
-    table.realize()
-    load = table.make_loader()
-
-    def gather(index: Index) -> Any:
-        covers = [_covering(grad, *each) for each in zip(packed, index[-rank:])]
-        stretches = [first if axis.is_even else first + last for axis, (first, last) in zip(packed, covers)]
-        return load([*index[:-rank], *stretches, *(index[-1] for _ in spelled)])
-
-    return expression(grad, _input_size(grad, axes), gather, grad.get_dtype())
-
-
-def _gather_from_many(grad: ir.TensorBox, axes: Sequence[Axis], share: Share) -> ir.TensorBox:
+def _gather_from_many(grad: ir.TensorBox, axes: Sequence[Axis], share: pool_gather.Share) -> ir.TensorBox:
     """With more bins than elements, this is a sum pool of the shares, with the roles of the two swapped."""
     rank, dtype, wide = len(axes), grad.get_dtype(), compute_dtype(grad.get_dtype())
     swapped = [axis.transposed() for axis in axes]
@@ -233,21 +165,23 @@ def _memory_order(rank: int, channels_last: bool) -> list[int]:
 
 
 def _write(gradient: ir.Pointwise, axes: Sequence[Axis], channels_last: bool) -> ir.TensorBox:
-    if reason := _why_inline(gradient, axes, channels_last):
+    if reason := _why_inline(gradient, axes):
         decide("Inductor IR", reason)
         return tensor(gradient)
     decide("Triton tile kernel", "bins are worked out once for several planes")
+    return _dense_kernel(gradient, axes, channels_last)
+
+
+def _dense_kernel(gradient: ir.Pointwise, axes: Sequence[Axis], channels_last: bool) -> ir.TensorBox:
     order = _memory_order(len(gradient.get_size()), channels_last)
     return launch(DenseGradient(gradient, axes, order), gradient.get_size(), order, [gradient.dtype])[0]
 
 
-def _why_inline(gradient: ir.Pointwise, axes: Sequence[Axis], channels_last: bool) -> str | None:
-    if not target.uses_triton(gradient.get_device_or_error()):
+def _why_inline(like: ir.IRNode, axes: Sequence[Axis]) -> str | None:
+    if not target.uses_triton(like.get_device_or_error()):
         return "the device's code generator is not Triton"
     if _overflows_int32(axes) or not all(axis.is_static for axis in axes):
         return None  # Inductor's own kernels would divide by symbolic sizes in 64 bits, for every element
-    if channels_last:
-        return "with channels last, one bin lookup serves a whole vector"
     readers = neighbours.readers(V.graph.current_node)
     if all(neighbours.is_pointwise(reader) or neighbours.is_reduction(reader) for reader in readers):
         return "its consumers compute it in place of a load"

@@ -6,7 +6,6 @@ ATen rounds some half-precision sums at each step, so those stay ours whatever t
 import math
 from collections.abc import Sequence
 
-import torch
 from torch._inductor import ir
 from torch._inductor.virtualized import V
 
@@ -16,8 +15,7 @@ from inductor_ext.lowerings import neighbours
 from inductor_ext.lowerings.ir_helpers import UNROLL_LIMIT
 
 _LARGE = 1 << 17  # elements; below, a call of ATen costs more than its loop saves
-_VECTOR = 8  # elements
-_SMALL_WINDOW = 32  # elements
+_SMALL_WINDOW, _SMALL_ROW = 32, 8  # elements
 _SYMBOLIC = "on a CPU, ATen is faster where bins depend on symbolic sizes"
 
 
@@ -28,15 +26,14 @@ def forward(x: ir.TensorBox, axes: Sequence[Axis], is_average: bool, with_indice
     is_last = is_2d and len(x.get_size()) == 4 and neighbours.memory_strides(x)[1] == 1
     if is_last and with_indices:
         return "on a CPU, ATen finds the indices of a channels-last input faster"
-    if not is_last and hint(axes[-1].size) < _VECTOR and axes[-1].bins != 1 and window > UNROLL_LIMIT:
-        return "on a CPU, ATen is faster on tall windows in rows that fill no vector"
     if all(axis.step is not None for axis in axes):
         return None
-    if with_indices and is_half and not is_2d:
-        return "on a CPU, ATen finds the indices of a half-precision volume faster"
+    if with_indices and (x.get_dtype().itemsize == 8 or (is_half and not is_2d)):
+        return "on a CPU, ATen finds indices faster in float64, and in half-precision volumes"
     if not all(axis.is_static for axis in axes):
         is_plain_maximum = is_2d and not (is_average or with_indices or is_last)
-        return None if is_plain_maximum and window >= _SMALL_WINDOW else _SYMBOLIC
+        is_large = window >= (_SMALL_ROW if axes[0].size == 1 else _SMALL_WINDOW)
+        return None if is_plain_maximum and is_large else _SYMBOLIC
     if is_last and window > UNROLL_LIMIT and (is_average or is_half):
         return "on a CPU, ATen is faster on large uneven windows with channels last"
     if not is_last and is_average and is_half and window < _SMALL_WINDOW // 2:
@@ -53,10 +50,11 @@ def average_backward(grad: ir.TensorBox, axes: Sequence[Axis]) -> str | None:
 
 
 def max_backward(grad: ir.TensorBox, axes: Sequence[Axis]) -> str | None:
-    sums_in_half = grad.get_dtype() in (torch.float16, torch.bfloat16) and not all(axis.is_even for axis in axes)
-    return (
-        "on a CPU, ATen's scatter is faster, and as repeatable" if _is_open(grad, axes) and not sums_in_half else None
-    )
+    # With one uneven axis an element has at most two terms, so ATen too rounds once.
+    terms = math.prod(1 if axis.is_even else 2 if axis.is_static and axis.bins < axis.size else 3 for axis in axes)
+    if not _is_open(grad, axes) or (grad.get_dtype().itemsize == 2 and terms > 2):
+        return None
+    return "on a CPU, ATen's scatter is faster, and as repeatable"
 
 
 def _is_open(operand: ir.TensorBox, axes: Sequence[Axis]) -> bool:

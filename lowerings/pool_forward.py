@@ -18,6 +18,8 @@ from inductor_ext.lowerings import pool_choice, pool_keys, pool_portable, pool_s
 from inductor_ext.lowerings.family import decide, leave_to_aten
 from inductor_ext.lowerings.ir_helpers import UNROLL_LIMIT, as_stored, inlined, is_computed, realized
 
+_NARROW = 4  # elements; in wider windows, the loads of neighbouring threads lie too far apart
+
 
 def average(x: ir.TensorBox, bins: Sequence[sympy.Expr]) -> ir.TensorBox:
     axes = pooled_axes(x.get_size(), bins)
@@ -35,11 +37,12 @@ def maximum(x: ir.TensorBox, bins: Sequence[sympy.Expr]) -> tuple[ir.TensorBox, 
         return leave_to_aten(reason, x, bins)
     if reason := why_portable(x, axes, with_indices):
         decide("Inductor IR", reason)
-        source = as_stored(x) if with_indices else inlined(x)
-        if with_indices and (keyed := pool_keys.maximum_with_indices(source, axes)):
+        if not with_indices:
+            return realized(pool_portable.maximum(inlined(x), axes)), None
+        if keyed := pool_keys.maximum_with_indices(as_stored(x), axes):
             return realized(keyed[0]), realized(keyed[1])
-        values = realized(pool_portable.maximum(source, axes))
-        return values, realized(pool_portable.maximum_indices(source, axes)) if with_indices else None
+        x.realize()  # both passes must see the same bits, which a fused producer need not give
+        return pool_portable.maximum_with_indices(as_stored(x), axes)
     results = pool_shared.results(x, _tiled_siblings(x, len(bins)))
     return results[0], results[1] if with_indices else None
 
@@ -78,7 +81,8 @@ def why_portable(x: ir.TensorBox, axes: Sequence[Axis], with_indices: bool = Fal
     if with_indices:
         return None
     window = sympy_product([axis.widest for axis in axes])
-    if all(axis.is_static and axis.step is not None for axis in axes) and window <= UNROLL_LIMIT:
+    is_regular = all(axis.is_static and axis.step is not None for axis in axes)
+    if is_regular and window <= UNROLL_LIMIT and axes[-1].widest <= _NARROW:
         return f"evenly spaced windows of {window} elements need no bin arithmetic"
     shared = len(V.graph.current_node.all_input_nodes[0].users) > 1
     if all(axis.bins == 1 for axis in axes) and shared and is_computed(x):

@@ -21,11 +21,13 @@ _MAGNITUDE = 0x7FFFFFFF
 
 
 def maximum_with_indices(x: ir.Pointwise, axes: Sequence[Axis]) -> tuple[ir.TensorBox, ir.TensorBox] | None:
-    """``x`` must hold values of its own dtype. There is no result if rank and position need more than 64 bits."""
+    """``x`` must hold values of its own dtype. There is no result where such keys do not fit, or do not pay."""
     plane, sizes = [axis.size for axis in axes], V.graph.sizevars
     if x.dtype not in _SPARE_BITS or not sizes.evaluate_expr(sympy_product(plane) <= 2**32, fallback_value=False):
         return None
     is_narrow = sizes.statically_known_leq(sympy_product(plane), 2 ** _SPARE_BITS[x.dtype])
+    if not is_narrow and all(axis.bins == 1 for axis in axes):
+        return None  # two passes along whole planes are faster than one in 64 bits
     dtype, shift = (torch.int32, 0) if is_narrow else (torch.int64, 32)
     low_bits = 2 ** (shift or _SPARE_BITS[x.dtype]) - 1
 

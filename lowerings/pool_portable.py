@@ -1,20 +1,21 @@
 """Adaptive pooling as Inductor IR, for any rank and any code generator."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch._inductor import ir
 from torch._inductor.utils import sympy_dot, sympy_product
-from torch._inductor.virtualized import ops
+from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import Min
 
 from inductor_ext._bins import Axis, ceil_div
-from inductor_ext.codegen.arithmetic import compute_dtype, unravel
+from inductor_ext.codegen.arithmetic import compute_dtype
 from inductor_ext.codegen.target import generator, hint, uses_triton
-from inductor_ext.lowerings.ir_helpers import Index, Loader, expression, inlined, reduce, tensor, wide_bias
+from inductor_ext.lowerings.ir_helpers import Index, Loader, expression, inlined, realized, reduce, tensor, wide_bias
 from inductor_ext.lowerings.neighbours import memory_strides, operation_count
 
 _TALL = 8  # rows; the folded columns then take at most a quarter of the input's bytes
@@ -119,6 +120,19 @@ def area(like: ir.IRNode, axes: Sequence[Axis], bins: Index, dtype: torch.dtype)
     return functools.reduce(ops.mul, factors)
 
 
+def inverse_area(like: ir.IRNode, axes: Sequence[Axis], bins: Index, dtype: torch.dtype) -> Any:
+    """A static axis has bins of at most two widths, so it needs no division."""
+    if not all(axis.is_static for axis in axes):
+        return ops.reciprocal(area(like, axes, bins, dtype))
+    factors = [ops.constant(1 / math.prod(axis.narrowest for axis in axes if axis.is_uniform), dtype)]
+    for axis, index in zip(axes, bins):
+        if not axis.is_uniform:
+            is_wide = ops.gt(_reach(like, axis, index), _integer(axis, axis.narrowest * axis.bins))
+            wide, narrow = (ops.constant(1 / int(width), dtype) for width in (axis.widest, axis.narrowest))
+            factors.append(ops.where(is_wide, wide, narrow))
+    return functools.reduce(ops.mul, factors)
+
+
 def fold(x: ir.Pointwise, axes: Sequence[Axis], kind: str, identity: float) -> ir.TensorBox:
     """Tall, narrow windows are folded down their columns first. That loop runs along whole rows, so it vectorises."""
     *outer, last = axes
@@ -162,39 +176,45 @@ def maximum(x: ir.Pointwise, axes: Sequence[Axis]) -> ir.TensorBox:
     return fold(x, axes, "max", float("-inf"))
 
 
-def winner(like: ir.IRNode, size: Sequence[sympy.Expr], count: sympy.Expr, candidate: Any) -> Loader:
-    """Which of ``count`` candidates eager picks: the last NaN, or else the first of the largest."""
+def winner(
+    like: ir.IRNode,
+    size: Sequence[sympy.Expr],
+    over: Sequence[sympy.Expr],
+    candidate: Callable[[Index, Index], Any],
+    position: Callable[[Index, Index], Any],
+    dtype: torch.dtype,
+) -> tuple[ir.TensorBox, ir.TensorBox]:
+    """The largest candidate, and the position that eager picks: the last NaN's, or else the first of the largest.
 
-    def nan_position(index: Index, inner: Index) -> Any:
-        position = ops.to_dtype(ops.index_expr(inner[0], torch.int64), torch.int64)
-        return ops.where(ops.isnan(candidate(index, inner)), position, ops.constant(-1, torch.int64))
+    Positions have the type ``dtype``. One integer maximum finds them, in which only a NaN has a rank of zero or more.
+    """
+    top = realized(reduce(like, "max", like.get_dtype(), size, over, candidate))
 
-    # One flat loop: argmax counts in loop order, and Inductor reorders nested loops to suit the strides.
-    largest = reduce(like, "argmax", like.get_dtype(), size, [count], candidate).make_loader()
-    last_nan = reduce(like, "max", torch.int64, size, [count], nan_position).make_loader()
+    def rank(index: Index, inner: Index) -> Any:
+        value, at, lowest = candidate(index, inner), position(index, inner), torch.iinfo(dtype).min + 1
+        of_number = ops.where(ops.eq(value, top.make_loader()(index)), ops.bitwise_not(at), ops.constant(lowest, dtype))
+        return ops.where(ops.ne(value, value), at, of_number)
 
-    def choose(index: Index) -> Any:
-        return ops.where(ops.ge(last_nan(index), ops.constant(0, torch.int64)), last_nan(index), largest(index))
+    best = reduce(like, "max", dtype, size, over, rank).make_loader()
 
-    return choose
+    def chosen(index: Index) -> Any:
+        return ops.to_dtype(ops.maximum(best(index), ops.bitwise_not(best(index))), torch.int64, src_dtype=dtype)
+
+    return top, realized(tensor(expression(like, size, chosen, torch.int64)))
 
 
-def maximum_indices(x: ir.Pointwise, axes: Sequence[Axis]) -> ir.TensorBox:
-    windows = Windows(x, axes)
-    count = sympy_product(windows.extent)
-    plane_strides = ir.FlexibleLayout.contiguous_strides([axis.size for axis in axes])
-
-    def steps(flat: sympy.Expr) -> list[sympy.Expr]:
-        return unravel(sympy.sympify(flat), windows.extent, range(len(axes)))
+def maximum_with_indices(x: ir.Pointwise, axes: Sequence[Axis]) -> tuple[ir.TensorBox, ir.TensorBox]:
+    """It reads each window twice. Padding follows the window's first element, so it never wins."""
+    windows, plane = Windows(x, axes), [axis.size for axis in axes]
+    dtype = torch.int32 if V.graph.sizevars.statically_known_lt(sympy_product(plane), 2**30) else torch.int64
 
     def candidate(index: Index, inner: Index) -> Any:
-        return windows.read(x.inner_fn, index, steps(inner[0]), float("-inf"))
+        return windows.read(x.inner_fn, index, inner, float("-inf"))
 
-    chosen = winner(x, windows.result_size, count, candidate)
+    def position(index: Index, inner: Index) -> Any:
+        element = windows.element(index, inner)[windows.batch_rank :]
+        return ops.to_dtype(
+            ops.index_expr(sympy_dot(element, ir.FlexibleLayout.contiguous_strides(plane)), dtype), dtype
+        )
 
-    def position(index: Index) -> Any:
-        flat = ops.indirect_indexing(chosen(index), count, check=False, wrap_neg=False)
-        element = windows.element(index, steps(flat))[windows.batch_rank :]
-        return ops.index_expr(sympy_dot(element, plane_strides), torch.int64)
-
-    return tensor(expression(x, windows.result_size, position, torch.int64))
+    return winner(x, windows.result_size, windows.extent, candidate, position, dtype)

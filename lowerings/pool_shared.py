@@ -7,7 +7,7 @@ finest bins, and small kernels make the coarser results from its outputs.
 import functools
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -25,7 +25,7 @@ from inductor_ext.codegen.triton.pool import AvgPool, MaxPool, MaxPoolWithIndice
 from inductor_ext.codegen.triton.pool_shared import PieceSums, pieces
 from inductor_ext.lowerings import pool_portable, pool_tiled
 from inductor_ext.lowerings.family import decide
-from inductor_ext.lowerings.ir_helpers import Index, as_stored, expression, inlined, realized, reduce, tensor
+from inductor_ext.lowerings.ir_helpers import Index, as_stored, inlined, realized, reduce, tensor
 
 _LARGE = 1 << 23  # bytes; to read a smaller input again takes no longer than to launch another kernel
 _INPUT_BYTES_PER_TABLE_BYTE = 4
@@ -107,8 +107,10 @@ class _Merge:
     def results(self, kind: type[Pool], values: ir.TensorBox, *others: ir.TensorBox) -> Results:
         if kind is AvgPool:
             return [self._average(others)]
-        top = self._maximum(values)
-        return [top, self._indices(top, values, *others)] if kind is MaxPoolWithIndices else [top]
+        if kind is MaxPoolWithIndices:
+            readers = self._reader(values), self._reader(*others)
+            return pool_portable.winner(values, self._size, self._ratios, *readers, torch.int64)
+        return [realized(reduce(self._x, "max", values.get_dtype(), self._size, self._ratios, self._reader(values)))]
 
     def _average(self, sums: Sequence[ir.TensorBox]) -> ir.TensorBox:
         wide = sums[0].get_dtype()
@@ -128,27 +130,8 @@ class _Merge:
         totals = reduce(self._x, "sum", wide, self._size, self._ratios, unshared)
         return realized(pool_portable.means(totals, self._coarse, self._x.get_dtype()))
 
-    def _maximum(self, values: ir.TensorBox) -> ir.TensorBox:
-        def value(index: Index, inner: Index) -> Any:
-            return values.make_loader()(self._window(index, inner))
-
-        return realized(reduce(self._x, "max", values.get_dtype(), self._size, self._ratios, value))
-
-    def _indices(self, top: ir.TensorBox, values: ir.TensorBox, indices: ir.TensorBox) -> ir.TensorBox:
-        """One integer maximum picks the last NaN (rank >= 0), or else the first of the largest (rank < 0)."""
-
-        def rank(index: Index, inner: Index) -> Any:
-            value, position = (each.make_loader()(self._window(index, inner)) for each in (values, indices))
-            lowest = ops.constant(-(2**62), torch.int64)
-            of_number = ops.where(ops.eq(value, top.make_loader()(index)), ops.bitwise_not(position), lowest)
-            return ops.where(ops.isnan(value), position, of_number)
-
-        best = reduce(self._x, "max", torch.int64, self._size, self._ratios, rank).make_loader()
-
-        def position(index: Index) -> Any:
-            return ops.maximum(best(index), ops.bitwise_not(best(index)))
-
-        return realized(tensor(expression(self._x, self._size, position, torch.int64)))
+    def _reader(self, fine: ir.TensorBox) -> Callable[[Index, Index], Any]:
+        return lambda index, inner: fine.make_loader()(self._window(index, inner))
 
     def _window(self, index: Index, inner: Index) -> list[sympy.Expr]:
         bins = (each * ratio + step for each, ratio, step in zip(index[-self._rank :], self._ratios, inner))

@@ -1,7 +1,7 @@
 """Sets up a Triton pooling kernel for an input's layout, and combines the parts of split windows."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
@@ -9,7 +9,6 @@ import torch
 from torch._inductor import ir
 from torch._inductor import lowering as stock
 from torch._inductor.utils import sympy_product
-from torch._inductor.virtualized import ops
 
 from inductor_ext._bins import Axis
 from inductor_ext.codegen import target
@@ -20,7 +19,7 @@ from inductor_ext.codegen.triton.pool_shared import PieceSums, Together, pieces
 from inductor_ext.codegen.triton.tile_buffer import launch
 from inductor_ext.lowerings import neighbours, pool_portable
 from inductor_ext.lowerings.family import decide
-from inductor_ext.lowerings.ir_helpers import Index, expression, tensor
+from inductor_ext.lowerings.ir_helpers import Index, expression
 
 
 def pool(
@@ -43,6 +42,7 @@ def pool(
         aligned=neighbours.alignment(source.get_size(), strides),
         itemsize=x.get_dtype().itemsize,
         with_indices=MaxPoolWithIndices in kinds,
+        results=sum(len(_result_dtypes(kind, axes, x.get_dtype())) for kind in kinds),
         multiprocessors=target.multiprocessors(x.get_device_or_error()),
     )
     plan = pool_plan.plan_pool(shape)
@@ -69,7 +69,8 @@ def _result_dtypes(kind: type[Pool], axes: Sequence[Axis], dtype: torch.dtype) -
 
 def _combined(kind: type[Pool], dtype: torch.dtype, values: ir.TensorBox, *others: ir.TensorBox) -> list[ir.TensorBox]:
     if issubclass(kind, MaxPool):
-        return [stock.to_dtype(stock.reduce_amax(values, 0), dtype), *(_winning_indices(values, i) for i in others)]
+        top, *indices = _winning_part(values, *others) if others else [stock.reduce_amax(values, 0)]
+        return [stock.to_dtype(top, dtype), *indices]
     return [stock.to_dtype(stock.sum_(values, 0), dtype), *(stock.sum_(each, 0) for each in others)]
 
 
@@ -96,12 +97,10 @@ def _with_global_axes_merged(
     )
 
 
-def _winning_indices(values: ir.TensorBox, indices: ir.TensorBox) -> ir.TensorBox:
+def _winning_part(values: ir.TensorBox, indices: ir.TensorBox) -> tuple[ir.TensorBox, ir.TensorBox]:
     parts, *size = values.get_size()
-    load_value, load_index = values.make_loader(), indices.make_loader()
-    chosen = pool_portable.winner(values, size, parts, lambda index, inner: load_value([*inner, *index]))
 
-    def pick(index: Index) -> Any:
-        return load_index([ops.indirect_indexing(chosen(index), parts, check=False, wrap_neg=False), *index])
+    def of_part(tensor: ir.TensorBox) -> Callable[[Index, Index], Any]:
+        return lambda index, inner: tensor.make_loader()([*inner, *index])
 
-    return tensor(expression(values, size, pick, torch.int64))
+    return pool_portable.winner(values, size, [parts], of_part(values), of_part(indices), torch.int64)

@@ -22,7 +22,7 @@ from inductor_ext.codegen.triton.softmax import NormalisedParts, PartStatistics,
 from inductor_ext.codegen.triton.tile_buffer import launch
 from inductor_ext.lowerings import arg_reductions, neighbours
 from inductor_ext.lowerings.family import FLOAT_DTYPES, Call, Family, Stage, decide, define_op
-from inductor_ext.lowerings.ir_helpers import Index, expression, inlined, rounded, tensor
+from inductor_ext.lowerings.ir_helpers import Index, expression, fills_no_vector, inlined, rounded, tensor, unvectorised
 
 aten = torch.ops.aten
 
@@ -78,7 +78,10 @@ def _portable(scores: ir.TensorBox, dim: int, dtype: torch.dtype, lowest_is_over
     keeps_steps = wide == dtype or _keeps_steps(scores, dim)  # in their own type, the result overwrites them
     if keeps_steps:
         scores.mark_reuse(2)
-    top = stock.reduce_amax(scores, dim, keepdims=True)
+    is_cpp = target.generator(scores.get_device_or_error()) == "cpp"
+    is_scalar = is_cpp and fills_no_vector(neighbours.memory_strides(scores)[dim])
+    terms = stock.make_pointwise(unvectorised) if is_scalar else lambda values: values
+    top = stock.reduce_amax(terms(scores), dim, keepdims=True)
 
     def weigh(score: Any, top: Any) -> Any:
         is_dead = ops.eq(top, ops.constant(_NEG_INF, wide))
@@ -93,7 +96,7 @@ def _portable(scores: ir.TensorBox, dim: int, dtype: torch.dtype, lowest_is_over
     weights = stock.make_pointwise(weigh)(scores, stock.expand(top, scores.get_size()))
     if keeps_steps:
         weights.mark_reuse(2)
-    scale = stock.make_pointwise(invert)(stock.sum_(weights, dim, keepdims=True), top)
+    scale = stock.make_pointwise(invert)(stock.sum_(terms(weights), dim, keepdims=True), top)
     return stock.mul(weights, scale)
 
 
@@ -111,6 +114,7 @@ def _tiled(x: ir.TensorBox, scores: ir.Pointwise, dim: int, dtype: torch.dtype, 
     shape = softmax_plan.SoftmaxShape(
         rows=max(target.hint(sympy_product([*size[:dim], *size[dim + 1 :]])), 1),
         length=max(target.hint(size[dim]), 1),
+        is_static=size[dim].is_number,
         run=max(strides[dim], 1),
         aligned=neighbours.alignment(size, strides),
         itemsize=min(max(x.get_dtype().itemsize, 2), dtype.itemsize),

@@ -1,8 +1,9 @@
+import itertools
 import math
 from fractions import Fraction
 
 import pytest
-from sympy import Integer
+from sympy import Integer, symbols
 
 from inductor_ext._bins import Axis
 
@@ -21,6 +22,13 @@ def test_bins_match_their_definition(size):
         inside = [[step for step in range(size + 1) if step * count < axis.reach(Integer(i))] for i in range(count)]
         assert inside == [list(range(len(each))) for each in expected]
         assert (axis.narrowest, axis.widest) == (min(map(len, expected)), max(map(len, expected)))
+
+
+def test_the_widest_bin_of_symbolic_sizes():
+    size, count = symbols("size count", integer=True, positive=True)
+    widest = Axis(size, count).exactly_widest
+    for sizes in itertools.product(range(1, 14), repeat=2):
+        assert widest.subs(dict(zip((size, count), sizes))) == max(map(len, bins_of(*sizes)))
 
 
 @pytest.mark.parametrize(("size", "count"), [(7, 3), (3, 7), (12, 4), (4, 12), (9, 6), (5, 5), (1, 4)])

@@ -1,6 +1,7 @@
 """The commands and the demo, run as their users run them. ``test_trace.py`` has the ``trace`` command."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -96,12 +97,12 @@ def test_compare_exits_with_0_on_a_match(factories, monkeypatch, capsys):
         ("other:pooling", "there is no module other"),
         ("my_models.py:other", "has no function other"),
         ("my_models.py:bare", "must return a model and a tuple of its arguments, not a ReLU"),
-        ("my_models.py:broken", "does not run in eager: mat1 and mat2"),
+        ("my_models.py:broken", "does not run in eager: .*mat1 and mat2"),
     ],
 )
 def test_compare_names_what_is_wrong_with_a_factory(factories, capsys, reference, cause):
     assert main(["compare", reference]) == 2
-    assert cause in capsys.readouterr().err
+    assert re.search(cause, capsys.readouterr().err)
 
 
 def test_doctor_reports_what_compiling_gave(tmp_path, monkeypatch, capsys):

@@ -66,6 +66,12 @@ def test_mambas_causal_filter_with_its_gate_is_one_kernel(any_target, layout, dy
         assert run.kernels == [1]
 
 
+def test_a_long_filter_transposes_its_result_in_the_same_kernel(triton):
+    x, *rest = conv_operands((2, 5, 70), (5, 1, 9))
+    run = triton.check(lambda x, *rest: conv(x, *rest, padding=4).relu(), channels_last(x), *rest)
+    assert run.kernels == [1]
+
+
 def test_slices_and_pads_are_absorbed_in_training_or_left_whole(target):
     def fn(x, weight, bias):
         inner = conv(F.pad(x, (2, 5)), weight, bias, stride=2)[..., 3:-2].sin()
@@ -88,10 +94,11 @@ PLANS = [
     ConvPlan(16, run=16, chunk=4, parts=3),
     ConvPlan(4, run=4, channels=4, parts=2),
     ConvPlan(32, channels=2),
+    ConvPlan(8, run=4, chunk=4),
 ]
 
 
-@pytest.mark.parametrize(("plan", "length"), list(zip(PLANS, [48, 53, 53, 48])))
+@pytest.mark.parametrize(("plan", "length"), list(zip(PLANS, [48, 53, 53, 48, 50])))
 def test_any_plan_is_right_for_any_filter(triton, monkeypatch, plan, length):
     monkeypatch.setattr(conv_plan, "plan_conv", lambda shape: plan)
     monkeypatch.setattr(conv_plan, "plan_weight_gradient", lambda shape: plan)

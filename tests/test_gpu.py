@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
+from tests import sm90
 from tests.harness import (
     AWKWARD,
     FLOATS,
@@ -87,6 +88,12 @@ def test_convolutions_of_realistic_size(gpu, seed):
     gpu.check(
         lambda *args: F.conv1d(*args, stride, padding, dilation, groups), x, *rest, grad=inputs < 20, dynamic=dynamic
     )
+
+
+@pytest.mark.parametrize("shape", [(700, 3), (64, 5, 9), (300, 3000), (200, 40000), (6, 70001)], ids=str)
+def test_softmax_in_place(gpu, shape):
+    run = gpu.check(lambda x: safe_softmax(x.cumsum(0), 1), torch.randint(-2, 3, shape) / 8)
+    assert "in_out_ptr" in "".join(sm90.tile_kernels(run.code))
 
 
 def needs_memory(gibibytes):

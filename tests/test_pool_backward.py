@@ -38,6 +38,13 @@ def test_layouts(target, layout, shape, size):
     target.check(both_pools(size), layout(torch.randn(shape)), layout(torch.randn(shape)), grad=True)
 
 
+@pytest.mark.parametrize(("channels", "dynamic"), [(3, False), (136, False), (160, False), (24, True)])
+def test_max_gradient_with_channels_last_over_several_spans(triton, channels, dynamic):
+    x = channels_last(torch.randn(2, channels, 11 + 60 // channels * 2, 13))
+    run = triton.check(lambda x: max_pool(x, (3, 2)), x, grad=True, dynamic=dynamic)
+    assert "adaptive max pool gradient" in run.tile_kernels
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.sampled(cpp="bfloat16")
 def test_dtypes(target, dtype):

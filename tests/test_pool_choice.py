@@ -1,10 +1,12 @@
 """On a CPU, some classes of large pools are ATen's."""
 
+import re
+
 import pytest
 import torch
 
 from inductor_ext.lowerings import pool_choice
-from tests.harness import avg_pool, channels_last, indexed_max_pool, with_specials
+from tests.harness import avg_pool, channels_last, indexed_max_pool, max_pool, safe_softmax, with_specials
 from tests.test_dynamic import graphs_for
 
 AVG, MAX = "inductor_ext.adaptive_avg_pool", "inductor_ext.adaptive_max_pool"
@@ -20,6 +22,8 @@ def transposed(x):
         (indexed_max_pool, (3, 4), channels_last, torch.float32, [MAX, f"{MAX}_backward"]),
         (indexed_max_pool, (2, 3, 4), channels_last, torch.float32, [f"{MAX}_backward"]),
         (indexed_max_pool, (3, 4), transposed, torch.float32, [f"{MAX}_backward"]),
+        (indexed_max_pool, (5, 4), channels_last, torch.bfloat16, [MAX, f"{MAX}_backward"]),
+        (indexed_max_pool, (3, 4), channels_last, torch.bfloat16, [MAX]),
         (avg_pool, (3, 4), channels_last, torch.float32, [AVG, f"{AVG}_backward"]),
         (avg_pool, (3, 4), channels_last, torch.bfloat16, [AVG]),
     ],
@@ -37,9 +41,19 @@ def test_symbolic_sizes_stay_symbolic(cpp, monkeypatch):
     assert graphs_for(cpp, lambda x: (avg_pool(x, (3, 4)), indexed_max_pool(x, (3, 4))), inputs, dynamic=True) == 1
 
 
-def test_narrow_rows(cpp, monkeypatch):
-    monkeypatch.setattr(pool_choice, "_LARGE", 0)
-    assert cpp.check(lambda x: avg_pool(x, (2, 2)), torch.randn(2, 3, 44, 6)).fallbacks == [AVG]
+@pytest.mark.parametrize(
+    ("fn", "x"),
+    [
+        (lambda x: max_pool(x, (2, 2)), channels_last(torch.randn(200, 3, 13, 13))),
+        (lambda x: avg_pool(x, (2, 2)), torch.randn(100, 3, 44, 6)),
+        (lambda x: safe_softmax(x, 1), torch.randn(300, 100, 3)),
+    ],
+    ids=["few channels", "narrow rows", "softmax"],
+)
+def test_a_short_dimension_starts_no_threads_for_each_result(cpp, fn, x):
+    run = cpp.check(fn, x, options={"cpp.threads": 2})
+    assert run.fallbacks == []
+    assert re.findall(r"^( +)#pragma omp parallel", run.code, re.MULTILINE) == [" " * 4]
 
 
 def test_the_size_decides(cpp):

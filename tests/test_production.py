@@ -147,6 +147,15 @@ def test_every_config_of_max_autotune_is_right(gpu, monkeypatch, turn, taps):
     gpu.check(tuned, *args, grad=True, options={"max_autotune_pointwise": True, "autotune_local_cache": False})
 
 
+def test_autotuning_a_softmax_that_overwrites_its_input_leaves_it_right(gpu):
+    q = torch.randint(-4, 4, (300, 3)) / 4
+    run = gpu.check(
+        lambda q: safe_softmax(q @ q.T, -1), q, options={"max_autotune_pointwise": True, "autotune_local_cache": False}
+    )
+    assert "user_autotune" in run.code
+    assert "in_out_ptr" in run.code
+
+
 RANK = """
 import copy, torch, torch.distributed as dist
 from torch._dynamo.utils import counters

@@ -18,7 +18,8 @@ def our_lines(run):
     kept = "\n".join(
         line for line in lines if "tl.load" in line or not re.match(r" *(tmp\d+|x\w+) =| *tl\.store", line)
     )
-    return re.sub(r"tmp\d+", "value", kept)
+    names = list(dict.fromkeys(re.findall(r"tmp\d+", kept)))
+    return re.sub(r"tmp\d+", lambda name: f"value{names.index(name[0])}", kept)
 
 
 def test_average_pool(triton):
@@ -31,16 +32,17 @@ tl.assume(program < 131072)
 window = program * 32 + tl.arange(0, 32)[:, None]
 depth = tl.arange(0, 1)[None, :]
 first = 2*(((window // 4) % 4)) + depth
-bin = (window % 4) + tl.program_id(1)
+bin = (window % 4) + 16 * tl.program_id(1)
 depth_2 = tl.arange(0, 4)[None, :]
 first_2 = (11*bin) // 4 + depth_2
-reach = 11 + (((11*bin) % 4)) + tl.program_id(1)
-inside = (depth_2 + 0) * (4) < reach
+reach = 11 + (((11*bin) % 4)) + 16 * tl.program_id(1)
+room = reach - depth_2 * (4)
+inside = 0 < room
 total = tl.zeros([32, 4], tl.float32)
-value = tl.load(in_ptr0 + (first_2 + 11*first + 88*(window // 16)), inside)
-total = total + value
-value = tl.load(in_ptr0 + (first_2 + 11*first + 88*(window // 16)) + 11, inside)
-total = total + value
+value0 = tl.load(in_ptr0 + (first_2 + 11*first + 88*(window // 16)), inside)
+value1 = tl.load(in_ptr0 + (first_2 + 11*first + 88*(window // 16)) + (11), inside)
+total += value0
+total += value1
 mean = tl.sum(tl.where(inside, total, 0.0), 1, keep_dims=True) / (2*((3 + reach) // 4))""",
     )
 
@@ -59,16 +61,13 @@ first = 2*(((window // 2) % 4)) + depth
 depth_2 = tl.arange(0, 8)[None, :]
 first_2 = 5*((window % 2)) + depth_2
 inside = depth_2 < 5
-best = tl.full([16, 8], float("-inf"), tl.float32)
+value0 = tl.load(in_ptr0 + (first_2 + 10*first + 80*(window // 8)), inside & live)
+value1 = tl.load(in_ptr0 + (first_2 + 10*first + 80*(window // 8)) + (10), inside & live)
+best = tl.broadcast_to(value0, [16, 8])
 found = tl.zeros([16, 8], tl.int32)
-value = tl.load(in_ptr0 + (first_2 + 10*first + 80*(window // 8)), inside & live)
-better = (value > best) | (value != value)
-best = tl.where(better, value, best)
-found = tl.where(better, 0, found)
-value = tl.load(in_ptr0 + (first_2 + 10*first + 80*(window // 8)) + 10, inside & live)
-better_2 = (value > best) | (value != value)
-best = tl.where(better_2, value, best)
-found = tl.where(better_2, 10, found)
+better = (value1 > best) | (value1 != value1)
+best = tl.where(better, value1, best)
+found = tl.where(better, 10, found)
 found += first_2 + 10*first
 top = tl.max(tl.where(inside, best, float("-inf")), 1, keep_dims=True)
 rank = tl.where(best != best, found, tl.where(best == top, -1 - found, -2147483647))
@@ -88,10 +87,10 @@ live = row < 6
 lane = tl.arange(0, 128)[None, :]
 lowest = tl.full([4, 1], -3.4028234663852886e+38, tl.float32)
 inside = lane < 72
-value = tl.load(in_ptr0 + (lane + 200*row), live)
-score = tl.broadcast_to(value, [4, 128])
-value = tl.load(in_ptr0 + (lane + 200*row) + 128, inside & live)
-score_2 = tl.broadcast_to(tl.where(inside, value, float("-inf")), [4, 128])
+value0 = tl.load(in_ptr0 + (lane + 200*row), live)
+score = tl.broadcast_to(value1, [4, 128])
+value2 = tl.load(in_ptr0 + (lane + 200*row) + (128), inside & live, other=float("-inf"))
+score_2 = tl.broadcast_to(value3, [4, 128])
 top = tl.maximum(tl.max(tl.maximum(score, score_2), 1, keep_dims=True), lowest)
 weight = tl.exp(score - top)
 weight_2 = tl.exp(score_2 - top)

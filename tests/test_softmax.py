@@ -81,6 +81,23 @@ def test_scale_mask_and_casts_make_one_kernel_that_reads_the_row_once(triton):
     assert " in range(" not in run.code
 
 
+SCORES = {  # and how many buffers they take
+    "dead": (lambda s: safe_softmax(s.view(2, 20, 40) * 2, -1), 1),
+    "dead, with a consumer": (lambda s: safe_softmax(s, 0).sin(), 1),
+    "needed later": (lambda s: safe_softmax(s, -1) @ s, 3),
+    "needed by the consumer": (lambda s: safe_softmax(s, -1) + s.T, 2),
+    "read out of step": (lambda s: safe_softmax(s + s.flip(0), -1), 2),
+}
+
+
+@pytest.mark.parametrize("name", SCORES)
+def test_the_result_overwrites_scores_that_nothing_else_needs(triton, name):
+    use, buffers = SCORES[name]
+    run = triton.check(lambda q: use(q @ q.T), torch.randint(-4, 4, (40, 3)) / 4)
+    assert ("in_out_ptr" in run.code) == (buffers == 1)
+    assert run.code.count(" = empty_strided_", run.code.index("def call")) == buffers
+
+
 @pytest.mark.parametrize("length", [37, 3000])
 def test_backward_is_one_kernel_and_zero_for_dead_rows(target, length):
     run = target.check(lambda x: safe_softmax(x, -1), special_rows(length), grad=True)

@@ -3,7 +3,8 @@
 Every product has a real tap in it, so a NaN or an infinity spreads no further than the filter reaches.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 import sympy
 from torch._inductor import ir
@@ -13,6 +14,7 @@ from inductor_ext._bins import ceil_div
 from inductor_ext._filter import Filter
 from inductor_ext.codegen.arithmetic import compute_dtype, unravel
 from inductor_ext.codegen.triton.conv_plan import ConvPlan
+from inductor_ext.codegen.triton.loads import Padding
 from inductor_ext.codegen.triton.tile_kernel import TileKernel, TileProgram, all_of
 
 UNROLLED_TAPS = 32
@@ -56,23 +58,25 @@ class _WindowProgram(TileProgram):
         return k.read(source, [self.channel, *map(sympy.sympify, rest)], {self.channel: self.has_channel})
 
     def window(
-        self, k: TileKernel, source: ir.Pointwise, channel: sympy.Expr, origin: sympy.Expr, distances: Iterable[int]
+        self, k: TileKernel, source: ir.Pointwise, channel: sympy.Expr, origin: sympy.Expr, distances: Sequence[int]
     ) -> dict[int, str]:
         """The elements of a row at ``distances`` from ``origin``, or zeros past its ends."""
         chunk, length = self.plan.chunk, source.get_size()[2]
         first = k.index("first", origin)
         column = k.index("column", f"{first} + {k.arange(chunk, 1, 2)}") if chunk > 1 else first
+        aligned = math.gcd(chunk, int(sympy.sympify(length).as_coeff_Mul()[0]))
         # One test for a whole chunk keeps its load a vector.
-        is_aligned = (length / chunk).is_integer and (sympy.expand(origin) / chunk).is_integer
-        tested = first if is_aligned else column
+        tested = first if aligned == chunk and (sympy.expand(origin) / chunk).is_integer else column
         elements: dict[int, str] = {}
-        for start in sorted({distance // chunk * chunk for distance in distances}):
+        # Chunks start as late as the alignment of the rows allows.
+        phase = min(distances) // aligned * aligned % chunk
+        for start in sorted({(distance - phase) // chunk * chunk + phase for distance in distances}):
             tests = [f"({tested} >= {-start})"] * (start < 0) + [f"({tested} < {k.text(length - start)})"]
             inside = k.let("inside", " & ".join([*filter(None, [self.live]), *tests]))
             masks = {column: inside, self.channel: self.has_channel} | dict.fromkeys(self.batch.free_symbols, self.live)
-            value = k.read(source, [self.batch, channel, column + start], masks)
+            value = k.read(source, [self.batch, channel, column + start], masks, Padding(inside, 0.0))
             shape = f"[{self.plan.items}, {chunk * self.plan.channels}]"
-            loaded = k.let("loaded", f"tl.broadcast_to(tl.where({inside}, {value}, 0.0), {shape})")
+            loaded = k.let("loaded", f"tl.broadcast_to({value}, {shape})")
             elements |= enumerate(self._unpacked(k, loaded, chunk), start)
         return elements
 
@@ -128,7 +132,7 @@ class Conv(_WindowProgram):
 
     def _place(self, k: TileKernel) -> None:
         if self.plan.chunk == 1:
-            batch, block, channels = unravel(k.index("block", "program"), self._grid, range(3))
+            batch, block, channels = self._blocks = unravel(k.index("block", "program"), self._grid, range(3))
             self.place_channels(k, channels)
             self.place_items(k, batch, block)
             return
@@ -150,21 +154,38 @@ class Conv(_WindowProgram):
         yield sympy.Integer(looped * UNROLLED_TAPS), self.filter.taps - looped * UNROLLED_TAPS
 
     def _store(self, k: TileKernel, totals: list[str]) -> None:
-        run, length = self.plan.run, self.size[2]
-        if self.plan.chunk > 1:
-            pieces = [(k.arange(run, 1, 2), k.let("result", self._packed(totals)))]
+        plan, length = self.plan, self.size[2]
+        if plan.chunk == 1 and plan.run > 1 and k.output_node.get_stride()[2] == 1:
+            self._store_transposed(k, totals)
+            return
+        if plan.chunk > 1:
+            pieces = [(k.arange(plan.run, 1, 2), k.let("result", _packed(totals, [plan.items])))]
         else:
             pieces = [(str(output), total) for output, total in enumerate(totals)]
         for within, value in pieces:
-            position = k.index("position", f"{self.item} * {run} + {within}")
+            position = k.index("position", f"{self.item} * {plan.run} + {within}")
             offset = k.offset([self.batch, self.channel, position])
-            k.store_tile(offset, [value], self.live, self.has_channel, k.below("exists", position, length, run))
+            k.store_tile(offset, [value], self.live, self.has_channel, k.below("exists", position, length, plan.run))
 
-    def _packed(self, columns: list[str]) -> str:
-        if len(columns) == 1:
-            return columns[0]
-        joined = f"tl.join({self._packed(columns[::2])}, {self._packed(columns[1::2])})"
-        return f"tl.reshape({joined}, [{self.plan.items}, {len(columns)}])"
+    def _store_transposed(self, k: TileKernel, totals: list[str]) -> None:
+        """Stores the runs of neighbouring channels as whole rows."""
+        plan, width = self.plan, self.plan.items * self.plan.run
+        runs = f"tl.permute({_packed(totals, [plan.items, plan.channels])}, [1, 0, 2])"
+        rows = k.let("rows", f"tl.reshape({runs}, [{plan.channels}, {width}])")
+        _, block, channels = self._blocks
+        channel = k.index("channel", f"{k.text(channels * plan.channels)} + {k.arange(plan.channels, 0, 2)}")
+        position = k.index("position", f"{k.text(block * width)} + {k.arange(width, 1, 2)}")
+        has_channel = k.below("has_channel", channel, self.size[1], plan.channels)
+        exists = k.below("exists", position, self.size[2], width)
+        k.store_tile(k.offset([self.batch, channel, position]), [rows], has_channel, exists)
+
+
+def _packed(tiles: list[str], shape: list[int]) -> str:
+    """``tiles``, which have ``shape``, along a further axis."""
+    if len(tiles) == 1:
+        return tiles[0]
+    joined = f"tl.join({_packed(tiles[::2], shape)}, {_packed(tiles[1::2], shape)})"
+    return f"tl.reshape({joined}, {[*shape, len(tiles)]})"
 
 
 class WeightGradient(_WindowProgram):
@@ -194,8 +215,7 @@ class WeightGradient(_WindowProgram):
                 # Past the end the gradient is zero, but the input may be infinite.
                 exists = all_of(self.live, k.below("exists", first + output, self.size[2], plan.run))
                 for tap, total in enumerate(totals[:-1]):
-                    summed = f"{total} + {grads[output]} * {inputs[self.distance(output, tap)]}"
-                    k.line(f"{total} = {f'tl.where({exists}, {summed}, {total})' if exists else summed}")
+                    k.add_where(exists, total, f"{grads[output]} * {inputs[self.distance(output, tap)]}")
                 k.line(f"{totals[-1]} += {grads[output]}")
         for tap, total in enumerate(totals):
             value = f"tl.sum({total}, 0, keep_dims=True)"

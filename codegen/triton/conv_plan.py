@@ -20,6 +20,7 @@ class ConvShape:
     reads_channels_last: bool
     writes_channels_last: bool
     aligned: int  # a power of two that divides the length of every input row, and its start
+    output_aligned: int  # one that divides the length of every output row
     itemsize: int
     multiprocessors: int
 
@@ -48,8 +49,8 @@ class GemmPlan:
 def plan_conv(shape: ConvShape) -> ConvPlan:
     vector, taps = VECTOR_BYTES // shape.itemsize, shape.filter.taps
     length, channels = ceil_pow2(shape.length), ceil_pow2(shape.channels)
-    if shape.reads_channels_last != shape.writes_channels_last and shape.filter.group_outputs == 1:
-        return ConvPlan(min(length, 64), channels=min(channels, 64))
+    if shape.reads_channels_last and not shape.writes_channels_last and shape.filter.group_outputs == 1:
+        return _transposing(shape)
     if shape.writes_channels_last and taps > SHORT_FILTER:
         return ConvPlan(1, min(length, 32), min(channels, _THREADS), warps=max(min(channels, _THREADS) // WARP, 1))
     if shape.writes_channels_last:
@@ -60,12 +61,25 @@ def plan_conv(shape: ConvShape) -> ConvPlan:
         # Each thread loads every weight of the tile, so the tile has few threads and many positions for each.
         return ConvPlan(min(length, 256 if shape.filter.terms <= 12 else 128), channels=min(channels, width), warps=1)
     if taps > SHORT_FILTER and length >= 32:
-        is_aligned = shape.aligned >= vector
-        return ConvPlan(_THREADS, 16, chunk=vector) if is_aligned else ConvPlan(64, 32, chunk=vector, warps=2)
+        if shape.aligned >= vector > 2:
+            return ConvPlan(_THREADS, 16, chunk=vector)
+        return ConvPlan(_THREADS, 8, chunk=8) if taps <= 12 else ConvPlan(WARP, 16, chunk=16, warps=1)
     if shape.aligned >= vector and length >= vector:
         return ConvPlan(_THREADS, run=vector, chunk=vector)
+    if shape.output_aligned >= 4:
+        return ConvPlan(_THREADS, run=4, chunk=4)
     items = min(length, 4 * _THREADS)
     return ConvPlan(items, channels=min(channels, 8 * _THREADS // items))
+
+
+def _transposing(shape: ConvShape) -> ConvPlan:
+    length, channels = ceil_pow2(shape.length), ceil_pow2(shape.channels)
+    if length < 64 or (shape.filter.taps <= SHORT_FILTER and shape.itemsize == 2 and shape.output_aligned < 8):
+        return ConvPlan(min(length, 64), channels=min(channels, 64))
+    if shape.filter.taps > 16:
+        return ConvPlan(4, 32, min(channels, 32))
+    run = 8 if shape.filter.taps <= SHORT_FILTER else 16
+    return ConvPlan(64 // run, run, min(channels, 64))
 
 
 def plan_weight_gradient(shape: ConvShape) -> ConvPlan:

@@ -18,10 +18,9 @@ from torch._inductor.utils import sympy_dot, sympy_product, triton_type
 from inductor_ext._bins import Axis, ceil_div
 from inductor_ext.codegen.arithmetic import compute_dtype, unravel
 from inductor_ext.codegen.target import hint
+from inductor_ext.codegen.triton.loads import Padding
 from inductor_ext.codegen.triton.pool_plan import PoolPlan, split_axis
 from inductor_ext.codegen.triton.tile_kernel import TileKernel, TileProgram, all_of
-
-_NEG_INF = 'float("-inf")'
 
 
 @dataclass(frozen=True)
@@ -50,19 +49,17 @@ class _Cursor:
     walk: _Walk
     position: sympy.Symbol  # in the plane
     depth: str  # in the window
-    reach: sympy.Expr | None  # of uneven bins
+    room: str | None  # of uneven bins: what is left of ``Axis.reach`` from here on
+    width: sympy.Expr  # of the window
 
     def holds(self, k: TileKernel, step: int) -> str | None:
         """The lanes that are still inside their window ``step`` further on."""
         axis = self.walk.axis
         if step + self.walk.stride <= self.walk.safe:
             return None
-        if self.reach is None:  # in this form Triton sees that whole vectors are inside or outside
+        if self.room is None:  # in this form Triton sees that whole vectors are inside or outside
             return k.condition("inside", f"{self.depth} < {k.text(axis.widest - step)}")
-        return k.condition("inside", f"({self.depth} + {step}) * ({k.text(axis.bins)}) < {self.reach}")
-
-    def width(self) -> sympy.Expr:
-        return self.walk.axis.widest if self.reach is None else ceil_div(self.reach, self.walk.axis.bins)
+        return k.condition("inside", f"{k.text(step * axis.bins)} < {self.room}")
 
     def in_loop(self, k: TileKernel, loops: contextlib.ExitStack) -> "_Cursor":
         walk = self.walk
@@ -70,7 +67,9 @@ class _Cursor:
         # Every iteration is whole if even the narrowest window holds them all.
         whole = walk.extent.is_number and ceil_div(walk.extent, walk.span) * walk.span <= walk.safe
         position = k.index("at", f"{self.position} + {offset}")
-        return _Cursor(replace(walk, safe=walk.span if whole else 0), position, f"{self.depth} + {offset}", self.reach)
+        room = self.room and k.let("room", f"{self.room} - {offset} * ({k.text(walk.axis.bins)})")
+        moved = replace(walk, safe=walk.span if whole else 0)
+        return _Cursor(moved, position, f"{self.depth} + {offset}", room, self.width)
 
 
 @dataclass(frozen=True)
@@ -78,15 +77,19 @@ class Element:
     """What each lane has read at one step."""
 
     value: str
-    inside: str | None
+    padding: Padding
     distance: sympy.Expr  # from the lane's first element, counted row-major in the plane
-    in_order: bool  # whether the distances of a lane's elements rise
     depths: Sequence[str | None]  # in the window, on each axis where that may be zero
+
+    def padded(self, k: TileKernel, padding: float) -> str:
+        is_padded = padding == self.padding.value or not self.padding.inside
+        return self.value if is_padded else k.let("padded", Padding(self.padding.inside, padding).applied(self.value))
 
 
 class Pool(TileProgram):
     """With ``plan.parts > 1`` the output has a further, leading dimension, which the caller must reduce."""
 
+    identity = 0.0  # what lanes read outside their window
     reads_window = False  # whether the source is indexed by the element and then by the window
 
     def __init__(
@@ -104,14 +107,15 @@ class Pool(TileProgram):
         self._plane_strides = ir.FlexibleLayout.contiguous_strides([axis.size for axis in axes])
         self._split_axis = split_axis(axes)
         self._walks = _walks(axes, lane_axis, plan)
+        self.loops = any(walk.loops for walk in self._walks)
 
     @abc.abstractmethod
     def begin(self, k: TileKernel) -> None:
         """Sets up each lane's state."""
 
     @abc.abstractmethod
-    def fold(self, k: TileKernel, element: Element) -> None:
-        """Takes an element into each lane's state."""
+    def fold(self, k: TileKernel, elements: Sequence[Element]) -> None:
+        """Takes the elements of one iteration, which are in row-major order, into each lane's state."""
 
     @abc.abstractmethod
     def finish(self, k: TileKernel, member: str | None, origin: sympy.Expr, area: sympy.Expr) -> list[str]:
@@ -137,25 +141,27 @@ class Pool(TileProgram):
         ]
         # Lanes that never move along their axis are dropped once, after the fold, and not at every step of it.
         member = all_of(*(cursor.holds(k, 0) for cursor in starts if _stands_still(cursor.walk)))
-        in_order = not any(outer.unroll > 1 and inner.loops for outer, inner in itertools.combinations(self._walks, 2))
         origin = sympy_dot([cursor.position for cursor in starts], self._plane_strides)
 
         self.begin(k)
         # All loops come first and the unrolled steps last, so that many loads are in flight together.
         with contextlib.ExitStack() as loops:
             cursors = [cursor.in_loop(k, loops) if cursor.walk.loops else cursor for cursor in starts]
+            elements = []
             for steps in itertools.product(*(range(0, walk.span, walk.stride) for walk in self._walks)):
                 insides = [cursor.holds(k, step) for cursor, step in zip(cursors, steps)]
                 masks = {cursor.position: all_of(live, inside) for cursor, inside in zip(cursors, insides)}
                 position = [cursor.position + step for cursor, step in zip(cursors, steps)]
                 index = [*batch, *position, *(bins if self.reads_window else ())]
-                value = k.read(self.sources[0], index, {window: live, **masks})
                 moving = [inside for inside, walk in zip(insides, self._walks) if not _stands_still(walk)]
+                padding = Padding(all_of(*moving), self.identity)
+                value = k.read(self.sources[0], index, {window: live, **masks}, padding)
                 distance = sympy.expand(sympy_dot(position, self._plane_strides) - origin)
                 depths = [None if step else cursor.depth for cursor, step in zip(cursors, steps)]
-                self.fold(k, Element(value, all_of(*moving), distance, in_order, depths))
+                elements.append(Element(value, padding, distance, depths))
+            self.fold(k, elements)
 
-        results = self.finish(k, member, origin, sympy_product([cursor.width() for cursor in starts]))
+        results = self.finish(k, member, origin, sympy_product([cursor.width for cursor in starts]))
         k.store_tile(k.offset([part, *place] if plan.parts > 1 else place), results, live)
 
 
@@ -165,11 +171,11 @@ def _walks(axes: Sequence[Axis], lane_axis: int, plan: PoolPlan) -> list[_Walk]:
     for number, axis in reversed(list(enumerate(axes))):
         lanes = plan.lanes if number == lane_axis else 1
         parts = plan.parts if number == split_axis(axes) else 1
-        steps = max(hint(ceil_div(axis.widest, lanes * parts)), 1)
+        steps = max(math.ceil(hint(axis.exactly_widest) / (lanes * parts)), 1)
         unroll = math.ceil(steps / math.ceil(steps / max(budget, 1)))
         budget //= steps
         if parts == 1:
-            walks.append(_Walk(axis, lanes, unroll, axis.widest, axis.narrowest))
+            walks.append(_Walk(axis, lanes, unroll, axis.exactly_widest, axis.narrowest))
         else:
             walks.append(_Walk(axis, lanes, unroll, ceil_div(axis.widest, parts * lanes * unroll) * lanes * unroll, 0))
     return walks[::-1]
@@ -184,11 +190,11 @@ def _start(k: TileKernel, walk: _Walk, index: sympy.Expr, part: sympy.Expr | int
     index = k.opaque("bin", index) if axis.step is None else index
     depth = k.let("depth", k.arange(walk.stride, 1, 2) + (f" + {k.text(part * walk.extent)}" if part else ""))
     position = k.index("first", f"{k.text(axis.start(index))} + {depth}")
-    return _Cursor(walk, position, depth, None if axis.is_uniform else k.opaque("reach", axis.reach(index)))
-
-
-def masked(mask: str | None, value: str, other: str) -> str:
-    return f"tl.where({mask}, {value}, {other})" if mask else value
+    if axis.is_uniform:
+        return _Cursor(walk, position, depth, None, axis.widest)
+    reach = k.opaque("reach", axis.reach(index))
+    room = k.let("room", f"{reach} - {depth} * ({k.text(axis.bins)})")
+    return _Cursor(walk, position, depth, room, ceil_div(reach, axis.bins))
 
 
 class AvgPool(Pool):
@@ -197,11 +203,13 @@ class AvgPool(Pool):
     def begin(self, k: TileKernel) -> None:
         k.line(f"total = tl.zeros({self.tile}, {self.accumulator})")
 
-    def fold(self, k: TileKernel, element: Element) -> None:
-        k.line(f"total = {masked(element.inside, f'total + {element.value}', 'total')}")
+    def fold(self, k: TileKernel, elements: Sequence[Element]) -> None:
+        for element in elements:
+            k.line(f"total += {element.padded(k, self.identity)}")
 
     def finish(self, k: TileKernel, member: str | None, origin: sympy.Expr, area: sympy.Expr) -> list[str]:
-        return [k.let("mean", f"tl.sum({masked(member, 'total', '0.0')}, 1, keep_dims=True) / ({k.text(area)})")]
+        total = Padding(member, self.identity).applied("total")
+        return [k.let("mean", f"tl.sum({total}, 1, keep_dims=True) / ({k.text(area)})")]
 
 
 class ShareSum(AvgPool):
@@ -216,17 +224,19 @@ class ShareSum(AvgPool):
 
 class MaxPool(Pool):
     name = "adaptive_max_pool"
+    identity = -math.inf
     helpers = "\n@triton.jit\ndef larger_or_nan(a, b):\n    return tl.maximum(a, b, tl.PropagateNan.ALL)\n"
 
     def begin(self, k: TileKernel) -> None:
-        k.line(f"best = tl.full({self.tile}, {_NEG_INF}, {self.accumulator})")
+        k.line(f'best = tl.full({self.tile}, float("-inf"), {self.accumulator})')
 
-    def fold(self, k: TileKernel, element: Element) -> None:
-        larger = f"tl.maximum(best, {element.value}, tl.PropagateNan.ALL)"
-        k.line(f"best = {masked(element.inside, larger, 'best')}")
+    def fold(self, k: TileKernel, elements: Sequence[Element]) -> None:
+        for element in elements:
+            k.line(f"best = tl.maximum(best, {element.padded(k, self.identity)}, tl.PropagateNan.ALL)")
 
     def finish(self, k: TileKernel, member: str | None, origin: sympy.Expr, area: sympy.Expr) -> list[str]:
-        return [k.let("top", f"tl.reduce({masked(member, 'best', _NEG_INF)}, 1, larger_or_nan, keep_dims=True)")]
+        best = Padding(member, self.identity).applied("best")
+        return [k.let("top", f"tl.reduce({best}, 1, larger_or_nan, keep_dims=True)")]
 
 
 class MaxPoolWithIndices(MaxPool):
@@ -234,24 +244,34 @@ class MaxPoolWithIndices(MaxPool):
     helpers = ""
 
     def begin(self, k: TileKernel) -> None:
-        super().begin(k)
-        k.line(f"found = tl.zeros({self.tile}, {k.index_dtype})")
+        if self.loops:
+            super().begin(k)
+            k.line(f"found = tl.zeros({self.tile}, {k.index_dtype})")
 
-    def fold(self, k: TileKernel, element: Element) -> None:
-        value, inside, distance = element.value, element.inside, element.distance
-        wins = f"({value} > best) | ({value} != {value})"
-        if not element.in_order:
-            wins_from_earlier = f"({value} >= best) | (({value} != {value}) & (best == best))"
-            wins = f"tl.where({k.text(distance)} > found, {wins}, {wins_from_earlier})"
-        better = k.let("better", f"({wins}) & {inside}" if inside else wins)
-        k.line(f"best = tl.where({better}, {value}, best)")
-        k.line(f"found = tl.where({better}, {k.text(distance)}, found)")
+    def fold(self, k: TileKernel, elements: Sequence[Element]) -> None:
+        """Each iteration finds its own winner first, since iterations do not follow in row-major order."""
+        first, *others = elements
+        leader, at = ("leader", "leader_at") if self.loops else ("best", "found")
+        k.line(f"{leader} = tl.broadcast_to({first.padded(k, self.identity)}, {self.tile})")
+        k.line(f"{at} = tl.zeros({self.tile}, {k.index_dtype})")
+        for element in others:
+            value = element.padded(k, self.identity)
+            better = k.let("better", f"({value} > {leader}) | ({value} != {value})")
+            k.line(f"{leader} = tl.where({better}, {value}, {leader})")
+            k.line(f"{at} = tl.where({better}, {k.text(element.distance - first.distance)}, {at})")
+        if self.loops:
+            k.line(f"leader_at += {k.text(first.distance)}")
+            later = k.let("later", "(leader > best) | (leader != leader)")
+            earlier = k.let("earlier", "(leader >= best) | ((leader != leader) & (best == best))")
+            better = k.let("better", f"tl.where(leader_at > found, {later}, {earlier})")
+            k.line(f"best = tl.where({better}, leader, best)")
+            k.line(f"found = tl.where({better}, leader_at, found)")
 
     def finish(self, k: TileKernel, member: str | None, origin: sympy.Expr, area: sympy.Expr) -> list[str]:
         # One integer maximum picks the last NaN (rank >= 0), or else the first of the largest (rank < 0).
         lowest = 1 - (1 << (63 if k.index_dtype == "tl.int64" else 31))
         k.line(f"found += {k.text(origin)}")
-        k.line(f"top = tl.max({masked(member, 'best', _NEG_INF)}, 1, keep_dims=True)")
+        k.line(f"top = tl.max({Padding(member, self.identity).applied('best')}, 1, keep_dims=True)")
         k.line(f"rank = tl.where(best != best, found, tl.where(best == top, -1 - found, {lowest}))")
-        k.line(f"rank = tl.max({masked(member, 'rank', str(lowest))}, 1, keep_dims=True)")
+        k.line(f"rank = tl.max({Padding(member, lowest).applied('rank')}, 1, keep_dims=True)")
         return ['tl.where(rank < 0, top, float("nan"))', "tl.where(rank < 0, -1 - rank, rank)"]

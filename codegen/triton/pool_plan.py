@@ -21,15 +21,16 @@ class PoolShape:
     aligned: int  # a power of two that divides the start of every run or row
     itemsize: int
     with_indices: bool
+    results: int  # of each window
     multiprocessors: int
 
     @property
     def width(self) -> int:
-        return max(hint(self.axes[self.lane_axis].widest), 1)
+        return max(hint(self.axes[self.lane_axis].exactly_widest), 1)
 
     @property
     def window(self) -> int:
-        return math.prod(max(hint(axis.widest), 1) for axis in self.axes)
+        return math.prod(max(hint(axis.exactly_widest), 1) for axis in self.axes)
 
     @property
     def vector(self) -> int:
@@ -61,7 +62,24 @@ def split_axis(axes: Sequence[Axis]) -> int:
 
 def plan_pool(shape: PoolShape) -> PoolPlan:
     channels_last = shape.run > 1 and (shape.run >= 8 or shape.aligned > 1)
-    return _across_channels(shape) if channels_last else _along_rows(shape)
+    plan = _across_channels(shape) if channels_last else _along_rows(shape)
+    if shape.results > 3 and plan.lanes > 1 and not channels_last and shape.outputs * plan.lanes >= 4 * shape.resident:
+        plan = _with_half_the_lanes(plan)  # they are combined once for each result
+    return plan if all(axis.is_static for axis in shape.axes) else _for_symbolic_sizes(shape, plan, channels_last)
+
+
+def _with_half_the_lanes(plan: PoolPlan) -> PoolPlan:
+    return replace(plan, block=2 * plan.block, lanes=plan.lanes // 2)
+
+
+def _for_symbolic_sizes(shape: PoolShape, plan: PoolPlan, channels_last: bool) -> PoolPlan:
+    """Each window costs divisions, and each unrolled row keeps an address in registers."""
+    if channels_last and shape.aligned == 1 and shape.window <= 16 and shape.outputs >= 4 * shape.resident:
+        plan = replace(plan, block=2 * plan.block)
+    if not channels_last and 1 < shape.width <= plan.lanes <= 16 and shape.window > shape.width:
+        plan = _with_half_the_lanes(plan)
+    steps = shape.window // shape.width * math.ceil(shape.width / plan.lanes)
+    return replace(plan, unroll=24 if steps <= 24 or len(shape.axes) == 3 else 12)
 
 
 def _along_rows(shape: PoolShape) -> PoolPlan:
@@ -82,6 +100,9 @@ def _along_rows(shape: PoolShape) -> PoolPlan:
     light = block * (shape.itemsize * elements + shape.output_bytes) < _PROGRAM_BYTES
     if shape.outputs * threads >= 4 * shape.resident and (light or shape.window == shape.width <= 64):
         block *= 2
+    # A warp whose threads each walk a long row of their own touches many cache lines with every load.
+    if vector == 1 and len(shape.axes) < 3 and (wider := min(floor_pow2(shape.width // 4), 4)) > threads:
+        block, threads = block * 2 // wider, wider
     plan = PoolPlan(block, threads * vector, max(threads, _THREADS) // WARP, _UNROLL if vector == 1 else 16)
     return replace(plan, parts=_parts(shape, plan.lanes, shape.outputs * threads))
 
@@ -97,6 +118,8 @@ def _across_channels(shape: PoolShape) -> PoolPlan:
             vector //= 2
         else:
             break
+    if shape.with_indices and lanes == 1 and shape.itemsize == 2:
+        vector = 1  # halves that are loaded alone are compared as they are
     sector = max(32 // (vector * shape.itemsize), 1)
     threads = min(max(_THREADS, lanes * sector), 512)
     parts = _parts(shape, lanes, shape.outputs * lanes // vector)

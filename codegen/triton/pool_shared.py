@@ -7,7 +7,8 @@ from typing import Any
 import sympy
 
 from inductor_ext._bins import Axis
-from inductor_ext.codegen.triton.pool import Element, Pool, masked
+from inductor_ext.codegen.triton.loads import Padding
+from inductor_ext.codegen.triton.pool import Element, Pool
 from inductor_ext.codegen.triton.tile_kernel import TileKernel, all_of
 
 
@@ -26,21 +27,21 @@ class PieceSums(Pool):
             piece: k.let("piece", f"tl.zeros({self.tile}, {self.accumulator})") for piece in pieces(self.axes)
         }
 
-    def fold(self, k: TileKernel, element: Element) -> None:
-        for piece, total in self._totals.items():
-            if all(depth for depth, is_head in zip(element.depths, piece) if is_head):
-                tests = [
-                    k.condition("within", f"{depth} {'==' if is_head else '!='} 0")
-                    for axis, depth, is_head in zip(self.axes, element.depths, piece)
-                    if depth and not axis.is_even
-                ]
-                k.line(f"{total} = {masked(all_of(element.inside, *tests), f'{total} + {element.value}', total)}")
+    def fold(self, k: TileKernel, elements: Sequence[Element]) -> None:
+        for element in elements:
+            value = element.padded(k, self.identity)
+            for piece, total in self._totals.items():
+                if all(depth for depth, is_head in zip(element.depths, piece) if is_head):
+                    tests = [
+                        k.condition("within", f"{depth} {'==' if is_head else '!='} 0")
+                        for axis, depth, is_head in zip(self.axes, element.depths, piece)
+                        if depth and not axis.is_even
+                    ]
+                    k.add_where(all_of(*tests), total, value)
 
     def finish(self, k: TileKernel, member: str | None, origin: sympy.Expr, area: sympy.Expr) -> list[str]:
-        sums = [
-            k.let("added", f"tl.sum({masked(member, each, '0.0')}, 1, keep_dims=True)")
-            for each in self._totals.values()
-        ]
+        totals = map(Padding(member, self.identity).applied, self._totals.values())
+        sums = [k.let("added", f"tl.sum({total}, 1, keep_dims=True)") for total in totals]
         return [k.let("mean", f"({' + '.join(sums)}) / ({k.text(area)})"), *sums]
 
 
@@ -57,9 +58,9 @@ class Together(Pool):
         for each in self._members:
             each.begin(k)
 
-    def fold(self, k: TileKernel, element: Element) -> None:
+    def fold(self, k: TileKernel, elements: Sequence[Element]) -> None:
         for each in self._members:
-            each.fold(k, element)
+            each.fold(k, elements)
 
     def finish(self, k: TileKernel, member: str | None, origin: sympy.Expr, area: sympy.Expr) -> list[str]:
         return [result for each in self._members for result in each.finish(k, member, origin, area)]

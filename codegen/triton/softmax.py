@@ -15,6 +15,7 @@ from torch._inductor.utils import sympy_product, triton_type
 from inductor_ext._bins import ceil_div
 from inductor_ext.codegen.arithmetic import unravel
 from inductor_ext.codegen.target import ceil_pow2
+from inductor_ext.codegen.triton.loads import Padding
 from inductor_ext.codegen.triton.softmax_plan import SoftmaxPlan
 from inductor_ext.codegen.triton.tile_kernel import TileKernel, TileProgram
 
@@ -82,9 +83,8 @@ class _RowProgram(TileProgram):
 
     def read(self, k: TileKernel, chunk: _Chunk, eviction: str = "") -> str:
         masks = {self.row: self.live, chunk.column: chunk.inside}
-        value = k.read(self.rows.scores, self.at(chunk.column + chunk.distance), masks, eviction)
-        if chunk.inside:
-            value = f'tl.where({chunk.inside}, {value}, float("-inf"))'
+        padding = Padding(chunk.inside, float("-inf"))
+        value = k.read(self.rows.scores, self.at(chunk.column + chunk.distance), masks, padding, eviction)
         return k.let("score", f"tl.broadcast_to({value}, [{self.plan.block}, {self.plan.lanes}])")
 
     def store(self, k: TileKernel, chunk: _Chunk, weight: str) -> None:
@@ -130,6 +130,7 @@ class Softmax(_RowProgram):
     """Holds the head of each row in registers, and streams whatever is left twice."""
 
     name = "safe_softmax"
+    may_overwrite_input = True
 
     def write(self, k: TileKernel) -> None:
         self.begin(k)
@@ -163,6 +164,7 @@ class NormalisedParts(_RowProgram):
     """Merges the outputs of ``PartStatistics``, which are its further sources, and writes one part of each row."""
 
     name = "safe_softmax"
+    may_overwrite_input = True
 
     def write(self, k: TileKernel) -> None:
         assert self.plan.parts == ceil_pow2(self.plan.parts)

@@ -7,6 +7,7 @@ from inductor_ext.codegen.target import VECTOR_BYTES, WARP, ceil_pow2, floor_pow
 
 _THREADS = 128
 _LONGEST_HELD = 16384  # elements that one program keeps in registers
+_FILLS_REGISTERS = 26624  # elements; a program that holds them has its multiprocessor to itself
 _PROGRAM_BYTES = 1500  # programs start at a fixed rate, so each must read this much
 
 
@@ -14,6 +15,7 @@ _PROGRAM_BYTES = 1500  # programs start at a fixed rate, so each must read this 
 class SoftmaxShape:
     rows: int
     length: int
+    is_static: bool  # whether the length is
     run: int  # rows that lie side by side in memory: 1 when each row is contiguous
     aligned: int  # a power of two that divides the start of every run or row
     itemsize: int
@@ -39,15 +41,13 @@ def _contiguous(shape: SoftmaxShape, vector: int) -> SoftmaxPlan:
     length = shape.length
     if length > _LONGEST_HELD // 2 and 4 * shape.rows < 3 * shape.multiprocessors:
         lanes = _THREADS * max(vector, 4)
-        parts = min(ceil_pow2(8 * shape.multiprocessors // shape.rows) // 2, floor_pow2(length // (2 * lanes)), 256)
+        wanted = max(ceil_pow2(4 * shape.multiprocessors // shape.rows), 32)
+        parts = min(wanted, floor_pow2(length // (2 * lanes)), 256)
         return SoftmaxPlan(1, lanes, 0, _THREADS // WARP, unroll=2, parts=parts)
     if length > _LONGEST_HELD:
-        # Large programs keep few rows in flight, so that the second read finds them in the L2 cache.
-        if length * shape.itemsize <= 65536 and vector > 1:
-            return SoftmaxPlan(1, 512 * vector, 32 // vector, 16, unroll=2)
-        return SoftmaxPlan(1, 1024 * max(vector, 2), 0 if vector > 1 else 8, 32, unroll=4)
+        return _long_rows(shape, vector)
     # Up to a warp per row, threads are added while each has a few loads; past that, while each has 16 elements.
-    threads = min(ceil_pow2(math.ceil(length / max(4, vector))), WARP)
+    threads = min(ceil_pow2(math.ceil(length / max(4 if length <= 64 else 8, vector))), WARP)
     threads = min(max(threads, ceil_pow2(math.ceil(length / 16))), 512)
     lanes = threads * max(vector, 2 if length > 16 * threads else 1)
     held = math.ceil(length / lanes)
@@ -55,6 +55,20 @@ def _contiguous(shape: SoftmaxShape, vector: int) -> SoftmaxPlan:
     if shape.rows * threads >= 4096 * shape.multiprocessors:
         block = max(block, ceil_pow2(math.ceil(_PROGRAM_BYTES / (length * shape.itemsize))))
     return SoftmaxPlan(block, lanes, held, max(threads, _THREADS) // WARP)
+
+
+def _long_rows(shape: SoftmaxShape, vector: int) -> SoftmaxPlan:
+    """Large programs keep few rows in flight, so that the second read finds them in the L2 cache."""
+    if shape.is_static and shape.itemsize < 8 and shape.length <= _FILLS_REGISTERS:
+        lanes = 512 * max(vector, 4)
+        return SoftmaxPlan(1, lanes, math.ceil(shape.length / lanes), 16)
+    if vector == 1 and shape.itemsize == 8:
+        return SoftmaxPlan(1, 2048, 0, 16, unroll=4)
+    if not shape.is_static and shape.itemsize == 2:
+        return SoftmaxPlan(1, 2048, 8, 16, unroll=2)
+    if shape.length * shape.itemsize <= 65536 and vector > 1:
+        return SoftmaxPlan(1, 512 * vector, 32 // vector, 16, unroll=2)
+    return SoftmaxPlan(1, 1024 * max(vector, 2), 0 if vector > 1 else 8, 32, unroll=4)
 
 
 def _side_by_side(shape: SoftmaxShape, vector: int) -> SoftmaxPlan:

@@ -13,24 +13,25 @@ from torch._inductor.codegen.common import CSEVariable
 from torch._inductor.codegen.simd import constant_repr
 from torch._inductor.codegen.triton import IndexingOptions, TritonScheduling
 from torch._inductor.loop_body import LoopBody
+from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.select_algorithm import PartialRender, TritonTemplateKernel
 from torch._inductor.utils import IndentedBuffer, Placeholder, sympy_dot, sympy_product, triton_type
 from torch._inductor.virtualized import V, ops
 from torch.utils._ordered_set import OrderedSet
+from torch.utils._sympy.functions import Identity
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 from torch.utils._sympy.value_ranges import ValueRanges
 
-from inductor_ext._compat import CapturesEpilogue
+from inductor_ext._compat import SeesSchedule
 from inductor_ext.codegen.arithmetic import compute_dtype
+from inductor_ext.codegen.triton.in_place import overwrite_dead_input
+from inductor_ext.codegen.triton.loads import OVERHANG, SIZE_SYMBOLS, Padding, is_size, only_loads_a_float, split_offset
 
 Masks = Mapping[sympy.Symbol, str | None]
 
-# Lanes past the end of a tensor are masked, but the indices that their masks test must not wrap around.
-_OVERHANG = 1 << 20
 # Inductor tracks a shape for each value, in terms of its own tiling. This one broadcasts with all of them.
 _ANY_SHAPE = ("1",)
 _METADATA = ("triton_meta=", "inductor_meta=")
-_SIZE_SYMBOLS = (SymT.SIZE, SymT.PRECOMPUTED_SIZE, SymT.UNBACKED_INT)
 
 
 class TileProgram(abc.ABC):
@@ -41,6 +42,8 @@ class TileProgram(abc.ABC):
     stages = 1
     sources: Sequence[ir.Pointwise]
     stores_twice = False  # whether an element may be stored again, with another value
+    divides_opaquely = False  # whether each index that its sources divide comes from ``TileKernel.opaque``
+    may_overwrite_input = False  # whether it is done with each element of its first source when it stores its own
     helpers = ""  # Triton functions that the body calls
 
     @abc.abstractmethod
@@ -56,7 +59,7 @@ class TileProgram(abc.ABC):
         return [sympy_product(source.get_size()) for source in self.sources]
 
 
-class TileKernel(CapturesEpilogue, TritonTemplateKernel):
+class TileKernel(SeesSchedule, TritonTemplateKernel):
     def __init__(self, program: TileProgram, outputs: Sequence[ir.Buffer]) -> None:
         self._wide_indices = False
         super().__init__(
@@ -76,6 +79,7 @@ class TileKernel(CapturesEpilogue, TritonTemplateKernel):
         self._bodies: dict[int, LoopBody] = {}
         self._masks: Masks = {}
         self._load_options = ""
+        self._padding: float | None = None
         # One buffer for everything: lines come out in the order, and at the depth, in which they are asked for.
         self.body = self.indexing_code = self.loads = self.compute = self.stores = IndentedBuffer(initial_indent=1)
 
@@ -109,9 +113,12 @@ class TileKernel(CapturesEpilogue, TritonTemplateKernel):
         """Like ``index``, for a small value that is to be divided. It adds a zero that the compiler cannot see.
 
         LLVM does the arithmetic on values that it knows to be small in 16 bits. That takes more instructions, and
-        ptxas 12.8 miscompiles it when two such values share a register.
+        ptxas 12.8 miscompiles it when two such values share a register. The factor keeps what is known of alignment.
         """
-        return self.index(name, f"{self.text(value)} + tl.program_id(1)")
+        return self.index(name, f"{self.text(value)} + 16 * tl.program_id(1)")
+
+    def add_where(self, mask: str | None, total: str, term: str) -> None:
+        self.line(f"{total} = tl.where({mask}, {total} + {term}, {total})" if mask else f"{total} += {term}")
 
     def arange(self, length: int, axis: int, rank: int) -> str:
         subscript = ", ".join(":" if each == axis else "None" for each in range(rank))
@@ -130,17 +137,33 @@ class TileKernel(CapturesEpilogue, TritonTemplateKernel):
         with self.body.indent(), self._scope():
             yield counter
 
-    def read(self, source: ir.Pointwise, index: Sequence[sympy.Expr], masks: Masks, eviction: str = "") -> str:
-        """Computes ``source`` at ``index``. Masked lanes hold anything, and touch no memory.
+    def read(
+        self,
+        source: ir.Pointwise,
+        index: Sequence[sympy.Expr],
+        masks: Masks,
+        padding: Padding | None = None,
+        eviction: str = "",
+    ) -> str:
+        """Computes ``source`` at ``index``. Masked lanes touch no memory, and hold anything unless they are padded.
 
         A load gets the masks of just the variables in its address, so a per-channel scale is not read once per row.
         """
         if id(source) not in self._bodies:
             (variables,), ranges = dependencies.index_vars_no_squeeze(source.get_size(), prefix="q")
             self._bodies[id(source)] = LoopBody(source.make_loader(), [variables], ranges, variables, [])
+        body = self._bodies[id(source)]
         self._masks = masks
         self._load_options = f", eviction_policy={eviction!r}" if eviction else ""
-        return str(self._bodies[id(source)](index))
+        if not padding or not padding.inside:
+            return str(body(index))
+        # A mask that is still needed after its load holds one of seven predicate registers. With many such masks,
+        # ptxas waits for each load before it starts the next.
+        self._padding = padding.value if only_loads_a_float(body) else None
+        value = body(index)
+        is_padded = self._padding is not None and all(each in value.mask_vars for each in padding.inside.split(" & "))
+        self._padding = None
+        return str(value) if is_padded else self.let("padded", padding.applied(str(value)))
 
     def offset(self, index: Sequence[sympy.Expr]) -> sympy.Expr:
         """Where ``index`` lies in the outputs."""
@@ -168,6 +191,12 @@ class TileKernel(CapturesEpilogue, TritonTemplateKernel):
 
     # What Inductor calls.
 
+    def scheduled(self, node: SchedulerNode, epilogue: Sequence[SchedulerNode]) -> None:
+        self.epilogue = epilogue
+        if self._program.may_overwrite_input:
+            with V.set_kernel_handler(self):
+                overwrite_dead_input(node, epilogue, self._program.sources[0])
+
     def render_program(self) -> PartialRender:
         self._wide_indices = not self._fits_int32()
         self.line(f"# inductor_ext: {self._program.name}")
@@ -186,10 +215,13 @@ class TileKernel(CapturesEpilogue, TritonTemplateKernel):
         stock = super().jit_lines()
         is_tuned = config.max_autotune or config.max_autotune_pointwise
         must_repeat = config.deterministic or torch.are_deterministic_algorithms_enabled()
-        if not is_tuned or must_repeat or self.args.inplace_buffers or self.mutations:
+        mutates = any(each.get_mutations() for node in self.epilogue for each in node.get_outputs())
+        if not is_tuned or must_repeat or mutates:
             return stock
         configs = [{"num_warps": warps, "num_stages": self.num_stages} for warps in _warp_choices(self.num_warps)]
         metadata = [line for line in map(str.strip, stock.splitlines()) if line.startswith(_METADATA)]
+        overwritten = [each.name for each in self.args.python_argdefs()[0] if each.name.startswith("in_out_ptr")]
+        metadata[1] = metadata[1].replace("{", f"{{'mutated_arg_names': {overwritten}, ", 1)  # trials get copies
         arguments = "".join(f"    {each}\n" for each in (f"configs={configs},", "filename=__file__,", *metadata))
         return f"@triton_heuristics.user_autotune(\n{arguments})\n@triton.jit"
 
@@ -202,11 +234,13 @@ class TileKernel(CapturesEpilogue, TritonTemplateKernel):
 
     def prepare_indexing(self, index: sympy.Expr) -> sympy.Expr:
         """Leaves to the host whatever depends on sizes alone and costs more than a multiplication."""
+        if self._program.divides_opaquely:  # a ``wide_bias`` would only cost instructions
+            index = index.xreplace({each: each.args[0] for each in index.atoms(Identity) if each.args[0].is_Integer})
         index = super().prepare_indexing(index)
         on_host = {
             term: V.graph.sizevars.lookup_precomputed_size(term)
             for term in sorted(index.atoms(sympy.Function, sympy.Max, sympy.Min), key=str)
-            if term.is_integer and all(symbol_is_type(symbol, _SIZE_SYMBOLS) for symbol in term.free_symbols)
+            if term.is_integer and is_size(term)
         }
         return index.xreplace(on_host)
 
@@ -221,7 +255,7 @@ class TileKernel(CapturesEpilogue, TritonTemplateKernel):
                 masks |= self.cse.varname_map[symbol.name].mask_vars
             elif mask := self._masks.get(root):
                 masks.update(mask.split(" & "))
-            is_tensor |= not symbol_is_type(symbol, (SymT.TMP, SymT.FLOAT, SymT.UNBACKED_FLOAT, *_SIZE_SYMBOLS))
+            is_tensor |= not symbol_is_type(symbol, (SymT.TMP, SymT.FLOAT, SymT.UNBACKED_FLOAT, *SIZE_SYMBOLS))
         if not is_tensor:
             text = f"{text} + tl.zeros({'xindex.shape' if dense_indexing else '[1]'}, {self.index_dtype})"
         if dense_indexing:  # a store
@@ -233,12 +267,12 @@ class TileKernel(CapturesEpilogue, TritonTemplateKernel):
     def load(self, name: str, index: sympy.Expr) -> CSEVariable:
         if not index.free_symbols:
             return super().load(name, index)
-        # Added to the pointer on its own, a constant becomes the load's immediate offset and costs no arithmetic.
-        constant, varying = self.prepare_indexing(index).as_coeff_Add()
-        constant, varying = (constant, varying) if constant > 0 else (0, constant + varying)
+        varying, shared = split_offset(self.prepare_indexing(index))
         indexing = self.indexing(varying)
-        address = f"{self.args.input(name)} + ({indexing.index_str})" + (f" + {constant}" if constant else "")
-        other = f", other={constant_repr(self._load_other or 0.0)}" if indexing.has_tmpmask() else ""
+        offsets = [indexing.index_str, *(self.index_to_str(each) for each in shared)]
+        address = self.args.input(name) + "".join(f" + ({each})" for each in offsets)
+        padding = (self._load_other or 0.0) if indexing.has_tmpmask() else self._padding
+        other = f", other={constant_repr(padding)}" if padding is not None and indexing.has_mask() else ""
         stored = V.graph.get_dtype(name)
         dtype = compute_dtype(stored)
         cast = "" if dtype == stored != torch.bool else f".to({triton_type(dtype)})"
@@ -253,7 +287,7 @@ class TileKernel(CapturesEpilogue, TritonTemplateKernel):
             names |= node.used_buffer_names()
         buffers = [*self._outputs, *map(V.graph.get_buffer, names)]
         return all(
-            TritonScheduling.can_use_32bit_indexing(bound + _OVERHANG, buffers)
+            TritonScheduling.can_use_32bit_indexing(bound + OVERHANG, buffers)
             for bound in (sympy_product(self.output_node.get_size()), *self._program.large_indices())
         )
 

@@ -1,0 +1,46 @@
+"""The addresses of a tile kernel's loads, and what their masked lanes hold."""
+
+from typing import NamedTuple
+
+import sympy
+from torch._inductor.codegen.simd import constant_repr
+from torch._inductor.loop_body import LoopBody
+from torch._inductor.virtualized import V
+from torch.utils._sympy.symbol import SymT, symbol_is_type
+
+# Lanes past the end of a tensor are masked, but the indices that their masks test must not wrap around.
+OVERHANG = 1 << 20
+SIZE_SYMBOLS = (SymT.SIZE, SymT.PRECOMPUTED_SIZE, SymT.UNBACKED_INT)
+
+
+class Padding(NamedTuple):
+    """The value of the lanes that are not ``inside``."""
+
+    inside: str | None
+    value: float
+
+    def applied(self, tile: str) -> str:
+        return f"tl.where({self.inside}, {tile}, {constant_repr(self.value)})" if self.inside else tile
+
+
+def only_loads_a_float(body: LoopBody) -> bool:
+    calls = [node for node in body.get_nodes() if node.op == "call_method"]
+    loads = [V.graph.get_dtype(node.args[1]) for node in calls if node.target == "load"]
+    casts = [node.args[2] for node in calls if node.target == "to_dtype"]
+    return len(loads) == 1 and len(calls) == 1 + len(casts) and all(each.is_floating_point for each in loads + casts)
+
+
+def split_offset(index: sympy.Expr) -> tuple[sympy.Expr, list[sympy.Expr]]:
+    """What varies between lanes, and what is added to the pointer afterwards: sizes, then a constant.
+
+    The steps of an unrolled loop then share their first sum, and a constant becomes the load's immediate offset.
+    Large negative terms stay in the first sum, which could overflow without them.
+    """
+    constant, rest = index.as_coeff_Add()
+    sizes = [term for term in sympy.Add.make_args(rest) if is_size(term) and term.is_nonnegative]
+    shared = [each for each in (sympy.Add(*sizes), constant) if each != 0 and not (each.is_number and each < -OVERHANG)]
+    return index - sympy.Add(*shared), shared
+
+
+def is_size(term: sympy.Expr) -> bool:
+    return all(symbol_is_type(symbol, SIZE_SYMBOLS) for symbol in term.free_symbols)
