@@ -1,6 +1,6 @@
-"""Library models with four blocks and random weights, as factories for ``inductor-ext compare``.
+"""Library models with four blocks and random weights, as factories for ``inductor-ext compare`` and ``time_model``.
 
-Needs ``pip install transformers timm``. The last three are in training mode, for ``--backward``.
+Needs ``pip install transformers timm``. Those in ``TRAINED`` are in training mode, for ``--backward``.
 """
 
 from collections.abc import Callable
@@ -66,3 +66,7 @@ def upernet() -> Made:
     model = _without_dropout(transformers.UperNetForSemanticSegmentation(config))
     side = 512 if _ON_GPU else 224
     return lambda images: model(images).logits, (_random(8, 3, side, side),)
+
+
+INFERRED = {"vit": vit, "conformer": conformer}
+TRAINED = {"lfm2": lfm2, "pvt": pvt, "upernet": upernet}
