@@ -46,8 +46,10 @@ def _empty(like: Tensor, plane: Sequence[Any], channels_last: bool, dtype: torch
 
 
 def _stand_in(grad: Tensor, plane: Sequence[int], channels_last: bool) -> Tensor:
-    """An input for ATen's gradients, which look only at its size and layout. The default layout needs no memory."""
-    return _empty(grad, plane, True) if channels_last else grad.new_empty(()).expand(*grad.shape[: -len(plane)], *plane)
+    """An input for ATen's gradients, which look only at its size and layout."""
+    if grad.is_cpu and not channels_last:  # saves allocating a second buffer as large as the result
+        return grad.new_empty(()).expand(*grad.shape[: -len(plane)], *plane)
+    return _empty(grad, plane, channels_last)
 
 
 def _pooled(x: Tensor, size: Sequence[Any], dtype: torch.dtype | None = None) -> Tensor:
