@@ -16,7 +16,7 @@ from inductor_ext import _compat, _decisions, codegen, lowerings
 from inductor_ext._settings import Settings
 from inductor_ext.codegen.asserts.schedule import order_asserts
 from inductor_ext.codegen.sycl.scheduling import claim_nodes
-from inductor_ext.lowerings import FAMILIES
+from inductor_ext.lowerings import FAMILIES, arg_reductions
 from inductor_ext.lowerings.family import LEAVE_TO_STOCK, Family, Stage, erase_unused
 
 _DISABLED = "its family is disabled"
@@ -67,6 +67,8 @@ class Retarget(_compat.GraphPass):
                         _retarget(node, call.op, call.args)
             if self._stage in family.passes and name not in self._settings.disabled:
                 family.passes[self._stage](graph)
+        if self._stage is Stage.POST_GRAD:
+            arg_reductions.flatten(graph, everywhere=self._settings.target == "sycl")
 
     def uuid(self) -> Any:
         return _cache_key(self._settings, self._user_passes)

@@ -1,19 +1,15 @@
-"""Keeps a whole-tensor ``argmax`` or ``argmin`` right when it consumes an op of ours.
+"""Keeps a whole-tensor ``argmax`` or ``argmin`` right after an op of ours, and in SYCL.
 
 Over a fused expression Inductor counts such an index in the order of its loops, which follow the strides. With
 channels last, that is not the logical order. A flat view leaves it just one loop.
 """
 
-from collections.abc import Collection
-
 import torch
 from torch import Tensor, fx
 from torch._inductor import ir
 from torch._inductor.lowering import lowerings, view
-from torch._ops import OpOverload
 
-from inductor_ext.lowerings import neighbours
-from inductor_ext.lowerings.family import Call, decide, define_op
+from inductor_ext.lowerings.family import decide, define_op
 
 aten = torch.ops.aten
 
@@ -38,19 +34,15 @@ flat_arg_reduce = define_op(
 )
 
 
-def after(ops: Collection[OpOverload], node: fx.Node) -> Call | None:
-    """Matches an arg reduction over all dimensions into which the result of one of ``ops`` can be inlined."""
-    if node.target not in _OPS.values():
-        return None
-    given = {"dim": None, "keepdim": False, **dict(zip(("x", "dim", "keepdim"), node.args)), **node.kwargs}
-    if given["dim"] is not None:
-        return None
-    pending, seen = node.all_input_nodes, set()
-    while pending:
-        source = pending.pop()
-        if source.target in ops:
-            return Call(flat_arg_reduce, (given["x"], node.target is _OPS[True], given["keepdim"]))
-        if source not in seen and (neighbours.is_view(source) or neighbours.is_pointwise(source)):
-            seen.add(source)
-            pending += source.all_input_nodes
-    return None
+def flatten(graph: fx.Graph, everywhere: bool) -> None:
+    """Unless ``everywhere``, only those that depend on an op of ours, which can set the order of any later loop."""
+    affected: set[fx.Node] = set()
+    for node in graph.nodes:
+        is_ours = getattr(node.target, "namespace", None) == flat_arg_reduce.namespace
+        if everywhere or is_ours or not affected.isdisjoint(node.all_input_nodes):
+            affected.add(node)
+        if node in affected and node.target in _OPS.values():
+            given = {"dim": None, "keepdim": False, **dict(zip(("self", "dim", "keepdim"), node.args)), **node.kwargs}
+            if given["dim"] is None:
+                node.args, node.kwargs = (given["self"], node.target is _OPS[True], given["keepdim"]), {}
+                node.target = flat_arg_reduce

@@ -14,7 +14,7 @@ from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from inductor_ext import _decisions
-from inductor_ext.lowerings import arg_reductions, pool_backward, pool_forward
+from inductor_ext.lowerings import pool_backward, pool_forward
 from inductor_ext.lowerings.family import FLOAT_DTYPES, Call, Family, Stage, define_op
 
 aten = torch.ops.aten
@@ -117,15 +117,13 @@ def _global_average(node: fx.Node) -> Call | None:
     return Call(avg_pool, (x, [1] * rank))
 
 
-_OUR_OPS = (avg_pool, max_pool, avg_pool_backward, max_pool_backward)
-
 FAMILY = Family(
-    ops=_OUR_OPS,
+    ops=[avg_pool, max_pool, avg_pool_backward, max_pool_backward],
     decompositions={
         **{op: functools.partial(_forward, avg_pool, rank) for rank, op in AVG.items()},
         **{op: functools.partial(_forward, max_pool, rank) for rank, op in MAX.items()},
         **{op: functools.partial(_backward, avg_pool_backward, rank) for rank, op in AVG_BACKWARD.items()},
         **{op: functools.partial(_backward, max_pool_backward, rank) for rank, op in MAX_BACKWARD.items()},
     },
-    recognisers={Stage.POST_GRAD: [_global_average, functools.partial(arg_reductions.after, _OUR_OPS)]},
+    recognisers={Stage.POST_GRAD: [_global_average]},
 )

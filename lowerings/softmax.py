@@ -4,7 +4,6 @@ Stock's attention patterns match ``_safe_softmax`` only in its decomposed form. 
 those patterns did not take is put back together.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from inductor_ext.codegen.sycl.mapping import can_hold_row
 from inductor_ext.codegen.triton import softmax_plan
 from inductor_ext.codegen.triton.softmax import NormalisedParts, PartStatistics, Rows, Softmax
 from inductor_ext.codegen.triton.tile_buffer import launch
-from inductor_ext.lowerings import arg_reductions, neighbours
+from inductor_ext.lowerings import neighbours
 from inductor_ext.lowerings.family import FLOAT_DTYPES, Call, Family, Stage, decide, define_op
 from inductor_ext.lowerings.ir_helpers import Index, expression, fills_no_vector, inlined, rounded, tensor, unvectorised
 
@@ -162,8 +161,5 @@ def _decomposed(node: fx.Node) -> Call | None:
 
 FAMILY = Family(
     ops=[safe_softmax],
-    recognisers={
-        Stage.JOINT: [_decomposed],
-        Stage.POST_GRAD: [functools.partial(arg_reductions.after, [safe_softmax])],
-    },
+    recognisers={Stage.JOINT: [_decomposed]},
 )

@@ -66,6 +66,15 @@ def test_mambas_causal_filter_with_its_gate_is_one_kernel(any_target, layout, dy
         assert run.kernels == [1]
 
 
+def test_an_argmax_after_a_transposed_input_counts_in_logical_order(target):
+    def fn(x, weight, bias):
+        y = conv(x, weight, bias, padding=1)
+        return y.argmax(), (y * x).argmin(), (x + y.mean(-1, keepdim=True)).argmax()
+
+    x, *rest = conv_operands((2, 16, 50), (16, 1, 3))
+    target.check(fn, LAYOUTS["nlc"](x), *rest)
+
+
 def test_a_long_filter_transposes_its_result_in_the_same_kernel(triton):
     x, *rest = conv_operands((2, 5, 70), (5, 1, 9))
     run = triton.check(lambda x, *rest: conv(x, *rest, padding=4).relu(), channels_last(x), *rest)

@@ -99,7 +99,10 @@ def test_long_float_reductions_keep_their_precision(sycl):
 
 
 def test_an_argmax_over_several_dimensions_counts_in_logical_order(sycl):
-    check_all_in_sycl(sycl, lambda x: (x.argmax(), x.mT.argmin()), channels_last(torch.randn(2, 5, 6, 7)))
+    def fn(x):
+        return x.argmax(), x.mT.argmin(), (x + 1).argmax(keepdim=True), (x > 2).int().argmax(), x.sum().argmin()
+
+    check_all_in_sycl(sycl, fn, channels_last(torch.randn(2, 5, 6, 7)))
 
 
 def test_masks_indexing_and_writes_to_inputs(mapped):
