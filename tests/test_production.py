@@ -83,7 +83,8 @@ def test_threads_keep_their_own_backend_and_settings(target):
     def choices(name):
         fn, kwargs = functions[name]
         with _decisions.collecting() as decisions:
-            torch.testing.assert_close(target.compile(fn, **kwargs)(x), fn(x))
+            # Not fullgraph: on torch 2.11, such calls that overlap leave Dynamo skipping frames for good.
+            torch.testing.assert_close(torch.compile(fn, **{"backend": "inductor_ext", **kwargs})(x), fn(x))
         return [each.choice == "stock" for each in decisions]
 
     if target.options:
