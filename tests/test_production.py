@@ -91,8 +91,12 @@ def test_threads_keep_their_own_backend_and_settings(target):
         pytest.skip("the interpreter is not thread-safe")
     with FakeTensorMode():  # with no GPU, torch 2.11 crashes later if the first thread to do this ends
         pass
+    torch.compile(backend="inductor_ext")(abs)  # torch registers a backend at its first use, with no lock
+    counters.clear()
     with fresh_cache(), ThreadPoolExecutor(3) as threads:
         assert list(threads.map(choices, functions)) == [[False], [True], []]
+    assert counters["stats"]["unique_graphs"] == len(functions)
+    assert not counters["graph_break"]
 
 
 def test_training_is_captured_in_cuda_graphs(gpu):
