@@ -84,7 +84,7 @@ def _shape(
         reads_channels_last=reads_last,
         writes_channels_last=writes_last,
         aligned=neighbours.alignment(x.get_size(), neighbours.memory_strides(x)),
-        output_aligned=math.gcd(16, int(size[2])) if size[2].is_number else 1,
+        output_aligned=neighbours.alignment([size[2]], [1]),
         itemsize=x.get_dtype().itemsize,
         multiprocessors=target.multiprocessors(x.get_device_or_error()),
     )
