@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from inductor_ext.codegen.asserts import emit
 from tests import sm90
-from tests.harness import AWKWARD, INF, NAN, avg_pool, python, safe_softmax
+from tests.harness import AWKWARD, FLOATS, INF, NAN, avg_pool, python, safe_softmax
 
 
 @pytest.fixture(params=["cpp", "triton raise", "triton trap", "sycl"])
@@ -147,6 +147,27 @@ def test_finiteness_in_a_kernel_with_the_mapping_of_large_ones(target, monkeypat
         (bad,) = target.place(x)
         bad[position] = value
         assert failure(compiled, bad).startswith("seven" if value == 7 else "not finite")
+
+
+@pytest.mark.parametrize(
+    "consumer", [torch.clone, torch.Tensor.double, lambda x: x.mT.contiguous()], ids=["copy", "widening", "transpose"]
+)
+def test_each_live_lane_of_a_cpp_vector_can_fail_and_no_other(cpp, consumer):
+    def fn(*inputs):
+        for x in inputs:
+            assert (x > 0).all(), "not positive"
+        return [consumer(x) for x in inputs]
+
+    dtypes = [*FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
+    # Each size differs, so that each type has a loop, and a step, of its own.
+    inputs = [torch.ones(17, 70 + number, dtype=dtype) for number, dtype in enumerate(dtypes)]
+    compiled = cpp.compile(fn)
+    torch.testing.assert_close(compiled(*inputs), fn(*inputs))
+    for x in inputs:
+        for position in [*range(x.shape[1]), *range(-x.shape[1], 0)]:
+            x.view(-1)[position] = 0
+            assert failure(compiled, *inputs).startswith("not positive"), (x.dtype, position)
+            x.view(-1)[position] = 1
 
 
 def test_a_half_precision_overflow_is_caught_though_fused_code_computes_in_float32(target):

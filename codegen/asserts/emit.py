@@ -21,6 +21,12 @@ from inductor_ext.codegen.target import hint
 
 _MOST_THREADS = 1024
 _LARGE = 1 << 21  # elements, which fill a GPU even at 16 for each thread
+# ATen tests a mask of several vectors lane by lane, so they are merged first.
+_ANY_LANE = (
+    "[](auto mask) { auto any = mask[0];"
+    " for (int part = 1; part < mask.size() / any.size(); part++) any = any | mask[part];"
+    " return !at::vec::VecMask<typename decltype(any)::value_type, 1>(any).all_zero(); }"
+)
 
 
 def take_over_codegen(node: SchedulerNode) -> None:
@@ -104,8 +110,7 @@ def _has_idle_lanes(kernel: TritonKernel) -> bool:
 
 def _cpp_check(kernel: Any, flag: str, failed: Any) -> None:
     if isinstance(kernel, CppVecKernel) and failed.is_vec:
-        mask = f"decltype({failed})"
-        if kernel.tail_size:
-            failed = f"{mask}::set({mask}::from(false), {failed}, {kernel.index_to_str(kernel.num_elems)})"
-        failed = f"!{failed}.all_zero()"
+        # Not only tails have idle lanes: a vector of bytes holds more than a loop's step.
+        mask, live = f"decltype({failed})", kernel.index_to_str(kernel.num_elems)
+        failed = f"{_ANY_LANE}({mask}::set({mask}::from(false), {failed}, {live}))"
     kernel.stores.writeline(f"if ({failed}) *const_cast<volatile int32_t*>({flag}) = 1;")
