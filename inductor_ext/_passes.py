@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import fx
 from torch._inductor import config
 from torch._inductor.decomposition import select_decomp_table
@@ -94,7 +95,8 @@ def _cache_key(settings: Settings, user_passes: Sequence[Any]) -> Any:
     user_keys = [each.uuid() if hasattr(each, "uuid") else None for each in user_passes]
     if not all(user_keys):
         return None  # As with stock, a pass that has no key turns the caches off.
-    return source_digest(), repr(settings), *user_keys
+    # C++ loops step by the width of the CPU's vectors. Stock's key leaves that out, and a narrower CPU skips elements.
+    return source_digest(), repr(settings), torch.backends.cpu.get_cpu_capability(), *user_keys
 
 
 def prepare(graph: fx.GraphModule, settings: Settings) -> None:

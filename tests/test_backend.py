@@ -194,3 +194,19 @@ def test_caches_hit_only_for_the_same_backend_settings_and_version(tmp_path):
     hits, second = compile_in_turn("ours", "stock", "softmax", "edited", TORCHINDUCTOR_CACHE_DIR=tmp_path)
     assert hits == (1, 1, 1, 0)
     assert second[:3] == first
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs x86 vectors")
+def test_a_cpu_with_narrower_vectors_does_not_get_cached_code(tmp_path):
+    program = """
+        import torch
+        from torch._dynamo.utils import counters
+
+        x = torch.randn(64, 1000)
+        torch.testing.assert_close(torch.compile(torch.relu, backend="inductor_ext")(x), x.relu())
+        print(counters["inductor"]["fxgraph_cache_hit"])
+    """
+    native = torch.backends.cpu.get_cpu_capability().lower()
+    sets = [native, {"avx512": "avx2", "avx2": "default"}[native], native]
+    runs = [python(program, TORCHINDUCTOR_CACHE_DIR=tmp_path, ATEN_CPU_CAPABILITY=each) for each in sets]
+    assert [run.stdout.split()[-1] for run in runs] == ["0", "0", "1"]
