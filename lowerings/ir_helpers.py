@@ -8,6 +8,7 @@ import sympy
 import torch
 from torch._inductor import config, dependencies, ir
 from torch._inductor.cpu_vec_isa import pick_vec_isa
+from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import ops
 
 from inductor_ext.codegen.arithmetic import compute_dtype
@@ -57,13 +58,18 @@ def reduce(
     # The C++ generator spends about a tenth of a second in sympy on each unrolled load with bin arithmetic.
     is_cheap = has_plain_loads or uses_triton(like.get_device_or_error())
     unrolled = UNROLL_LIMIT + 1 if is_cheap else config.unroll_reductions_threshold
-    if generator(like.get_device_or_error()) == "cpp" and fills_no_vector(_run_of_results(term, size, over)):
+    is_cpp_loop = generator(like.get_device_or_error()) == "cpp" and not _is_below(sympy_product(over), unrolled)
+    if is_cpp_loop and fills_no_vector(_run_of_results(term, size, over)):
         term = _as_scalar_loop(term)
     with config.patch(unroll_reductions_threshold=unrolled):
         result: Any = ir.Reduction.create(like.get_device_or_error(), dtype, dtype, term, size, over, kind)
     if isinstance(result.data.data, ir.Reduction):
         result.realize()
     return result
+
+
+def _is_below(count: sympy.Expr, limit: int) -> bool:
+    return bool(count.is_number and count < limit)
 
 
 def fills_no_vector(run: int) -> bool:

@@ -56,6 +56,11 @@ def test_a_short_dimension_starts_no_threads_for_each_result(cpp, fn, x):
     assert re.findall(r"^( +)#pragma omp parallel", run.code, re.MULTILINE) == [" " * 4]
 
 
+def test_a_window_that_makes_no_loop_stays_vectorised(cpp):
+    run = cpp.check(lambda x: max_pool(x * 2, (7, 7)), torch.randn(4, 64, 7, 7))
+    assert "at::vec::Vectorized" in run.code
+
+
 def test_the_size_decides(cpp):
     def fn(small, large):
         return avg_pool(small, (3, 4)), avg_pool(large, (3, 4))
