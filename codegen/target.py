@@ -37,6 +37,11 @@ def hint(size: sympy.Expr | int) -> int:
     return V.graph.sizevars.optimization_hint(size, fallback=_UNKNOWN_SIZE)
 
 
+def traced_hint(size: torch.SymInt | int) -> int:
+    """The same, for a size or a stride of a tensor that is being traced."""
+    return size if isinstance(size, int) else size.node.hint or _UNKNOWN_SIZE
+
+
 def ceil_pow2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 

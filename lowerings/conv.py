@@ -85,6 +85,8 @@ def _why_stock(x: Tensor, weight: Tensor, transposed: bool) -> str | None:
 
 
 def _why_library(x: Tensor, conv: Filter, groups: int) -> str | None:
+    if conv_choice.suits_onednn(x, conv):
+        return "on a CPU, the library is faster on large depthwise filters with a stride and a little padding"
     reason = (
         None if conv_choice.suits_direct(conv, groups) else conv_choice.why_not_gemm(conv, groups, x.dtype, x.device)
     )

@@ -1,5 +1,7 @@
 """Who computes a 1-d convolution. The limits follow the timings in ``docs/performance.md``."""
 
+import math
+
 import torch
 
 from inductor_ext._filter import Filter
@@ -12,6 +14,9 @@ _MOST_GEMM_TERMS = 256  # beyond, the library's faster loop makes up for its tra
 _LONG_FILTER = 128
 _NARROW_GROUP = 32
 _MATRIX_SIDE = 16
+# oneDNN is ahead only with this many elements and channels. With more padding it takes ten times as long.
+_LARGE_ON_CPU, _MANY_CHANNELS, _MOST_ONEDNN_PADDING = 1 << 19, 32, 4
+_ONEDNN_DTYPES = {"AVX2": [torch.float32], "AVX512": [torch.float32, torch.bfloat16]}
 
 
 def is_small(conv: Filter) -> bool:
@@ -27,6 +32,22 @@ def suits_direct(conv: Filter, groups: int) -> bool:
         groups == 1 or conv.group_outputs % SHARING_CHANNELS == 0
     )
     return is_small(conv) and (shares_inputs or conv.group_inputs == 1 or conv.terms <= _MATRIX_SIDE)
+
+
+def suits_onednn(x: torch.Tensor, conv: Filter) -> bool:
+    """Whether the CPU's library beats our C++, whose copy of a strided and padded row moves one element at a time."""
+    if target.generator(x.device) != "cpp" or not torch.backends.mkldnn.is_available():
+        return False
+    size = list(map(target.traced_hint, x.shape))
+    return (
+        x.dtype in _ONEDNN_DTYPES.get(torch.backends.cpu.get_cpu_capability(), ())
+        and conv.group_inputs == conv.group_outputs == 1
+        and conv.stride > 1
+        and 0 < conv.left <= _MOST_ONEDNN_PADDING
+        and target.traced_hint(x.stride(2)) == 1
+        and size[1] >= _MANY_CHANNELS
+        and math.prod(size) >= _LARGE_ON_CPU
+    )
 
 
 def why_not_gemm(conv: Filter, groups: int, dtype: torch.dtype, device: torch.device) -> str | None:

@@ -47,7 +47,7 @@ def convolution(
     sources = [inlined(each) for each in (x, weight, bias) if each is not None]
     if not target.uses_triton(x.get_device_or_error()):
         decide("Inductor IR", _NOT_TRITON)
-        return conv_portable.convolution(sources, size, conv)
+        return conv_portable.convolution(sources, size, conv, _is_channels_last(x))
     reads_last = _is_channels_last(x)
     writes_last = reads_last and not neighbours.leaves_with_unit_stride(V.graph.current_node, 2)
     shape = _shape(x, conv, size, reads_last, writes_last)
@@ -111,7 +111,9 @@ def weight_gradient(
     is_triton = target.uses_triton(x.get_device_or_error())
     if not is_triton or taps > 2 * UNROLLED_TAPS:
         decide("Inductor IR", "a thread cannot hold a sum for each tap" if is_triton else _NOT_TRITON)
-        of_taps, of_bias = conv_portable.weight_gradient(sources[0], sources[1], conv)
+        of_taps, of_bias = conv_portable.weight_gradient(
+            sources[0], sources[1], conv, not is_triton and _is_channels_last(x)
+        )
     else:
         reads_last = _is_channels_last(x)
         plan = conv_plan.plan_weight_gradient(_shape(x, conv, size, reads_last, reads_last))

@@ -17,7 +17,7 @@ from inductor_ext.codegen.arithmetic import compute_dtype
 from inductor_ext.codegen.target import generator
 from inductor_ext.codegen.triton.conv import UNROLLED_TAPS
 from inductor_ext.codegen.triton.conv_plan import SHORT_FILTER
-from inductor_ext.lowerings.ir_helpers import Index, expression, inlined, realized, reduce, tensor
+from inductor_ext.lowerings.ir_helpers import Index, expression, inlined, realized, reduce, stored, tensor
 
 
 def _widened(source: ir.Pointwise, index: Index) -> Any:
@@ -47,7 +47,9 @@ def _is_staged(x: ir.Pointwise, conv: Filter) -> bool:
     return is_slow and conv.taps > 1 and generator(x.get_device_or_error()) == "cpp"
 
 
-def _reader(x: ir.Pointwise, conv: Filter, length: sympy.Expr) -> Callable[[Index, sympy.Expr], Any]:
+def _reader(
+    x: ir.Pointwise, conv: Filter, length: sympy.Expr, channels_last: bool
+) -> Callable[[Index, sympy.Expr], Any]:
     """Loads what a tap meets at an output's index. The copy is padded, with a row for each phase of the stride."""
     if not _is_staged(x, conv):
         return functools.partial(_input, x, conv, length)
@@ -59,7 +61,7 @@ def _reader(x: ir.Pointwise, conv: Filter, length: sympy.Expr) -> Callable[[Inde
         return ops.to_dtype(value, x.dtype, src_dtype=compute_dtype(x.dtype))
 
     size = [*x.get_size()[:2], sympy.Integer(conv.stride), steps]
-    staged = inlined(realized(tensor(expression(x, size, element, x.dtype))))
+    staged = inlined(stored(expression(x, size, element, x.dtype), (0, 2, 3, 1) if channels_last else range(4)))
 
     def read(index: Index, tap: sympy.Expr) -> Any:
         offset = tap * conv.dilation
@@ -69,9 +71,13 @@ def _reader(x: ir.Pointwise, conv: Filter, length: sympy.Expr) -> Callable[[Inde
     return read
 
 
-def convolution(sources: Sequence[ir.Pointwise], size: Sequence[sympy.Expr], conv: Filter) -> ir.TensorBox:
+def convolution(
+    sources: Sequence[ir.Pointwise], size: Sequence[sympy.Expr], conv: Filter, channels_last: bool
+) -> ir.TensorBox:
     x, weight, *bias = sources
-    wide, read = compute_dtype(x.dtype), _reader(x, conv, size[2])
+    wide, read = compute_dtype(x.dtype), _reader(x, conv, size[2], channels_last)
+    if channels_last and generator(x.get_device_or_error()) == "cpp":
+        weight = inlined(stored(weight, (1, 2, 0)))  # or each vector of channels would gather its weights
 
     def term(index: Index, inner: Index) -> Any:
         (batch, channel, output), (member, tap) = index, map(sympy.sympify, inner)
@@ -93,11 +99,17 @@ def convolution(sources: Sequence[ir.Pointwise], size: Sequence[sympy.Expr], con
     return realized(tensor(expression(x, size, output, x.dtype)))
 
 
-def weight_gradient(x: ir.Pointwise, grad: ir.Pointwise, conv: Filter) -> tuple[ir.TensorBox, ir.TensorBox]:
+def weight_gradient(
+    x: ir.Pointwise, grad: ir.Pointwise, conv: Filter, channels_last: bool
+) -> tuple[ir.TensorBox, ir.TensorBox]:
     """Both operands have a channel for each filter of one input. The results are channels by taps, and channels."""
     (batch, channels, length), wide = grad.get_size(), compute_dtype(x.dtype)
     # A copy would hold each input once for each output that reads it.
-    read = _reader(x, conv, length) if conv.group_outputs == 1 else functools.partial(_input, x, conv, length)
+    read = (
+        _reader(x, conv, length, channels_last)
+        if conv.group_outputs == 1
+        else functools.partial(_input, x, conv, length)
+    )
 
     def term(index: Index, inner: Index) -> Any:
         element = [inner[0], index[0], inner[1]]

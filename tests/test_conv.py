@@ -1,6 +1,7 @@
 """1-d convolutions against eager."""
 
 import logging
+import re
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch._dynamo.utils import counters
 
 from inductor_ext.codegen.triton import conv_plan
 from inductor_ext.codegen.triton.conv_plan import ConvPlan, GemmPlan
+from inductor_ext.lowerings import conv_choice
 from tests.harness import FLOATS, INF, NAN, channels_last, conv_operands, evaluate
 
 # The sizes of the input and of the weight, and the options.
@@ -152,6 +154,30 @@ def test_what_stays_with_stock_says_why(triton, caplog):
         "it is dense, and in torch.float32",
         "it is transposed",
     ]
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs x86 vectors")
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_on_a_cpu_the_library_gets_large_strided_rows_with_a_little_padding(cpp, monkeypatch, caplog, dynamic):
+    def fn(x, weight, bias):
+        geometries = [(x, 2, 1), (x, 1, 1), (x, 2, 5), (x[:1], 2, 1), (LAYOUTS["nlc"](x), 2, 1)]
+        return [conv(each, weight, bias, stride=stride, padding=padding) for each, stride, padding in geometries]
+
+    x, *rest = conv_operands((2, 32, 21), (32, 1, 3))
+    monkeypatch.setattr(conv_choice, "_LARGE_ON_CPU", x.numel())
+    with caplog.at_level(logging.INFO, "inductor_ext"):
+        run = cpp.check(fn, x, *rest, grad=not dynamic, dynamic=dynamic)
+    assert run.code.count("extern_kernels.convolution(") == 1
+    assert "-> stock: on a CPU, the library is faster" in caplog.text
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_in_cpp_the_taps_of_a_strided_filter_are_whole_vectors(cpp, layout):
+    x, *rest = conv_operands((2, 32, 128), (32, 1, 5))
+    run = cpp.check(lambda *args: conv(*args, stride=2, padding=2), LAYOUTS[layout](x), *rest)
+    last_loop_nest = re.split(r"^ +for\(int64_t x0", run.code, flags=re.MULTILINE)[-1]
+    assert "loadu" in last_loop_nest
+    assert "tmpbuf" not in last_loop_nest  # where the C++ generator gathers
 
 
 def test_disabling_gives_stocks_code(cpp):
