@@ -39,7 +39,7 @@ def hint(size: sympy.Expr | int) -> int:
 
 def traced_hint(size: torch.SymInt | int) -> int:
     """The same, for a size or a stride of a tensor that is being traced."""
-    return size if isinstance(size, int) else size.node.hint or _UNKNOWN_SIZE
+    return size if isinstance(size, int) else int(size.node.hint or _UNKNOWN_SIZE)
 
 
 def ceil_pow2(n: int) -> int:
