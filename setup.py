@@ -22,10 +22,15 @@ setup(
         "inductor_ext.lowerings",
         "inductor_ext.codegen",
         "inductor_ext.codegen.asserts",
+        "inductor_ext.codegen.cpp",
         "inductor_ext.codegen.sycl",
         "inductor_ext.codegen.triton",
     ],
-    package_data={"inductor_ext": ["py.typed"], "inductor_ext.codegen.sycl": ["*.cpp", "*.hpp"]},
+    package_data={
+        "inductor_ext": ["py.typed"],
+        "inductor_ext.codegen.cpp": ["*.hpp"],
+        "inductor_ext.codegen.sycl": ["*.cpp", "*.hpp"],
+    },
     install_requires=["torch>=2.11", "sympy", "filelock", "ijson>=3.1", "rich>=13", "tabulate"],
     extras_require={
         "triton": ["triton; sys_platform == 'linux'"],

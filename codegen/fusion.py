@@ -6,11 +6,12 @@ from torch._inductor.dependencies import MemoryDep
 from torch._inductor.scheduler import BaseSchedulerNode, Scheduler
 
 from inductor_ext.codegen.asserts.nodes import Check, KernelEffect, Trap
+from inductor_ext.codegen.cpp.loop_buffer import LoopBuffer
 from inductor_ext.codegen.triton.tile_buffer import TileBuffer
 
 
 class Fusion:
-    """Inductor's heuristics (``V.choices``), amended for tile kernels and asserts alone."""
+    """Inductor's heuristics (``V.choices``), amended for our kernels and asserts alone."""
 
     def __init__(self, stock: Any) -> None:
         self._stock = stock
@@ -22,6 +23,8 @@ class Fusion:
         if not (_can_host_effects(first, second) and _can_host_effects(second, first)):
             return False
         tile = first.get_template_node()
+        if isinstance(tile, LoopBuffer):
+            return False
         if isinstance(tile, TileBuffer):
             reads = second.read_writes.reads
             if not any(dep.name in first.get_buffer_names() for dep in reads) and not _checks_input(first, second):

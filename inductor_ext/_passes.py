@@ -124,6 +124,7 @@ def source_digest() -> str:
     # In a checkout the subpackages are links, which rglob does not follow.
     subpackages = [Path(package.__path__[0]) for package in (lowerings, codegen)]
     files = sorted(Path(__file__).parent.glob("*.py"))
-    for file in files + [file for folder in subpackages for file in sorted(folder.rglob("*.py"))]:
+    files += [file for folder in subpackages for kind in ("*.py", "*.hpp") for file in sorted(folder.rglob(kind))]
+    for file in files:
         digest.update(file.name.encode() + b"\0" + file.read_bytes())
     return digest.hexdigest()

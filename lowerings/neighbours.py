@@ -42,6 +42,10 @@ def readers(node: fx.Node) -> Iterator[fx.Node]:
             yield user
 
 
+def all_readers_fuse(node: fx.Node) -> bool:
+    return all(is_pointwise(reader) or is_reduction(reader) for reader in readers(node))
+
+
 def feeds_reduction(node: fx.Node) -> bool:
     """Whether a reduction of the same size reads ``node``, directly or through pointwise ops."""
     numel = node.meta["val"].numel()

@@ -45,13 +45,6 @@ def _empty(like: Tensor, plane: Sequence[Any], channels_last: bool, dtype: torch
     return torch.empty(size, dtype=dtype or like.dtype, device=like.device, memory_format=layout)
 
 
-def _stand_in(grad: Tensor, plane: Sequence[int], channels_last: bool) -> Tensor:
-    """An input for ATen's gradients, which look only at its size and layout."""
-    if grad.is_cpu and not channels_last:  # saves allocating a second buffer as large as the result
-        return grad.new_empty(()).expand(*grad.shape[: -len(plane)], *plane)
-    return _empty(grad, plane, channels_last)
-
-
 def _pooled(x: Tensor, size: Sequence[Any], dtype: torch.dtype | None = None) -> Tensor:
     return _empty(x, size, is_channels_last(x, len(size)), dtype)
 
@@ -73,14 +66,14 @@ max_pool = define_op(
 # The gradients take the size of the input, not the input as ATen's do, so training need not keep it alive.
 avg_pool_backward = define_op(
     "adaptive_avg_pool_backward(Tensor grad, SymInt[] plane, bool channels_last) -> Tensor",
-    eager=lambda grad, plane, last: AVG_BACKWARD[len(plane)](grad, _stand_in(grad, plane, last)),
+    eager=lambda grad, plane, last: AVG_BACKWARD[len(plane)](grad, _empty(grad, plane, last)),
     fake=_empty,
     lowering=pool_backward.average,
     why_aten=lambda grad, plane, last: why_aten(grad, plane),
 )
 max_pool_backward = define_op(
     "adaptive_max_pool_backward(Tensor grad, Tensor indices, SymInt[] plane, bool channels_last) -> Tensor",
-    eager=lambda grad, indices, plane, last: MAX_BACKWARD[len(plane)](grad, _stand_in(grad, plane, last), indices),
+    eager=lambda grad, indices, plane, last: MAX_BACKWARD[len(plane)](grad, _empty(grad, plane, last), indices),
     fake=lambda grad, indices, plane, last: _empty(grad, plane, last),
     lowering=pool_backward.maximum,
     why_aten=lambda grad, indices, plane, last: why_aten(grad, plane),

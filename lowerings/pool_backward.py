@@ -21,8 +21,8 @@ from inductor_ext.codegen.operations import register
 from inductor_ext.codegen.triton.pool import ShareSum
 from inductor_ext.codegen.triton.pool_backward import DenseGradient, SparseGradient
 from inductor_ext.codegen.triton.tile_buffer import launch
-from inductor_ext.lowerings import neighbours, pool_choice, pool_gather, pool_tiled
-from inductor_ext.lowerings.family import decide, leave_to_aten
+from inductor_ext.lowerings import neighbours, pool_choice, pool_gather, pool_loops, pool_tiled
+from inductor_ext.lowerings.family import decide
 from inductor_ext.lowerings.ir_helpers import Index, expression, inlined, reduce, stored, tensor, unvectorised
 from inductor_ext.lowerings.pool_forward import pooled_axes, why_portable
 from inductor_ext.lowerings.pool_portable import Windows, inverse_area
@@ -33,7 +33,8 @@ _WORTH_A_TABLE = 4  # input elements per table entry
 def average(grad: ir.TensorBox, plane: Sequence[sympy.Expr], channels_last: bool) -> ir.TensorBox:
     axes = pooled_axes(plane, grad.get_size()[-len(plane) :])
     if reason := pool_choice.average_backward(grad, axes):
-        return leave_to_aten(reason, grad, plane, channels_last)
+        decide("C++ loop", reason)
+        return pool_loops.backward("average_gradient", [grad], axes, channels_last)
     load, wide = grad.make_loader(), compute_dtype(grad.get_dtype())
 
     def share(index: Index, position: Index) -> Any:
@@ -70,7 +71,8 @@ def maximum(
 ) -> ir.TensorBox:
     axes = pooled_axes(plane, grad.get_size()[-len(plane) :])
     if reason := pool_choice.max_backward(grad, axes):
-        return leave_to_aten(reason, grad, indices, plane, channels_last)
+        decide("C++ loop", reason)
+        return pool_loops.backward("max_gradient", [grad, indices], axes, channels_last)
     load, load_index, wide = grad.make_loader(), indices.make_loader(), compute_dtype(grad.get_dtype())
     plane_strides = ir.FlexibleLayout.contiguous_strides([axis.size for axis in axes])
 
@@ -182,8 +184,7 @@ def _why_inline(like: ir.IRNode, axes: Sequence[Axis]) -> str | None:
         return "the device's code generator is not Triton"
     if _overflows_int32(axes) or not all(axis.is_static for axis in axes):
         return None  # Inductor's own kernels would divide by symbolic sizes in 64 bits, for every element
-    readers = neighbours.readers(V.graph.current_node)
-    if all(neighbours.is_pointwise(reader) or neighbours.is_reduction(reader) for reader in readers):
+    if neighbours.all_readers_fuse(V.graph.current_node):
         return "its consumers compute it in place of a load"
     return None
 

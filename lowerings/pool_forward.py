@@ -1,4 +1,4 @@
-"""Lowers the forward pools: picks between the portable form and the Triton kernel."""
+"""Lowers the forward pools: picks between the portable form, the C++ loop and the Triton kernel."""
 
 import operator
 from collections.abc import Sequence
@@ -14,8 +14,8 @@ from torch._inductor.virtualized import V
 from inductor_ext._bins import Axis
 from inductor_ext.codegen import target
 from inductor_ext.codegen.triton.pool import AvgPool, MaxPool, MaxPoolWithIndices, Pool
-from inductor_ext.lowerings import pool_choice, pool_keys, pool_portable, pool_shared
-from inductor_ext.lowerings.family import decide, leave_to_aten
+from inductor_ext.lowerings import pool_choice, pool_keys, pool_loops, pool_portable, pool_shared
+from inductor_ext.lowerings.family import decide
 from inductor_ext.lowerings.ir_helpers import UNROLL_LIMIT, as_stored, inlined, is_computed, realized
 
 _NARROW = 4  # elements; in wider windows, the loads of neighbouring threads lie too far apart
@@ -23,8 +23,9 @@ _NARROW = 4  # elements; in wider windows, the loads of neighbouring threads lie
 
 def average(x: ir.TensorBox, bins: Sequence[sympy.Expr]) -> ir.TensorBox:
     axes = pooled_axes(x.get_size(), bins)
-    if reason := pool_choice.forward(x, axes, is_average=True, with_indices=False):
-        return leave_to_aten(reason, x, bins)
+    if reason := pool_choice.forward(x, axes, with_indices=False):
+        decide("C++ loop", reason)
+        return pool_loops.forward(x, axes, "average")[0]
     if reason := why_portable(x, axes):
         decide("Inductor IR", reason)
         return realized(pool_portable.average(inlined(x), axes))
@@ -33,8 +34,10 @@ def average(x: ir.TensorBox, bins: Sequence[sympy.Expr]) -> ir.TensorBox:
 
 def maximum(x: ir.TensorBox, bins: Sequence[sympy.Expr]) -> tuple[ir.TensorBox, ir.TensorBox | None]:
     axes, with_indices = pooled_axes(x.get_size(), bins), _kind(V.graph.current_node) is MaxPoolWithIndices
-    if reason := pool_choice.forward(x, axes, is_average=False, with_indices=with_indices):
-        return leave_to_aten(reason, x, bins)
+    if reason := pool_choice.forward(x, axes, with_indices):
+        decide("C++ loop", reason)
+        results = pool_loops.forward(x, axes, "maximum_with_indices" if with_indices else "maximum")
+        return results[0], results[1] if with_indices else None
     if reason := why_portable(x, axes, with_indices):
         decide("Inductor IR", reason)
         if not with_indices:

@@ -1,44 +1,12 @@
-"""On a CPU, some classes of large pools are ATen's."""
+"""How pools are written in C++."""
 
 import re
 
 import pytest
 import torch
 
-from inductor_ext.lowerings import pool_choice
-from tests.harness import avg_pool, channels_last, indexed_max_pool, max_pool, safe_softmax, with_specials
-from tests.test_dynamic import graphs_for
-
-AVG, MAX = "inductor_ext.adaptive_avg_pool", "inductor_ext.adaptive_max_pool"
-
-
-def transposed(x):
-    return x.mT.contiguous().mT
-
-
-@pytest.mark.parametrize(
-    ("pool", "size", "layout", "dtype", "by_aten"),
-    [
-        (indexed_max_pool, (3, 4), channels_last, torch.float32, [MAX, f"{MAX}_backward"]),
-        (indexed_max_pool, (2, 3, 4), channels_last, torch.float32, [f"{MAX}_backward"]),
-        (indexed_max_pool, (3, 4), transposed, torch.float32, [f"{MAX}_backward"]),
-        (indexed_max_pool, (5, 4), channels_last, torch.bfloat16, [MAX, f"{MAX}_backward"]),
-        (indexed_max_pool, (3, 4), channels_last, torch.bfloat16, [MAX]),
-        (avg_pool, (3, 4), channels_last, torch.float32, [AVG, f"{AVG}_backward"]),
-        (avg_pool, (3, 4), channels_last, torch.bfloat16, [AVG]),
-    ],
-)
-def test_they_keep_eagers_values_and_layouts(cpp, monkeypatch, pool, size, layout, dtype, by_aten):
-    monkeypatch.setattr(pool_choice, "_LARGE", 0)
-    x = torch.randn(2, 8, *[5] * (len(size) - 2), 20, 27, dtype=dtype)
-    run = cpp.check(lambda x: pool(x * 2, size), layout(with_specials(x, 0.001)), grad=True)
-    assert run.fallbacks == by_aten
-
-
-def test_symbolic_sizes_stay_symbolic(cpp, monkeypatch):
-    monkeypatch.setattr(pool_choice, "_LARGE", 0)
-    inputs = [torch.randn(2, 3, *plane) for plane in [(20, 27), (9, 14), (12, 8)]]
-    assert graphs_for(cpp, lambda x: (avg_pool(x, (3, 4)), indexed_max_pool(x, (3, 4))), inputs, dynamic=True) == 1
+from inductor_ext import _decisions
+from tests.harness import avg_pool, channels_last, indexed_max_pool, max_pool, safe_softmax
 
 
 @pytest.mark.parametrize(
@@ -61,8 +29,12 @@ def test_a_window_that_makes_no_loop_stays_vectorised(cpp):
     assert "at::vec::Vectorized" in run.code
 
 
-def test_the_size_decides(cpp):
+def test_a_loop_of_ours_gets_the_large_pools_that_lose_no_fusion(cpp):
     def fn(small, large):
-        return avg_pool(small, (3, 4)), avg_pool(large, (3, 4))
+        uneven, even = (3, 4), (4, 9)
+        looped = avg_pool(large, uneven), indexed_max_pool(large, even)
+        return looped, avg_pool(small, uneven), avg_pool(large, even), avg_pool(large.relu(), uneven)
 
-    assert cpp.check(fn, *(channels_last(torch.randn(batch, 8, 20, 27)) for batch in (2, 40))).fallbacks == [AVG]
+    with _decisions.collecting() as decisions:
+        cpp.check(fn, torch.randn(2, 8, 20, 27), torch.randn(40, 8, 20, 27))
+    assert [each.choice for each in decisions] == ["C++ loop"] * 2 + ["Inductor IR"] * 3

@@ -13,6 +13,7 @@ from torch._inductor.utils import fresh_cache
 from torch._subclasses import FakeTensorMode
 
 from inductor_ext import _decisions, aoti_compile_and_package
+from inductor_ext.lowerings import pool_choice
 from tests.harness import avg_pool, conv_operands, evaluate, indexed_max_pool, max_pool, python, safe_softmax
 
 
@@ -42,7 +43,8 @@ SERVER = """
 
 
 @torch.no_grad()
-def test_a_package_runs_our_kernels_and_asserts_without_this_library(target, tmp_path):
+def test_a_package_runs_our_kernels_and_asserts_without_this_library(target, tmp_path, monkeypatch):
+    monkeypatch.setattr(pool_choice, "_LARGE", 0)
     if target.options:
         pytest.skip("a package cannot hold the interpreter's kernels")
     model, (x, larger) = (
@@ -53,7 +55,9 @@ def test_a_package_runs_our_kernels_and_asserts_without_this_library(target, tmp
     before = str(program.graph)
     with _decisions.collecting() as decisions:
         package = aoti_compile_and_package(program, package_path=tmp_path / "model.pt2")
-    assert [each.choice in ("Inductor IR", "Triton tile kernel") for each in decisions] == [True] * 5
+    choices = [each.choice for each in decisions]
+    assert [choice in ("Inductor IR", "C++ loop", "Triton tile kernel") for choice in choices] == [True] * 5
+    assert choices.count("C++ loop") == (2 if target.name == "cpp" else 0)
     assert str(program.graph) == before
     assert any(name.endswith(".cubin") for name in zipfile.ZipFile(package).namelist()) == (target.device == "cuda")
     torch.save((larger, model.double()(larger.double()).float()), tmp_path / "case.pt")

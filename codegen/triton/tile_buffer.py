@@ -7,9 +7,10 @@ import sympy
 import torch
 from torch._inductor import dependencies, ir
 from torch._inductor.utils import sympy_dot, sympy_product
-from torch._inductor.virtualized import V, ops
+from torch._inductor.virtualized import ops
 from torch.utils._ordered_set import OrderedSet
 
+from inductor_ext.codegen.operations import ExtraOutput
 from inductor_ext.codegen.triton.tile_kernel import TileKernel, TileProgram
 
 
@@ -23,7 +24,7 @@ class TileBuffer(ir.TemplateBuffer):
         super().__init__(layouts[0], [], self._make_kernel)
         self.program = program
         self._order = order
-        self._extra_outputs = [_ExtraOutput(self, layout) for layout in layouts[1:]]
+        self._extra_outputs = [ExtraOutput(self, layout) for layout in layouts[1:]]
 
     def get_outputs(self) -> list[ir.Buffer]:
         return [self, *self._extra_outputs]
@@ -49,20 +50,6 @@ class TileBuffer(ir.TemplateBuffer):
     def _make_kernel(self, node: ir.Buffer, hint_override: int | None = None) -> tuple[TileKernel, Callable[[], Any]]:
         kernel = TileKernel(self.program, self.get_outputs())
         return kernel, kernel.render_program
-
-
-class _ExtraOutput(ir.TemplateBuffer):
-    """A buffer with no operation of its own. Inductor takes only a few classes, this one among them, as realized."""
-
-    def __init__(self, producer: TileBuffer, layout: ir.FixedLayout) -> None:
-        ir.OperationBuffer.__init__(self, name=None, layout=layout)
-        self._producer = producer
-        self.inputs = []
-        self.operation_name = producer.get_operation_name()
-        self.name = V.graph.register_buffer(self)
-
-    def get_defining_op(self) -> ir.Operation:
-        return self._producer
 
 
 def launch(

@@ -1,0 +1,1 @@
+"""C++ kernels that are written by hand, for loops that Inductor's generator cannot express."""

@@ -1,0 +1,141 @@
+#ifndef INDUCTOR_EXT_POOL_BACKWARD
+#define INDUCTOR_EXT_POOL_BACKWARD
+namespace inductor_ext {
+
+template <typename T> std::vector<Wide<T>> inverse_widths(Axis axis) {
+  std::vector<Wide<T>> inverses;
+  for (Span window : axis.windows()) inverses.push_back(Wide<T>(1) / window.size());
+  return inverses;
+}
+
+// Neighbouring elements that lie in the same bins, and so get the same gradient from an average.
+struct Stretch {
+  Span elements, bins;
+};
+
+inline std::vector<Stretch> stretches(Axis axis) {
+  std::vector<Stretch> found;
+  int64_t element = 0;
+  for (Span bins : axis.covering_bins()) {
+    if (found.empty() || !(found.back().bins == bins)) found.push_back({{element, element}, bins});
+    found.back().elements.end = ++element;
+  }
+  return found;
+}
+
+// Writes one row from `shares`, which holds what each column of bins gives to it.
+template <typename T> inline void spread(const Wide<T>* shares, const std::vector<Stretch>& columns,
+                                         const Wide<T>* inverses, int64_t channels, T* row) {
+  if (channels == 1) {
+    for (const auto& [elements, bins] : columns) {
+      Wide<T> sum = 0;
+      for (int64_t bin = bins.start; bin < bins.end; ++bin) sum += shares[bin] * inverses[bin];
+      std::fill(row + elements.start, row + elements.end, T(sum));
+    }
+    return;
+  }
+  for (const auto& [elements, bins] : columns) {
+    T* const first = row + elements.start * channels;
+    for (int64_t lane = 0; lane < channels; lane += Vector<T>::size()) {
+      Vector<T> sum(0);
+      for (int64_t bin = bins.start; bin < bins.end; ++bin)
+        sum = sum + load_wide(shares + bin * channels + lane) * Vector<T>(inverses[bin]);
+      store_narrow(first + lane, sum, channels - lane);
+    }
+    for (int64_t copy = 1; copy < elements.size(); ++copy) std::copy_n(first, channels, first + copy * channels);
+  }
+}
+
+// Works out the first row of each stretch of rows, and copies it to the others.
+template <typename T> void average_gradient(const Shape& shape, int threads, const T* grad, T* out) {
+  if (shape.is_empty()) return;
+  const auto layers = stretches(shape.depth), rows = stretches(shape.height), columns = stretches(shape.width);
+  const auto by_layer = inverse_widths<T>(shape.depth), by_row = inverse_widths<T>(shape.height);
+  const auto by_column = inverse_widths<T>(shape.width);
+  const int64_t lane_count = shape.width.bins * shape.channels, row_size = shape.width.size * shape.channels;
+  const Scratch<Wide<T>> scratch(lane_count, threads);
+  const T* const end = grad + shape.planes * shape.bins() * shape.channels;
+  const std::array<int64_t, 3> grid{shape.planes, int64_t(layers.size()), int64_t(rows.size())};
+
+#pragma omp parallel num_threads(threads)
+  {
+    Wide<T>* const shares = scratch.mine();
+    for (Share index(grid); index; ++index) {
+      const Stretch layer = layers[index[1]], row = rows[index[2]];
+      for (int64_t lane = 0; lane < lane_count; lane += Vector<T>::size()) {
+        Vector<T> sum(0);
+        for (int64_t d = layer.bins.start; d < layer.bins.end; ++d) {
+          for (int64_t h = row.bins.start; h < row.bins.end; ++h) {
+            const int64_t bins = (index[0] * shape.depth.bins + d) * shape.height.bins + h;
+            sum = sum + load_wide(grad + bins * lane_count + lane, end) * Vector<T>(by_layer[d] * by_row[h]);
+          }
+        }
+        sum.store(shares + lane);
+      }
+      const T* first = nullptr;
+      for (int64_t d = layer.elements.start; d < layer.elements.end; ++d) {
+        for (int64_t h = row.elements.start; h < row.elements.end; ++h) {
+          T* const here = out + ((index[0] * shape.depth.size + d) * shape.height.size + h) * row_size;
+          if (first) {
+            std::copy_n(first, row_size, here);
+          } else {
+            spread(shares, columns, by_column.data(), shape.channels, here);
+            first = here;
+          }
+        }
+      }
+    }
+  }
+}
+
+// One thread scatters all the bins of a channel, in order. An index outside the plane is skipped.
+template <typename T>
+void max_gradient(const Shape& shape, int threads, const T* grad, const int64_t* indices, T* out) {
+  if (shape.is_empty()) return;
+  constexpr int64_t cached_sums = 1 << 16;
+  const int64_t channels = shape.channels, elements = shape.elements(), bins = shape.bins();
+  const auto overlaps = [](Axis axis) { return axis.size % axis.bins != 0; };
+  const bool keeps_sums = sizeof(T) == 2 && (overlaps(shape.depth) || overlaps(shape.height) || overlaps(shape.width));
+  const int64_t block =
+      std::clamp<int64_t>(keeps_sums ? cached_sums / elements : 64, 1, std::min<int64_t>(channels, 64));
+  const Scratch<Wide<T>> scratch(keeps_sums ? elements * block : 0, threads);
+  const std::array<int64_t, 2> grid{shape.planes, (channels + block - 1) / block};
+  const bool zeroes_as_it_goes = block == channels && shape.planes >= threads;
+
+#pragma omp parallel num_threads(threads)
+  {
+    if (!zeroes_as_it_goes) {
+      const Span share = my_share(shape.planes * elements * channels);
+      std::memset(static_cast<void*>(out + share.start), 0, share.size() * sizeof(T));
+#pragma omp barrier
+    }
+    Wide<T>* const sums = scratch.mine();
+    for (Share part(grid); part; ++part) {
+      const int64_t first = part[1] * block, count = std::min(block, channels - first);
+      T* const plane = out + part[0] * elements * channels + first;
+      if (zeroes_as_it_goes) std::memset(static_cast<void*>(plane), 0, elements * channels * sizeof(T));
+      const auto scatter = [&](int64_t from, int64_t channel) {
+        const int64_t at = indices[from];
+        if (uint64_t(at) >= uint64_t(elements)) return;
+        T& result = plane[at * channels + channel];
+        if constexpr (sizeof(T) != 2) {
+          result += grad[from];
+        } else if (result.x == 0) {  // no sum of half-precision values rounds to zero, unless it is zero
+          result = grad[from];
+          if (keeps_sums) sums[at * block + channel] = grad[from];
+        } else {
+          result = keeps_sums ? T(sums[at * block + channel] += Wide<T>(grad[from])) : result + grad[from];
+        }
+      };
+      for (int64_t bin = part[0] * bins; bin < (part[0] + 1) * bins; ++bin) {
+        if (channels == 1)
+          scatter(bin, 0);
+        else
+          for (int64_t channel = 0; channel < count; ++channel) scatter(bin * channels + first + channel, channel);
+      }
+    }
+  }
+}
+
+}  // namespace inductor_ext
+#endif

@@ -1,0 +1,40 @@
+"""Lowers pools and their gradients to the C++ loops of ``codegen/cpp``, which take dense operands."""
+
+from collections.abc import Sequence
+
+import sympy
+import torch
+from torch._inductor import ir
+from torch._inductor.utils import sympy_product
+
+from inductor_ext._bins import Axis
+from inductor_ext.codegen.cpp.loop_buffer import PoolLoop, launch
+from inductor_ext.lowerings import neighbours
+
+
+def has_channels_last(x: ir.TensorBox, rank: int) -> bool:
+    return len(x.get_size()) > rank and neighbours.memory_strides(x)[-rank - 1] == 1
+
+
+def forward(x: ir.TensorBox, axes: Sequence[Axis], fold: str) -> Sequence[ir.TensorBox]:
+    """``fold`` names a value of ``Fold`` in ``pool.hpp``."""
+    size = [*x.get_size()[: -len(axes)], *(axis.bins for axis in axes)]
+    loop, order = _loop("pool.hpp", f"pool<Fold::{fold}>", size, axes, has_channels_last(x, len(axes)))
+    return launch(loop, [x], size, order, [x.get_dtype(), *[torch.int64] * (fold == "maximum_with_indices")])
+
+
+def backward(function: str, inputs: Sequence[ir.TensorBox], axes: Sequence[Axis], channels_last: bool) -> ir.TensorBox:
+    size = [*inputs[0].get_size()[: -len(axes)], *(axis.size for axis in axes)]
+    loop, order = _loop("pool_backward.hpp", function, size, axes, channels_last)
+    return launch(loop, inputs, size, order, [inputs[0].get_dtype()])[0]
+
+
+def _loop(
+    header: str, function: str, size: Sequence[sympy.Expr], axes: Sequence[Axis], channels_last: bool
+) -> tuple[PoolLoop, list[int]]:
+    """The loop, and the order of its operands' dimensions."""
+    order, outer = list(range(len(size))), list(size[: -len(axes)])
+    channels = outer.pop() if channels_last else sympy.S.One
+    if channels_last:
+        order.append(order.pop(len(outer)))
+    return PoolLoop(header, function, sympy_product(outer), axes, channels), order
