@@ -17,7 +17,16 @@ from inductor_ext.codegen.arithmetic import compute_dtype
 from inductor_ext.codegen.target import generator
 from inductor_ext.codegen.triton.conv import UNROLLED_TAPS
 from inductor_ext.codegen.triton.conv_plan import SHORT_FILTER
-from inductor_ext.lowerings.ir_helpers import Index, expression, inlined, realized, reduce, stored, tensor
+from inductor_ext.lowerings.ir_helpers import (
+    Index,
+    expression,
+    fills_no_vector,
+    inlined,
+    realized,
+    reduce,
+    stored,
+    tensor,
+)
 
 
 def _widened(source: ir.Pointwise, index: Index) -> Any:
@@ -111,9 +120,29 @@ def weight_gradient(
         else functools.partial(_input, x, conv, length)
     )
 
-    def term(index: Index, inner: Index) -> Any:
-        element = [inner[0], index[0], inner[1]]
-        return ops.mul(_widened(grad, element), read(element, sympy.sympify(index[1])))
+    def sums(taps: range) -> ir.TensorBox:
+        def term(index: Index, inner: Index) -> Any:
+            element = [inner[0], index[0], inner[1]]
+            return ops.mul(_widened(grad, element), read(element, sympy.sympify(taps.start + index[1])))
 
-    taps = reduce(x, "sum", wide, [channels, sympy.Integer(conv.taps)], [batch, length], term)
+        return reduce(x, "sum", wide, [channels, sympy.Integer(len(taps))], [batch, length], term)
+
+    if generator(x.get_device_or_error()) == "cpp" and not channels_last and fills_no_vector(conv.taps):
+        # One sum of all the taps would be scalar. These vectorise along the length, and share a loop.
+        taps = _side_by_side([sums(range(tap, tap + 1)) for tap in range(conv.taps)])
+    else:
+        taps = sums(range(conv.taps))
     return taps, stock.sum_(tensor(grad), [0, 2], dtype=wide)
+
+
+def _side_by_side(columns: Sequence[ir.TensorBox]) -> ir.TensorBox:
+    """Stock's ``cat`` takes the node that is being lowered for its own."""
+    first, loaders = columns[0], [column.make_loader() for column in columns]
+
+    def element(index: Index) -> Any:
+        value, at = loaders[0]([index[0], sympy.S.Zero]), ops.index_expr(index[1], torch.int32)
+        for number, load in enumerate(loaders[1:], 1):
+            value = ops.where(ops.eq(at, ops.constant(number, torch.int32)), load([index[0], sympy.S.Zero]), value)
+        return value
+
+    return tensor(expression(first, [first.get_size()[0], sympy.Integer(len(columns))], element, first.get_dtype()))

@@ -23,7 +23,7 @@ _NARROW = 4  # elements; in wider windows, the loads of neighbouring threads lie
 
 def average(x: ir.TensorBox, bins: Sequence[sympy.Expr]) -> ir.TensorBox:
     axes = pooled_axes(x.get_size(), bins)
-    if reason := pool_choice.forward(x, axes, with_indices=False):
+    if reason := pool_choice.forward(x, axes, is_average=True, with_indices=False):
         decide("C++ loop", reason)
         return pool_loops.forward(x, axes, "average")[0]
     if reason := why_portable(x, axes):
@@ -34,7 +34,7 @@ def average(x: ir.TensorBox, bins: Sequence[sympy.Expr]) -> ir.TensorBox:
 
 def maximum(x: ir.TensorBox, bins: Sequence[sympy.Expr]) -> tuple[ir.TensorBox, ir.TensorBox | None]:
     axes, with_indices = pooled_axes(x.get_size(), bins), _kind(V.graph.current_node) is MaxPoolWithIndices
-    if reason := pool_choice.forward(x, axes, with_indices):
+    if reason := pool_choice.forward(x, axes, is_average=False, with_indices=with_indices):
         decide("C++ loop", reason)
         results = pool_loops.forward(x, axes, "maximum_with_indices" if with_indices else "maximum")
         return results[0], results[1] if with_indices else None

@@ -136,7 +136,8 @@ def inverse_area(like: ir.IRNode, axes: Sequence[Axis], bins: Index, dtype: torc
 def fold(x: ir.Pointwise, axes: Sequence[Axis], kind: str, identity: float) -> ir.TensorBox:
     """Tall, narrow windows are folded down their columns first. That loop runs along whole rows, so it vectorises."""
     *outer, last = axes
-    is_tall = hint(sympy_product([axis.widest for axis in outer])) >= _TALL
+    height = hint(sympy_product([axis.widest for axis in outer]))
+    is_tall = height >= _TALL and not (last.is_even and hint(last.widest) >= height)
     is_wide = last.is_even and (last.bins == 1 or hint(last.widest) >= _WIDE)
     if uses_triton(x.get_device_or_error()) or not is_tall or is_wide or memory_strides(tensor(x))[-1] != 1:
         is_plain = all(axis.step is not None for axis in axes) and operation_count(x) <= _FEW_OPERATIONS

@@ -171,6 +171,11 @@ def test_on_a_cpu_the_library_gets_large_strided_rows_with_a_little_padding(cpp,
     assert "-> stock: on a CPU, the library is faster" in caplog.text
 
 
+def test_the_weight_gradient_of_a_short_filter_is_summed_in_vectors(cpp):
+    run = cpp.check(lambda *args: conv(*args, padding=1), *conv_operands((2, 4, 70), (4, 1, 3)), grad=True)
+    assert run.graphs[1].count("vec_reduce_all") == 4  # three taps and the bias
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_in_cpp_the_taps_of_a_strided_filter_are_whole_vectors(cpp, layout):
     x, *rest = conv_operands((2, 32, 128), (32, 1, 5))

@@ -33,8 +33,9 @@ def test_a_loop_of_ours_gets_the_large_pools_that_lose_no_fusion(cpp):
     def fn(small, large):
         uneven, even = (3, 4), (4, 9)
         looped = avg_pool(large, uneven), indexed_max_pool(large, even)
+        looped += (max_pool(large.view(40, 8, 180, 3), (4, 2)),)
         return looped, avg_pool(small, uneven), avg_pool(large, even), avg_pool(large.relu(), uneven)
 
     with _decisions.collecting() as decisions:
         cpp.check(fn, torch.randn(2, 8, 20, 27), torch.randn(40, 8, 20, 27))
-    assert [each.choice for each in decisions] == ["C++ loop"] * 2 + ["Inductor IR"] * 3
+    assert [each.choice for each in decisions] == ["C++ loop"] * 3 + ["Inductor IR"] * 3

@@ -133,7 +133,9 @@ template <Fold fold, typename T> struct Folder {
   }
 
   static void by_row(const Shape& shape, int threads, const T* x, T* out, int64_t* indices) {
-    constexpr int64_t cached = 256, short_run = 32;  // elements of a row
+    constexpr int64_t cached = 256;  // elements of a row
+    // Long runs are faster to fold, but leave more to transpose, which only tall windows make up for.
+    const int64_t short_run = shape.depth.widest() * shape.height.widest() >= 16 ? 256 : 32;
     const auto layers = shape.depth.windows(), rows = shape.height.windows(), columns = shape.width.windows();
     const int64_t channels = shape.channels, plane_size = shape.elements() * channels, widest = shape.width.widest();
     const bool is_wide = widest > 3 * short_run;  // then a row is one window, which is folded down to a short run
