@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch._inductor.utils import run_and_get_code
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -163,6 +164,8 @@ def python(*args, cwd=ROOT, check=True, **variables):
     if "\n" in args[0]:
         args = ("-c", textwrap.dedent(args[0]), *args[1:])
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    if pick_vec_isa():  # or each process builds and loads a probe for every instruction set
+        environment["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
     environment |= {name: str(value) for name, value in variables.items()}
     done = subprocess.run([sys.executable, *map(str, args)], cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0 or not check, done.stdout + done.stderr

@@ -33,7 +33,7 @@ def conv(x, weight, bias=None, **options):
 
 
 @pytest.mark.parametrize("name", SHAPES)
-@pytest.mark.sampled(cpp="depthwise|long|groups$", sycl="long|multiplier|one output")
+@pytest.mark.sampled(cpp="depthwise|groups$", sycl="long|multiplier|one output")
 def test_shapes_in_both_layouts_forward_and_backward(any_target, name):
     size, weight_size, options = SHAPES[name]
     (x, *rest), (y, *others) = conv_operands(size, weight_size), conv_operands(size, weight_size)

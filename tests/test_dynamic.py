@@ -30,20 +30,20 @@ def graphs_for(target, fn, inputs, **kwargs):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-@pytest.mark.sampled(cpp="avg|softmax", interpreter="avg|max|3d|symbolic")
+@pytest.mark.sampled(cpp="avg|softmax", interpreter="-max|symbolic|softmax")
 def test_twenty_sizes_compile_at_most_three_graphs(target, name):
     assert graphs_for(target, FUNCTIONS[name], [torch.randn(2, 3, *size) for size in SIZES]) <= 3
 
 
 @pytest.mark.parametrize("name", ["avg", "max"])
-@pytest.mark.sampled(cpp="avg")
+@pytest.mark.sampled(cpp="avg", interpreter="avg")
 def test_symbolic_batch_and_channels_last(target, name):
     inputs = [channels_last(torch.randn(batch, 8, 5 * batch, 6 * batch + 1)) for batch in (2, 3, 7)]
     assert graphs_for(target, FUNCTIONS[name], inputs, dynamic=True) == 1
 
 
 @pytest.mark.parametrize("scale", [0.6, 1.5])
-@pytest.mark.sampled(cpp="0.6", interpreter="1.5")
+@pytest.mark.sampled(cpp="^$", interpreter="1.5")
 def test_area_resize_by_a_factor(target, scale):
     inputs = [torch.randn(2, 3, *size) for size in [(6, 10), (8, 5), (25, 30)]]
     assert graphs_for(target, lambda x: F.interpolate(x, scale_factor=scale, mode="area"), inputs, dynamic=True) == 1

@@ -19,7 +19,7 @@ def opinfo(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.sampled(cpp="avg_pool2d|max_pool1d|softmax")
+@pytest.mark.sampled(cpp="avg_pool2d|max_pool1d|softmax", interpreter="avg_pool[23]d|max_pool[12]d|softmax")
 def test_samples(target, name):
     info = opinfo(name)
     op, samples = info.op, list(info.sample_inputs("cpu", torch.float32))

@@ -23,7 +23,7 @@ def both_pools(size):
 
 
 @pytest.mark.parametrize("name", SHAPES)
-@pytest.mark.sampled(cpp="1d|2d|small|-larger")
+@pytest.mark.sampled(cpp="2d|small|-larger")
 def test_gradients_are_gathers(target, name):
     shape, size = SHAPES[name]
     run = target.check(both_pools(size), torch.randn(shape), with_specials(torch.randn(shape), 0.01), grad=True)

@@ -21,6 +21,7 @@ def tensors(draw, shape):
 
 
 @pytest.mark.parametrize("pool", POOLS)
+@pytest.mark.sampled(cpp="indexed", sycl="avg|indexed")
 @given(data=st.data())
 def test_pools(any_target, pool, data):
     rank = data.draw(st.integers(1, 3))
