@@ -137,7 +137,8 @@ def fold(x: ir.Pointwise, axes: Sequence[Axis], kind: str, identity: float) -> i
     """Tall, narrow windows are folded down their columns first. That loop runs along whole rows, so it vectorises."""
     *outer, last = axes
     height = hint(sympy_product([axis.widest for axis in outer]))
-    is_tall = height >= _TALL and not (last.is_even and hint(last.widest) >= height)
+    is_squat = generator(x.get_device_or_error()) == "cpp" and last.is_even and hint(last.widest) >= height
+    is_tall = height >= _TALL and not is_squat
     is_wide = last.is_even and (last.bins == 1 or hint(last.widest) >= _WIDE)
     if uses_triton(x.get_device_or_error()) or not is_tall or is_wide or memory_strides(tensor(x))[-1] != 1:
         is_plain = all(axis.step is not None for axis in axes) and operation_count(x) <= _FEW_OPERATIONS
