@@ -73,7 +73,8 @@ def define_op(
                     f"{name} cannot go into a package that runs without inductor-ext: {reason}."
                     " ext.disable gives its family to stock"
                 )
-            return leave_to_aten(reason, *args)
+            decide("ATen", reason)
+            return fallback_handler(op, add_to_fallback_set=False)(*args)
         return lowering(*args)
 
     return op
@@ -82,12 +83,6 @@ def define_op(
 def decide(choice: str, reason: str) -> None:
     """Logs what the op that is being lowered becomes."""
     _decisions.record_node(V.graph.current_node, choice, reason)
-
-
-def leave_to_aten(reason: str, *args: Any) -> Any:
-    """Lowers the current op to a call of its ``eager``."""
-    decide("ATen", reason)
-    return fallback_handler(V.graph.current_node.target, add_to_fallback_set=False)(*args)
 
 
 def erase_unused(nodes: Sequence[fx.Node]) -> None:

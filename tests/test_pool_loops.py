@@ -10,7 +10,7 @@ from torch._inductor import cpu_vec_isa
 import inductor_ext
 from inductor_ext import _decisions
 from inductor_ext.lowerings import pool_choice
-from tests.harness import FLOATS, avg_pool, channels_last, compare_values, indexed_max_pool, max_pool, with_specials
+from tests.harness import FLOATS, avg_pool, channels_last, indexed_max_pool, max_pool, with_specials
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.skipif(not cpu_vec_isa.pick_vec_isa(), reason="the loops need vector instructions")
@@ -40,7 +40,7 @@ def test_windows_of_every_kind(target, layout, dtype):
             if plane[1] * channels < 10**5:
                 x = layout(with_specials(torch.randn(4, channels, *plane, dtype=dtype), specials))
                 args = x, x.clone(), layout(torch.randn(4, channels, 3, 5, dtype=dtype))
-                compare_values(compiled(*args), every_loop, args)
+                target.compare(compiled(*args), every_loop, args)
     assert counters["stats"]["unique_graphs"] == 1
     assert [each.choice for each in decisions] == ["C++ loop"] * 5
 
