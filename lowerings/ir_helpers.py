@@ -38,6 +38,11 @@ def realized(result: ir.TensorBox) -> ir.TensorBox:
     return result
 
 
+def memory_order(rank: int, channels_last: bool, channel_dim: int = 1) -> list[int]:
+    """The dimensions of a dense tensor, slowest first."""
+    return sorted(range(rank), key=lambda dim: channels_last and dim == channel_dim)
+
+
 def stored(values: ir.Pointwise, order: Sequence[int]) -> ir.TensorBox:
     """A buffer of ``values``, with its dimensions in ``order``, slowest first."""
     result: Any = realized(tensor(values))

@@ -86,7 +86,7 @@ def operation_count(x: ir.IRNode) -> int:
 
 
 def memory_strides(x: ir.TensorBox) -> list[int]:
-    """Stride hints of the largest buffer that ``x`` is computed from.
+    """Stride hints of the largest buffer that ``x`` is computed from. If its layout was still open, this fixes it.
 
     The FX graph's strides do not serve: Inductor changes layouts, as when it makes convolutions channels-last.
     """

@@ -23,7 +23,16 @@ from inductor_ext.codegen.triton.pool_backward import DenseGradient, SparseGradi
 from inductor_ext.codegen.triton.tile_buffer import launch
 from inductor_ext.lowerings import neighbours, pool_choice, pool_gather, pool_loops, pool_tiled
 from inductor_ext.lowerings.family import decide
-from inductor_ext.lowerings.ir_helpers import Index, expression, inlined, reduce, stored, tensor, unvectorised
+from inductor_ext.lowerings.ir_helpers import (
+    Index,
+    expression,
+    inlined,
+    memory_order,
+    reduce,
+    stored,
+    tensor,
+    unvectorised,
+)
 from inductor_ext.lowerings.pool_forward import pooled_axes, why_portable
 from inductor_ext.lowerings.pool_portable import Windows, inverse_area
 
@@ -48,7 +57,7 @@ def average(grad: ir.TensorBox, plane: Sequence[sympy.Expr], channels_last: bool
     def kept(values: ir.Pointwise) -> ir.TensorBox:
         if target.uses_triton(grad.get_device_or_error()):
             return _dense_kernel(values, axes, channels_last)
-        return stored(values, _memory_order(len(grad.get_size()), channels_last))
+        return stored(values, memory_order(len(grad.get_size()), channels_last))
 
     needs_table = not all(axis.is_even for axis in axes) and not (channels_last and _gathers_vectors(grad, axes))
     if not target.uses_triton(grad.get_device_or_error()) and not channels_last and _worth_a_table(axes[:-1]):
@@ -91,7 +100,7 @@ def maximum(
         return _zero_and_overwrite(gradient, indices, axes, channels_last)
     decide("Triton tile kernel", reason)
     size, program = gradient.get_size(), SparseGradient(gradient, inlined(indices), axes, channels_last)
-    return launch(program, size, _memory_order(len(size), channels_last), [gradient.dtype])[0]
+    return launch(program, size, memory_order(len(size), channels_last), [gradient.dtype])[0]
 
 
 def _zero_and_overwrite(
@@ -108,7 +117,7 @@ def _zero_and_overwrite(
         return [*index[: -len(axes)], *unravel(sympy.sympify(flat), plane, range(len(plane)))]
 
     zeros = expression(gradient, size, lambda index: ops.constant(0, gradient.dtype), gradient.dtype)
-    result = stored(zeros, _memory_order(len(size), channels_last))
+    result = stored(zeros, memory_order(len(size), channels_last))
     scatter = ir.Scatter(
         device=gradient.device,
         dtype=gradient.dtype,
@@ -162,10 +171,6 @@ def _gather_from_many(grad: ir.TensorBox, axes: Sequence[Axis], share: pool_gath
     return pool_tiled.pool([ShareSum], grad, shares, swapped)[0][0]
 
 
-def _memory_order(rank: int, channels_last: bool) -> list[int]:
-    return [0, *range(2, rank), 1] if channels_last else list(range(rank))
-
-
 def _write(gradient: ir.Pointwise, axes: Sequence[Axis], channels_last: bool) -> ir.TensorBox:
     if reason := _why_inline(gradient, axes):
         decide("Inductor IR", reason)
@@ -175,7 +180,7 @@ def _write(gradient: ir.Pointwise, axes: Sequence[Axis], channels_last: bool) ->
 
 
 def _dense_kernel(gradient: ir.Pointwise, axes: Sequence[Axis], channels_last: bool) -> ir.TensorBox:
-    order = _memory_order(len(gradient.get_size()), channels_last)
+    order = memory_order(len(gradient.get_size()), channels_last)
     return launch(DenseGradient(gradient, axes, order), gradient.get_size(), order, [gradient.dtype])[0]
 
 

@@ -23,9 +23,9 @@ _UNEVEN = "a table of the bins saves masks and divisions, and there is nothing t
 
 
 def forward(x: ir.TensorBox, axes: Sequence[Axis], is_average: bool, with_indices: bool) -> str | None:
-    if not _is_open(x, axes):
-        return None
     is_regular = all(axis.step is not None for axis in axes)
+    if not _is_open(x, axes) or (is_regular and is_average):
+        return None
     is_last, is_in_memory = has_channels_last(x, len(axes)), neighbours.operation_count(x) == 0
     if with_indices:
         pays = is_last or is_in_memory or not is_regular
@@ -35,7 +35,7 @@ def forward(x: ir.TensorBox, axes: Sequence[Axis], is_average: bool, with_indice
     is_large = hint(sympy_product([axis.widest for axis in axes])) > UNROLL_LIMIT
     if is_regular:
         is_scalar = is_large and not is_last and axes[-1].bins != 1 and fills_no_vector(hint(axes[-1].size))
-        return "rows that fill no vector would get a scalar maximum" if is_scalar and not is_average else None
+        return "rows that fill no vector would get a scalar maximum" if is_scalar else None
     if not all(axis.is_static for axis in axes):
         return _SYMBOLIC
     if is_last:

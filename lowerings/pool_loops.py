@@ -10,6 +10,7 @@ from torch._inductor.utils import sympy_product
 from inductor_ext._bins import Axis
 from inductor_ext.codegen.cpp.loop_buffer import PoolLoop, launch
 from inductor_ext.lowerings import neighbours
+from inductor_ext.lowerings.ir_helpers import memory_order
 
 
 def has_channels_last(x: ir.TensorBox, rank: int) -> bool:
@@ -33,8 +34,7 @@ def _loop(
     header: str, function: str, size: Sequence[sympy.Expr], axes: Sequence[Axis], channels_last: bool
 ) -> tuple[PoolLoop, list[int]]:
     """The loop, and the order of its operands' dimensions."""
-    order, outer = list(range(len(size))), list(size[: -len(axes)])
+    outer = list(size[: -len(axes)])
     channels = outer.pop() if channels_last else sympy.S.One
-    if channels_last:
-        order.append(order.pop(len(outer)))
+    order = memory_order(len(size), channels_last, channel_dim=len(outer))
     return PoolLoop(header, function, sympy_product(outer), axes, channels), order

@@ -25,7 +25,8 @@ class EveryFamily(nn.Module):
     def forward(self, x):
         torch._assert_async(x.isfinite().all(), 'x is "not" finite')
         y = self.filter(x.flatten(2)).view_as(x)
-        return safe_softmax(avg_pool(y, (3, 4)) + max_pool(y, (3, 4)), -1)
+        corner = avg_pool(x[:, :, :7, :9], (3, 4))
+        return safe_softmax(avg_pool(y, (3, 4)) + max_pool(y, (3, 4)) + corner, -1)
 
 
 SERVER = """
@@ -44,7 +45,7 @@ SERVER = """
 
 @torch.no_grad()
 def test_a_package_runs_our_kernels_and_asserts_without_this_library(target, tmp_path, monkeypatch):
-    monkeypatch.setattr(pool_choice, "_LARGE", 0)
+    monkeypatch.setattr(pool_choice, "_LARGE", 1000)  # in C++, only the corner stays Inductor IR
     if target.options:
         pytest.skip("a package cannot hold the interpreter's kernels")
     model, (x, larger) = (
@@ -56,7 +57,7 @@ def test_a_package_runs_our_kernels_and_asserts_without_this_library(target, tmp
     with _decisions.collecting() as decisions:
         package = aoti_compile_and_package(program, package_path=tmp_path / "model.pt2")
     choices = [each.choice for each in decisions]
-    assert [choice in ("Inductor IR", "C++ loop", "Triton tile kernel") for choice in choices] == [True] * 5
+    assert [choice in ("Inductor IR", "C++ loop", "Triton tile kernel") for choice in choices] == [True] * 6
     assert choices.count("C++ loop") == (2 if target.name == "cpp" else 0)
     assert str(program.graph) == before
     assert any(name.endswith(".cubin") for name in zipfile.ZipFile(package).namelist()) == (target.device == "cuda")
