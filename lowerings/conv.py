@@ -84,9 +84,9 @@ def _why_stock(x: Tensor, weight: Tensor, transposed: bool) -> str | None:
     return None
 
 
-def _why_library(x: Tensor, conv: Filter, groups: int) -> str | None:
-    if conv_choice.suits_onednn(x, conv):
-        return "on a CPU, the library is faster on large depthwise filters with a stride and a little padding"
+def _why_library(x: Tensor, conv: Filter, groups: int, length: torch.SymInt | int) -> str | None:
+    if conv_choice.suits_onednn(x, conv, length):
+        return "on a CPU, the library is faster on many depthwise rows that fill no vector"
     reason = (
         None if conv_choice.suits_direct(conv, groups) else conv_choice.why_not_gemm(conv, groups, x.dtype, x.device)
     )
@@ -112,7 +112,7 @@ def _forward(
     fits = fits and (bias is None or bias.shape == weight.shape[:1])
     if not transposed and (not alike or not fits or conv.left < 0 or guard_or_false(span <= 0)):
         return rejected(x, weight, bias, conv.stride, conv.left, conv.dilation, groups, torch.sym_max(length, 0))
-    if reason := _why_stock(x, weight, transposed) or _why_library(x, conv, groups):
+    if reason := _why_stock(x, weight, transposed) or _why_library(x, conv, groups, length):
         _decisions.record(aten.convolution.default, x, "stock", reason)
         return LEAVE_TO_STOCK
     return conv1d(x, weight, bias, conv.stride, conv.left, conv.dilation, length)

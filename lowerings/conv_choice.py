@@ -15,8 +15,9 @@ _LONG_FILTER = 128
 _NARROW_GROUP = 32
 _MATRIX_SIDE = 16
 # oneDNN is ahead only with this many elements and channels. With more padding it takes ten times as long.
-_LARGE_ON_CPU, _MANY_CHANNELS, _MOST_ONEDNN_PADDING = 1 << 19, 32, 4
-_ONEDNN_DTYPES = {"AVX2": [torch.float32], "AVX512": [torch.float32, torch.bfloat16]}
+_LARGE_ON_CPU, _MANY_CHANNELS, _MOST_ONEDNN_PADDING = 1 << 17, 32, 4
+# The types in which it is fast, and how many of each fill a vector.
+_ONEDNN_LANES = {"AVX2": {torch.float32: 8}, "AVX512": {torch.float32: 16, torch.bfloat16: 32}}
 
 
 def is_small(conv: Filter) -> bool:
@@ -34,16 +35,16 @@ def suits_direct(conv: Filter, groups: int) -> bool:
     return is_small(conv) and (shares_inputs or conv.group_inputs == 1 or conv.terms <= _MATRIX_SIDE)
 
 
-def suits_onednn(x: torch.Tensor, conv: Filter) -> bool:
-    """Whether the CPU's library beats our C++, whose copy of a strided and padded row moves one element at a time."""
+def suits_onednn(x: torch.Tensor, conv: Filter, length: torch.SymInt | int) -> bool:
+    """Whether the CPU's library, whose vectors span channels, beats our C++, whose vectors run along a row."""
     if target.generator(x.device) != "cpp" or not torch.backends.mkldnn.is_available():
         return False
     size = list(map(target.traced_hint, x.shape))
     return (
-        x.dtype in _ONEDNN_DTYPES.get(torch.backends.cpu.get_cpu_capability(), ())
+        target.traced_hint(length) < _ONEDNN_LANES.get(torch.backends.cpu.get_cpu_capability(), {}).get(x.dtype, 0)
         and conv.group_inputs == conv.group_outputs == 1
-        and conv.stride > 1
-        and 0 < conv.left <= _MOST_ONEDNN_PADDING
+        and (conv.stride > 1 or x.dtype != torch.float32)
+        and conv.left <= _MOST_ONEDNN_PADDING
         and target.traced_hint(x.stride(2)) == 1
         and size[1] >= _MANY_CHANNELS
         and math.prod(size) >= _LARGE_ON_CPU

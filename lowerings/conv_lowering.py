@@ -1,4 +1,4 @@
-"""Lowers our convolution ops: picks between the portable form and the Triton kernels."""
+"""Lowers our convolution ops: picks between the portable form, the C++ loop and the Triton kernels."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from inductor_ext.codegen.triton import conv_plan
 from inductor_ext.codegen.triton.conv import UNROLLED_TAPS, Conv, WeightGradient
 from inductor_ext.codegen.triton.conv_gemm import ImplicitGemm
 from inductor_ext.codegen.triton.tile_buffer import launch
-from inductor_ext.lowerings import conv_choice, conv_portable, neighbours
+from inductor_ext.lowerings import conv_choice, conv_loop, conv_portable, neighbours
 from inductor_ext.lowerings.family import decide
 from inductor_ext.lowerings.ir_helpers import Index, expression, inlined, stored
 
@@ -38,6 +38,9 @@ def convolution(
     groups = V.graph.sizevars.guard_int(x.get_size()[1]) // group_inputs
     conv = Filter(taps, stride, left, dilation, group_inputs, channels // groups)
     size = [x.get_size()[0], sympy.Integer(channels), sympy.sympify(length)]
+    if (reason := conv_loop.reason(x, conv)) and not _is_channels_last(x):
+        decide("C++ loop", reason)
+        return conv_loop.convolution(x, weight, bias, size, conv)
     is_direct = conv_choice.why_not_gemm(conv, groups, x.get_dtype(), x.get_device_or_error()) is not None
     _compute_once(x, conv, is_direct)
     if not is_direct:

@@ -50,7 +50,7 @@ def _input(x: ir.Pointwise, conv: Filter, length: sympy.Expr, index: Index, tap:
     return _padded(x, [*index[:2], conv.position(index[2], tap)], *bounds)
 
 
-def _is_staged(x: ir.Pointwise, conv: Filter) -> bool:
+def is_staged(x: ir.Pointwise, conv: Filter) -> bool:
     """In C++, strided loads and masked ones of half precision are scalar loops. One copy of the input spares them."""
     is_slow = conv.stride > 1 or x.dtype.itemsize == 2 or conv.terms > SHORT_FILTER
     return is_slow and conv.taps > 1 and generator(x.get_device_or_error()) == "cpp"
@@ -60,7 +60,7 @@ def _reader(
     x: ir.Pointwise, conv: Filter, length: sympy.Expr, channels_last: bool
 ) -> Callable[[Index, sympy.Expr], Any]:
     """Loads what a tap meets at an output's index. The copy is padded, with a row for each phase of the stride."""
-    if not _is_staged(x, conv):
+    if not is_staged(x, conv):
         return functools.partial(_input, x, conv, length)
     steps = length + (conv.taps - 1) * conv.dilation // conv.stride
     bounds = sympy.Integer(-conv.left), steps * conv.stride - 1 - conv.left
@@ -98,7 +98,7 @@ def convolution(
         return functools.reduce(ops.add, (term(index, pair) for pair in pairs))
 
     over = [sympy.Integer(conv.group_inputs), sympy.Integer(conv.taps)]
-    most_unrolled = UNROLLED_TAPS if _is_staged(x, conv) else SHORT_FILTER
+    most_unrolled = UNROLLED_TAPS if is_staged(x, conv) else SHORT_FILTER
     total = unrolled if conv.terms <= most_unrolled else reduce(x, "sum", wide, size, over, term).make_loader()
 
     def output(index: Index) -> Any:

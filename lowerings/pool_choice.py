@@ -3,21 +3,19 @@
 Nothing fuses with a loop, so it must gain more than the pass over memory that a neighbour then takes.
 """
 
-import math
 from collections.abc import Sequence
 
 from torch._inductor import ir
-from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import V
 
 from inductor_ext._bins import Axis
-from inductor_ext.codegen.target import generator, hint
+from inductor_ext.codegen.cpp.loop_buffer import is_worth_a_loop
+from inductor_ext.codegen.target import hint
 from inductor_ext.lowerings import neighbours
 from inductor_ext.lowerings.ir_helpers import UNROLL_LIMIT, fills_no_vector
 from inductor_ext.lowerings.pool_loops import has_channels_last
 
-_LARGE = 1 << 17  # elements; below, one more call and one more build cost more than a loop saves
 _SYMBOLIC = "a table of the bins saves dividing by symbolic sizes"
 _UNEVEN = "a table of the bins saves masks and divisions, and there is nothing to fuse"
 
@@ -56,6 +54,5 @@ def max_backward(grad: ir.TensorBox, axes: Sequence[Axis]) -> str | None:
 
 
 def _is_open(operand: ir.TensorBox, axes: Sequence[Axis]) -> bool:
-    """The loops are written in ATen's vector types, which Inductor includes only if it knows the instruction set."""
-    elements = math.prod(map(hint, [*operand.get_size()[: -len(axes)], *(axis.size for axis in axes)]))
-    return generator(operand.get_device_or_error()) == "cpp" and elements >= _LARGE and bool(pick_vec_isa())
+    size = [*operand.get_size()[: -len(axes)], *(axis.size for axis in axes)]
+    return is_worth_a_loop(operand.get_device_or_error(), size)

@@ -8,7 +8,7 @@ from torch._inductor import ir
 from torch._inductor.utils import sympy_product
 
 from inductor_ext._bins import Axis
-from inductor_ext.codegen.cpp.loop_buffer import PoolLoop, launch
+from inductor_ext.codegen.cpp.loop_buffer import Loop, launch
 from inductor_ext.lowerings import neighbours
 from inductor_ext.lowerings.ir_helpers import memory_order
 
@@ -32,9 +32,10 @@ def backward(function: str, inputs: Sequence[ir.TensorBox], axes: Sequence[Axis]
 
 def _loop(
     header: str, function: str, size: Sequence[sympy.Expr], axes: Sequence[Axis], channels_last: bool
-) -> tuple[PoolLoop, list[int]]:
+) -> tuple[Loop, list[int]]:
     """The loop, and the order of its operands' dimensions."""
     outer = list(size[: -len(axes)])
     channels = outer.pop() if channels_last else sympy.S.One
     order = memory_order(len(size), channels_last, channel_dim=len(outer))
-    return PoolLoop(header, function, sympy_product(outer), axes, channels), order
+    volume = [(1, 1), (1, 1), *((axis.size, axis.bins) for axis in axes)][-3:]
+    return Loop(("bins.hpp", header), function, (sympy_product(outer), *volume, channels)), order

@@ -157,16 +157,22 @@ def test_what_stays_with_stock_says_why(triton, caplog):
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs x86 vectors")
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-def test_on_a_cpu_the_library_gets_large_strided_rows_with_a_little_padding(cpp, monkeypatch, caplog, dynamic):
+def test_on_a_cpu_the_library_gets_many_short_strided_rows(cpp, monkeypatch, caplog):
     def fn(x, weight, bias):
-        geometries = [(x, 2, 1), (x, 1, 1), (x, 2, 5), (x[:1], 2, 1), (LAYOUTS["nlc"](x), 2, 1)]
+        geometries = [
+            (x, 2, 1),
+            (x, 1, 1),
+            (x, 2, 5),
+            (x[:1], 2, 1),
+            (LAYOUTS["nlc"](x), 2, 1),
+            (x.repeat(1, 1, 8), 2, 1),
+        ]
         return [conv(each, weight, bias, stride=stride, padding=padding) for each, stride, padding in geometries]
 
-    x, *rest = conv_operands((2, 32, 21), (32, 1, 3))
+    x, *rest = conv_operands((2, 32, 5), (32, 1, 3))
     monkeypatch.setattr(conv_choice, "_LARGE_ON_CPU", x.numel())
     with caplog.at_level(logging.INFO, "inductor_ext"):
-        run = cpp.check(fn, x, *rest, grad=not dynamic, dynamic=dynamic)
+        run = cpp.check(fn, x, *rest, dynamic=True)
     assert run.code.count("extern_kernels.convolution(") == 1
     assert "-> stock: on a CPU, the library is faster" in caplog.text
 

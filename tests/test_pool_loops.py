@@ -9,7 +9,7 @@ from torch._inductor import cpu_vec_isa
 
 import inductor_ext
 from inductor_ext import _decisions
-from inductor_ext.lowerings import pool_choice
+from inductor_ext.codegen.cpp import loop_buffer
 from tests.harness import FLOATS, avg_pool, channels_last, indexed_max_pool, max_pool, with_specials
 
 aten = torch.ops.aten
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(not cpu_vec_isa.pick_vec_isa(), reason="the loop
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
-    monkeypatch.setattr(pool_choice, "_LARGE", 0)
+    monkeypatch.setattr(loop_buffer, "_LARGE", 0)
 
 
 def every_loop(x, y, grad):
@@ -57,7 +57,7 @@ def test_windows_of_every_kind(target, layout, dtype):
 def test_training_keeps_eagers_values_and_layouts(cpp, size, shape, view):
     x = with_specials(torch.randn(shape, dtype=torch.float16), 0.001)
     run = cpp.check(lambda x: indexed_max_pool(view(x), size)[0].relu(), x, grad=True)
-    assert "pool<Fold::maximum_with_indices>(" in run.graphs[0] and "max_gradient(Shape" in run.graphs[1]
+    assert "pool<Fold::maximum_with_indices>(" in run.graphs[0] and "max_gradient({" in run.graphs[1]
 
 
 def test_a_loop_reads_its_input_before_that_is_overwritten(cpp):
@@ -73,7 +73,7 @@ def test_a_loop_reads_its_input_before_that_is_overwritten(cpp):
 def test_an_index_outside_the_plane_is_skipped(cpp):
     indices = torch.tensor([[[[0, -1], [1 << 40, 35]]]])
     run = cpp.run(aten.adaptive_max_pool2d_backward, torch.ones(1, 1, 2, 2), torch.empty(1, 1, 5, 7), indices)
-    assert "max_gradient(Shape" in run.code
+    assert "max_gradient({" in run.code
     assert run.outputs[0].flatten().tolist() == [1] + [0] * 34
 
 

@@ -13,7 +13,7 @@ from torch._inductor.utils import fresh_cache
 from torch._subclasses import FakeTensorMode
 
 from inductor_ext import _decisions, aoti_compile_and_package
-from inductor_ext.lowerings import pool_choice
+from inductor_ext.codegen.cpp import loop_buffer
 from tests.harness import avg_pool, conv_operands, evaluate, indexed_max_pool, max_pool, python, safe_softmax
 
 
@@ -45,7 +45,7 @@ SERVER = """
 
 @torch.no_grad()
 def test_a_package_runs_our_kernels_and_asserts_without_this_library(target, tmp_path, monkeypatch):
-    monkeypatch.setattr(pool_choice, "_LARGE", 1000)  # in C++, only the corner stays Inductor IR
+    monkeypatch.setattr(loop_buffer, "_LARGE", 1000)  # in C++, only the corner stays Inductor IR
     if target.options:
         pytest.skip("a package cannot hold the interpreter's kernels")
     model, (x, larger) = (

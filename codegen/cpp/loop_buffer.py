@@ -1,6 +1,7 @@
 """The IR node of a call to a function in one of this folder's headers."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,34 +9,40 @@ from typing import Any
 
 import sympy
 import torch
+import torch._inductor.lowering  # first, or torch's template modules import each other in a circle
 from torch._inductor import config, dependencies, ir
 from torch._inductor.codegen.cpp_template_kernel import CppTemplateKernel
 from torch._inductor.codegen.cpp_utils import cexpr_index
+from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch._inductor.utils import Placeholder
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
 
-from inductor_ext._bins import Axis
 from inductor_ext.codegen.operations import ExtraOutput
+from inductor_ext.codegen.target import generator, hint
 
 _INCLUDES = ("torch/csrc/inductor/cpp_prefix.h", "c10/util/bit_cast.h", "array", "cstring", "functional", "numeric")
+_LARGE = 1 << 17  # elements; below, one more call and one more build cost more than a loop saves
 
 
 @dataclass(frozen=True)
-class PoolLoop:
-    """The fields after the first two are those of ``Shape`` in ``bins.hpp``."""
+class Loop:
+    """``function`` takes a struct of sizes, the number of threads, the inputs and the outputs."""
 
-    header: str
+    headers: Sequence[str]
     function: str
-    planes: sympy.Expr
-    axes: Sequence[Axis]
-    channels: sympy.Expr
+    sizes: tuple[Any, ...]  # nested as the struct is
+
+
+def is_worth_a_loop(device: torch.device, size: Sequence[sympy.Expr]) -> bool:
+    """The loops are written in ATen's vector types, which Inductor includes only if it knows the instruction set."""
+    return generator(device) == "cpp" and math.prod(map(hint, size)) >= _LARGE and bool(pick_vec_isa())
 
 
 class LoopBuffer(ir.CppTemplateBuffer):
     """Its operands are dense, and an output that nothing reads is passed as null. Nothing fuses with it."""
 
-    def __init__(self, loop: PoolLoop, inputs: Sequence[ir.IRNode], layouts: Sequence[ir.FixedLayout]) -> None:
+    def __init__(self, loop: Loop, inputs: Sequence[ir.IRNode], layouts: Sequence[ir.FixedLayout]) -> None:
         ir.TemplateBuffer.__init__(self, layouts[0], inputs, self._make_kernel)
         self._loop = loop
         self._extra_outputs = [ExtraOutput(self, layout) for layout in layouts[1:]]
@@ -58,12 +65,12 @@ class LoopBuffer(ir.CppTemplateBuffer):
         return kernel, functools.partial(self._render, kernel)
 
     def _render(self, kernel: CppTemplateKernel) -> str:
-        def spelled(size: sympy.Expr | int) -> str:
+        def spelled(size: Any) -> str:
+            if isinstance(size, tuple):
+                return f"{{{', '.join(map(spelled, size))}}}"
             return cexpr_index(kernel.rename_indexing(sympy.sympify(size)))
 
-        loop, one = self._loop, Axis(sympy.S.One, sympy.S.One)
-        axes = [f"{{{spelled(axis.size)}, {spelled(axis.bins)}}}" for axis in [one, one, *loop.axes][-3:]]
-        shape = ", ".join([spelled(loop.planes), *axes, spelled(loop.channels)])
+        loop, sizes = self._loop, spelled(self._loop.sizes)  # which adds their symbols to the arguments
         inputs: Sequence[Any] = self.inputs
         pointers = [f"{kernel.args.input(x.get_name())} + {spelled(x.get_layout().offset)}" for x in inputs]
         for name in (output.get_name() for output in self.get_outputs()):
@@ -73,17 +80,17 @@ class LoopBuffer(ir.CppTemplateBuffer):
         # The text of the headers makes the generated code, and a package, stand alone.
         lines = [
             *(f"#include <{name}>" for name in _INCLUDES),
-            *((Path(__file__).parent / name).read_text() for name in ("bins.hpp", loop.header)),
+            *((Path(__file__).parent / name).read_text() for name in ("loop.hpp", *loop.headers)),
             f'extern "C" void {kernel.kernel_name}({", ".join(kernel.args.cpp_argdefs()[0])}) {{',
             "    using namespace inductor_ext;",
-            f"    {loop.function}(Shape{{{shape}}}, {threads}, {', '.join(pointers)});",
+            f"    {loop.function}({sizes}, {threads}, {', '.join(pointers)});",
             "}",
         ]
         return "\n".join(lines)
 
 
 def launch(
-    loop: PoolLoop,
+    loop: Loop,
     inputs: Sequence[ir.IRNode],
     size: Sequence[sympy.Expr],
     order: Sequence[int],
@@ -92,7 +99,7 @@ def launch(
     """Adds ``loop`` to the graph. All its operands have their dimensions in ``order``, slowest first."""
 
     def strides(size: Sequence[sympy.Expr]) -> Sequence[Any]:
-        return ir.FlexibleLayout.fill_ordered(size, order[::-1])
+        return ir.FlexibleLayout.fill_ordered(size, [dim for dim in reversed(order) if dim < len(size)])
 
     dense = [ir.ExternKernel.require_exact_strides(x, strides(x.get_size())) for x in inputs]
     layouts = [ir.FixedLayout(inputs[0].get_device_or_error(), dtype, size, strides(size)) for dtype in dtypes]
