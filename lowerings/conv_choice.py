@@ -16,8 +16,8 @@ _NARROW_GROUP = 32
 _MATRIX_SIDE = 16
 # oneDNN is ahead only with this many elements and channels. With more padding it takes ten times as long.
 _LARGE_ON_CPU, _MANY_CHANNELS, _MOST_ONEDNN_PADDING = 1 << 17, 32, 4
-# The types in which it is fast, and how many of each fill a vector.
-_ONEDNN_LANES = {"AVX2": {torch.float32: 8}, "AVX512": {torch.float32: 16, torch.bfloat16: 32}}
+# The types in which it is fast, and the number of outputs in a row from which ours is faster.
+_LONG_ROW = {"AVX2": {torch.float32: 8}, "AVX512": {torch.float32: 12, torch.bfloat16: 32}}
 
 
 def is_small(conv: Filter) -> bool:
@@ -41,7 +41,7 @@ def suits_onednn(x: torch.Tensor, conv: Filter, length: torch.SymInt | int) -> b
         return False
     size = list(map(target.traced_hint, x.shape))
     return (
-        target.traced_hint(length) < _ONEDNN_LANES.get(torch.backends.cpu.get_cpu_capability(), {}).get(x.dtype, 0)
+        target.traced_hint(length) < _LONG_ROW.get(torch.backends.cpu.get_cpu_capability(), {}).get(x.dtype, 0)
         and conv.group_inputs == conv.group_outputs == 1
         and (conv.stride > 1 or x.dtype != torch.float32)
         and conv.left <= _MOST_ONEDNN_PADDING

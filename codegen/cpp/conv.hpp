@@ -27,7 +27,10 @@ template <int64_t taps, int64_t stride, int64_t left, int64_t dilation> struct D
     const int64_t first = std::clamp<int64_t>(0, stretch.start, stretch.end);
     const int64_t last = std::clamp(length, first, stretch.end);
     write(stretch.start, first, zeros);
-    write(first, last, [&](int64_t at) { return load_wide(row + at, end); });
+    write(first, last, [&](int64_t at) {
+      prefetch(row + at);
+      return load_wide(row + at, end);
+    });
     write(last, stretch.end, zeros);
   }
 

@@ -24,6 +24,15 @@ template <typename T> inline Vector<T> load_wide(const T* from, const T* end) {
   return load_wide(padded);
 }
 
+constexpr int64_t usual_lead = 1 << 14;  // bytes
+
+// The CPU's own prefetcher loses track of short runs, and rests while a loop computes. Any address is harmless.
+inline void prefetch(const void* from, int64_t lead = usual_lead) {
+#ifdef __GNUC__
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + lead), 0, 2);
+#endif
+}
+
 template <typename T> inline void store_narrow(T* to, const Vector<T>& values, int64_t room) {
   if (room >= Vector<T>::size())
     at::vec::convert<T>(values).store(to, Vector<T>::size());

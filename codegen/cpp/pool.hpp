@@ -47,9 +47,15 @@ template <Fold fold, typename T> struct Folder {
     return choose(held, next, is_larger | wins_as_nan | ((next.values == held.values) & is_earlier));
   }
 
+  // How many bytes ahead to prefetch, if the loads that come next are `elements` further on.
+  static int64_t lead_for(int64_t elements) {
+    const int64_t bytes = elements * sizeof(T);
+    return bytes > 16 * usual_lead ? usual_lead : std::max(bytes, usual_lead / 4);
+  }
+
   // Folds runs of `run` positions into `row`. Each lane's position is that of the start of its run.
   static C10_ALWAYS_INLINE void fold_runs(const Shape& shape, const T* plane, const T* end, Span layers, Span rows,
-                                          Span columns, int64_t run, Row row) {
+                                          Span columns, int64_t run, int64_t lead, Row row) {
     const int64_t channels = shape.channels;
     const auto for_each_run = [&](auto replace, auto merge) C10_ALWAYS_INLINE_ATTRIBUTE {
       const auto whole = [](const Partial& held, const Partial& next, int64_t) { return combine(held, next, true); };
@@ -67,7 +73,9 @@ template <Fold fold, typename T> struct Folder {
       }
     };
     const auto read = [&](int64_t position, int64_t lane) {
-      return Partial{load_wide(plane + position * channels + lane, end), c10::bit_cast<Value>(Position(position))};
+      const T* const from = plane + position * channels + lane;
+      prefetch(from, lead);
+      return Partial{load_wide(from, end), c10::bit_cast<Value>(Position(position))};
     };
     // A vector at a time keeps the result in a register, but walks over the window once for each.
     const int64_t volume = layers.size() * rows.size() * columns.size() * channels;
@@ -94,6 +102,7 @@ template <Fold fold, typename T> struct Folder {
   static void by_channel(const Shape& shape, int threads, const T* x, T* out, int64_t* indices) {
     const auto layers = shape.depth.windows(), rows = shape.height.windows(), columns = shape.width.windows();
     const int64_t channels = shape.channels, plane_size = shape.elements() * channels;
+    const int64_t lead = lead_for(shape.width.size * channels);  // the window's next row
     const Scratch<Value> values(channels, threads), positions(channels, threads);
     const std::array<int64_t, 4> grid{shape.planes, shape.depth.bins, shape.height.bins, shape.width.bins};
 
@@ -102,7 +111,7 @@ template <Fold fold, typename T> struct Folder {
       const Row row{values.mine(), positions.mine()};
       for (Share bin(grid); bin; ++bin) {
         const Span d = layers[bin[1]], h = rows[bin[2]], w = columns[bin[3]];
-        fold_runs(shape, x + bin[0] * plane_size, x + shape.planes * plane_size, d, h, w, 1, row);
+        fold_runs(shape, x + bin[0] * plane_size, x + shape.planes * plane_size, d, h, w, 1, lead, row);
         const Values area(d.size() * h.size() * w.size());
         for (int64_t lane = 0; out && lane < channels; lane += lanes) {
           const Values held = (row + lane).get().values;
@@ -145,6 +154,7 @@ template <Fold fold, typename T> struct Folder {
     const int64_t groups = (shape.width.bins + group - 1) / group;
     const int64_t row_count = shape.planes * shape.depth.bins * shape.height.bins;
     const int64_t tile_rows = std::clamp<int64_t>(row_count * groups / (4 * threads), 1, lanes);
+    const int64_t lead = lead_for(tile_rows * plane_size / (shape.depth.bins * shape.height.bins));  // the next tile
     const std::array<int64_t, 2> grid{(row_count + tile_rows - 1) / tile_rows, groups};
 
 #pragma omp parallel num_threads(threads)
@@ -160,7 +170,7 @@ template <Fold fold, typename T> struct Folder {
         for (Share row(std::array{shape.planes, shape.depth.bins, shape.height.bins}, mine); row; ++row) {
           const Span d = layers[row[1]], h = rows[row[2]];
           const Row into = folded + (row.flat - mine.start) * pitch;
-          fold_runs(shape, x + row[0] * plane_size, x + shape.planes * plane_size, d, h, stretch, run, into);
+          fold_runs(shape, x + row[0] * plane_size, x + shape.planes * plane_size, d, h, stretch, run, lead, into);
           heights[row.flat - mine.start] = d.size() * h.size();
         }
         transpose(folded, pitch, run * channels, transposed);
