@@ -1,3 +1,4 @@
+import functools
 import gc
 import importlib.util
 import logging
@@ -57,6 +58,17 @@ def pytest_runtest_call():
     """Pytest gives torch's trace logger handlers, for which torch then renders every graph at every stage."""
     with mock.patch.object(logging.getLogger("torch.__trace"), "handlers", []):
         return (yield)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def dtype_rules_built_once():
+    """Inductor builds this singleton anew for each operation that it writes, which takes a tenth of a compile."""
+    from torch._inductor.dtype_propagation import DtypePropagationOpsHandler as Handler
+
+    stock, rules = Handler.__init__, torch._inductor.utils.op_dtype_propagation_rules
+    build = functools.cache(lambda handler, rule_count: stock(handler))
+    with mock.patch.object(Handler, "__init__", lambda handler: build(handler, len(rules))):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -27,6 +27,7 @@ def install():
     _round_to_bfloat16(interpreter)
     _map_libdevice(interpreter)
     _check_memory(interpreter)
+    _patch_once_per_launch(interpreter)
 
 
 def _assert_all(condition, message):
@@ -43,6 +44,22 @@ def _allow_runtime_loop_bounds(interpreter):
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
     interpreter._patch_lang_tensor = patch
+
+
+def _patch_once_per_launch(interpreter):
+    """The interpreter walks all of ``triton.language`` again at each call of a device function."""
+    stock_patch, stock_launch, modules = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch(fn):
+        if id(fn.__globals__) not in modules:
+            modules.add(id(fn.__globals__))
+            return stock_patch(fn)
+
+    def launch(self, *args, **kwargs):
+        modules.clear()
+        return stock_launch(self, *args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch, launch
 
 
 def _allow_bool_arguments(interpreter):
