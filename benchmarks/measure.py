@@ -50,7 +50,7 @@ def measure(workload: Workload, device: torch.device, dynamic: bool, target: str
     scratch = _scratch_bytes(contenders["ours"], args) if device.type == "cuda" else None
     inputs = timing.input_sets(make, moved, device)
     copy_before = timing.copy_microseconds(moved, device)
-    times = {name: timing.microseconds(contender, inputs, device) for name, contender in contenders.items()}
+    times = dict(zip(contenders, timing.microseconds_of_each(list(contenders.values()), inputs, device)))
     # A slow reading of the floor would flatter every ratio.
     times = {"copy": min(copy_before, timing.copy_microseconds(moved, device)), **times}
     return Result(workload.name, workload.group, workload.shape, moved, times, wrong, scratch)
