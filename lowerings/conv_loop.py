@@ -1,4 +1,4 @@
-"""Lowers a depthwise filter to the C++ loop of ``codegen/cpp``, where the portable form would copy its input."""
+"""Lowers a depthwise filter to the C++ loop of ``codegen/cpp``, where the portable form would copy or mask."""
 
 from collections.abc import Sequence
 
@@ -23,11 +23,11 @@ def reason(x: ir.TensorBox, conv: Filter) -> str | None:
         return None
     if conv.stride > 1:
         return "it takes the stride in vectors, where Inductor's loads are scalar"
-    if not conv_portable.is_staged(inlined(x), conv):
-        return None
-    if conv.left > 0 and hint(x.get_size()[2]) < _SHORT_ROW:
+    is_staged, is_short = conv_portable.is_staged(inlined(x), conv), hint(x.get_size()[2]) < _SHORT_ROW
+    if is_staged and is_short and conv.left > 0:
         return "the rows are short, and Inductor's loads are scalar at their padded ends"
-    if neighbours.operation_count(x) == 0 and not neighbours.all_readers_fuse(V.graph.current_node):
+    is_alone = neighbours.operation_count(x) == 0 and not neighbours.all_readers_fuse(V.graph.current_node)
+    if is_alone and (is_staged or (conv.left > 0 and not is_short)):
         return "it pads the input within the cache, and there is nothing to fuse"
     return None
 

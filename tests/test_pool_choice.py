@@ -30,12 +30,12 @@ def test_a_window_that_makes_no_loop_stays_vectorised(cpp):
 
 
 def test_a_loop_of_ours_gets_the_large_pools_that_lose_no_fusion(cpp):
-    def fn(small, large):
+    def fn(small, large, last):
         uneven, even = (3, 4), (4, 9)
         looped = avg_pool(large, uneven), indexed_max_pool(large, even)
-        looped += (max_pool(large.view(40, 8, 180, 3), (4, 2)),)
+        looped += (max_pool(large.view(40, 8, 180, 3), (4, 2)), avg_pool(last, (2, 3)))
         return looped, avg_pool(small, uneven), avg_pool(large, even), avg_pool(large.relu(), uneven)
 
     with _decisions.collecting() as decisions:
-        cpp.check(fn, torch.randn(2, 8, 20, 27), torch.randn(40, 8, 20, 27))
-    assert [each.choice for each in decisions] == ["C++ loop"] * 3 + ["Inductor IR"] * 3
+        cpp.check(fn, torch.randn(2, 8, 20, 27), torch.randn(40, 8, 20, 27), channels_last(torch.randn(40, 8, 20, 27)))
+    assert [each.choice for each in decisions] == ["C++ loop"] * 4 + ["Inductor IR"] * 3

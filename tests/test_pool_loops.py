@@ -24,7 +24,7 @@ def at_any_size(monkeypatch):
 def every_loop(x, y, grad):
     maxima, indices = indexed_max_pool(x, (3, 5))
     gradients = aten._adaptive_avg_pool2d_backward(grad, x), aten.adaptive_max_pool2d_backward(grad, x, indices)
-    return avg_pool(x, (3, 5)), max_pool(y, (3, 5)), maxima, indices, *gradients
+    return avg_pool(x, (3, 5)), max_pool(y, (3, 37)), maxima, indices, *gradients
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -33,7 +33,7 @@ def every_loop(x, y, grad):
 @pytest.mark.parametrize("target", ["cpp"], indirect=True)
 def test_windows_of_every_kind(target, layout, dtype):
     compiled = target.compile(every_loop, dynamic=True, options={"cpp.threads": 3})
-    planes = [(13, 17), (6, 10), (2, 3), (4, 333), (5, 731), (70, 90), (2, 40000)]
+    planes = [(13, 17), (6, 10), (3, 5), (2, 3), (4, 333), (5, 731), (70, 90), (2, 40000)]
     counters.clear()
     with _decisions.collecting() as decisions:
         for plane, channels, specials in itertools.product(planes, [7, 2, 9, 70], [0, 0.01, 0.9]):

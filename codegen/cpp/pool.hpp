@@ -141,6 +141,15 @@ template <Fold fold, typename T> struct Folder {
     return held;
   }
 
+  static void store_rows(const Value* columns, int64_t length, int64_t rows, T* out, int64_t pitch) {
+    for (int64_t at = 0; at < length; at += lanes) {
+      Value square[lanes * lanes];
+      at::vec::transpose_mxn<Value, lanes, lanes>(columns + at * lanes, lanes, square, lanes);
+      for (int64_t row = 0; row < rows; ++row)
+        store_narrow(out + row * pitch + at, Values::loadu(square + row * lanes), length - at);
+    }
+  }
+
   static void by_row(const Shape& shape, int threads, const T* x, T* out, int64_t* indices) {
     constexpr int64_t cached = 256;  // elements of a row
     // Long runs are faster to fold, but leave more to transpose, which only tall windows make up for.
@@ -151,6 +160,8 @@ template <Fold fold, typename T> struct Folder {
     const int64_t group = is_wide ? 1 : std::clamp<int64_t>(cached / (widest * channels), 1, shape.width.bins);
     const int64_t pitch = ((is_wide ? short_run : group * widest) * channels + lanes - 1) / lanes * lanes;
     const Scratch<Value> values(2 * lanes * pitch, threads), positions(with_indices * 2 * lanes * pitch, threads);
+    const bool turns_back = !with_indices && out && group * channels >= lanes;  // or each result is stored alone
+    const Scratch<Value> columns_of_results(turns_back * (group * channels + lanes) * lanes, threads);
     const int64_t groups = (shape.width.bins + group - 1) / group;
     const int64_t row_count = shape.planes * shape.depth.bins * shape.height.bins;
     const int64_t tile_rows = std::clamp<int64_t>(row_count * groups / (4 * threads), 1, lanes);
@@ -160,6 +171,7 @@ template <Fold fold, typename T> struct Folder {
 #pragma omp parallel num_threads(threads)
     {
       const Row folded{values.mine(), positions.mine()}, transposed = folded + lanes * pitch;
+      Value* const results = columns_of_results.mine();
       for (int64_t at = 0; at < lanes * pitch; at += lanes) (folded + at).set({Values(0), Values(0)});
       for (Share tile(grid); tile; ++tile) {
         const Span bins{tile[1] * group, std::min((tile[1] + 1) * group, shape.width.bins)};
@@ -180,9 +192,14 @@ template <Fold fold, typename T> struct Folder {
           const Values area = Values::loadu(heights) * Values(columns[bin].size());
           for (int64_t channel = 0; channel < channels; ++channel) {
             const Partial result = fold_columns(transposed + channel * lanes, window, channels);
+            const Values pooled = fold == Fold::average ? result.values / area : result.values;
+            if (turns_back) {
+              pooled.store(results + ((bin - bins.start) * channels + channel) * lanes);
+              continue;
+            }
             T narrow[lanes];
             Position found[lanes];
-            store_narrow(narrow, fold == Fold::average ? result.values / area : result.values, lanes);
+            store_narrow(narrow, pooled, lanes);
             result.positions.store(found);
             for (int64_t lane = 0; lane < mine.size(); ++lane) {
               const int64_t at = ((mine.start + lane) * shape.width.bins + bin) * channels + channel;
@@ -191,6 +208,9 @@ template <Fold fold, typename T> struct Folder {
             }
           }
         }
+        if (turns_back)
+          store_rows(results, bins.size() * channels, mine.size(),
+                     out + (mine.start * shape.width.bins + bins.start) * channels, shape.width.bins * channels);
       }
     }
   }
@@ -199,10 +219,18 @@ template <Fold fold, typename T> struct Folder {
 template <Fold fold, typename T>
 void pool(const Shape& shape, int threads, const T* x, T* out, int64_t* indices = nullptr) {
   if (shape.is_empty()) return;
-  if (shape.channels >= 8)
+  const auto is_kept = [](Axis axis) { return axis.size == axis.bins; };
+  if (out && !indices && is_kept(shape.depth) && is_kept(shape.height) && is_kept(shape.width)) {
+#pragma omp parallel num_threads(threads)
+    {
+      const Span share = my_share(shape.planes * shape.elements() * shape.channels);
+      std::copy(x + share.start, x + share.end, out + share.start);
+    }
+  } else if (shape.channels >= 8) {
     Folder<fold, T>::by_channel(shape, threads, x, out, indices);
-  else
+  } else {
     Folder<fold, T>::by_row(shape, threads, x, out, indices);
+  }
 }
 
 }  // namespace inductor_ext

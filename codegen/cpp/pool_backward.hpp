@@ -88,19 +88,64 @@ template <typename T> void average_gradient(const Shape& shape, int threads, con
   }
 }
 
-// One thread scatters all the bins of a channel, in order. An index outside the plane is skipped.
+// Visits the bins of some channels of a plane, in order. An index outside the plane is skipped.
+template <typename Update> C10_ALWAYS_INLINE void for_each_bin(const Shape& shape, int64_t plane, int64_t first,
+                                                               int64_t count, const int64_t* indices, Update update) {
+  const int64_t channels = shape.channels, elements = shape.elements(), bins = shape.bins();
+  const auto visit = [&](int64_t from, int64_t channel) C10_ALWAYS_INLINE_ATTRIBUTE {
+    prefetch(indices + from);
+    if (uint64_t(indices[from]) < uint64_t(elements)) update(from, indices[from], channel);
+  };
+  for (int64_t bin = plane * bins; bin < (plane + 1) * bins; ++bin) {
+    if (channels == 1)
+      visit(bin, 0);
+    else
+      for (int64_t channel = 0; channel < count; ++channel) visit(bin * channels + first + channel, channel);
+  }
+}
+
+// With small windows it is faster to round a whole plane of sums than to test which elements have one.
+template <typename T>
+void dense_max_gradient(const Shape& shape, int threads, int64_t block, const T* grad, const int64_t* indices, T* out) {
+  const int64_t channels = shape.channels, elements = shape.elements();
+  const Scratch<Wide<T>> scratch(elements * block, threads);
+  const std::array<int64_t, 2> grid{shape.planes, (channels + block - 1) / block};
+
+#pragma omp parallel num_threads(threads)
+  {
+    Wide<T>* const sums = scratch.mine();
+    for (Share part(grid); part; ++part) {
+      const int64_t first = part[1] * block, count = std::min(block, channels - first);
+      std::memset(sums, 0, elements * count * sizeof(*sums));
+      for_each_bin(shape, part[0], first, count, indices, [&](int64_t from, int64_t at, int64_t channel) {
+        sums[at * count + channel] += Wide<T>(grad[from]);
+      });
+      const int64_t run = count == channels ? elements * count : count;
+      T* to = out + part[0] * elements * channels + first;
+      for (int64_t done = 0; done < elements * count; done += run, to += channels)
+        for (int64_t at = 0; at < run; at += Vector<T>::size()) {
+          prefetch(to + at);
+          store_narrow(to + at, load_wide(sums + done + at), run - at);
+        }
+    }
+  }
+}
+
+// One thread scatters all the bins of a channel, so the sums repeat.
 template <typename T>
 void max_gradient(const Shape& shape, int threads, const T* grad, const int64_t* indices, T* out) {
   if (shape.is_empty()) return;
-  constexpr int64_t cached_sums = 1 << 16;
+  constexpr int64_t cached_sums = 1 << 18;
   const int64_t channels = shape.channels, elements = shape.elements(), bins = shape.bins();
   const auto overlaps = [](Axis axis) { return axis.size % axis.bins != 0; };
   const bool keeps_sums = sizeof(T) == 2 && (overlaps(shape.depth) || overlaps(shape.height) || overlaps(shape.width));
-  const int64_t block =
-      std::clamp<int64_t>(keeps_sums ? cached_sums / elements : 64, 1, std::min<int64_t>(channels, 64));
-  const Scratch<Wide<T>> scratch(keeps_sums ? elements * block : 0, threads);
+  const int64_t widest = shape.planes >= 4 * threads ? channels : std::min<int64_t>(channels, 64);
+  const int64_t block = keeps_sums ? std::clamp<int64_t>(cached_sums / elements, 1, widest) : widest;
   const std::array<int64_t, 2> grid{shape.planes, (channels + block - 1) / block};
   const bool zeroes_as_it_goes = block == channels && shape.planes >= threads;
+  if (keeps_sums && elements <= (channels == 1 ? 64 : 24) * bins)
+    return dense_max_gradient(shape, threads, block, grad, indices, out);
+  const Scratch<Wide<T>> scratch(keeps_sums ? elements * block : 0, threads);
 
 #pragma omp parallel num_threads(threads)
   {
@@ -114,25 +159,23 @@ void max_gradient(const Shape& shape, int threads, const T* grad, const int64_t*
       const int64_t first = part[1] * block, count = std::min(block, channels - first);
       T* const plane = out + part[0] * elements * channels + first;
       if (zeroes_as_it_goes) std::memset(static_cast<void*>(plane), 0, elements * channels * sizeof(T));
-      const auto scatter = [&](int64_t from, int64_t channel) {
-        const int64_t at = indices[from];
-        if (uint64_t(at) >= uint64_t(elements)) return;
-        T& result = plane[at * channels + channel];
-        if constexpr (sizeof(T) != 2) {
-          result += grad[from];
-        } else if (result.x == 0) {  // no sum of half-precision values rounds to zero, unless it is zero
-          result = grad[from];
-          if (keeps_sums) sums[at * block + channel] = grad[from];
-        } else {
-          result = keeps_sums ? T(sums[at * block + channel] += Wide<T>(grad[from])) : result + grad[from];
-        }
+      const auto scatter = [&](auto update) C10_ALWAYS_INLINE_ATTRIBUTE {
+        for_each_bin(shape, part[0], first, count, indices, update);
       };
-      for (int64_t bin = part[0] * bins; bin < (part[0] + 1) * bins; ++bin) {
-        if (channels == 1)
-          scatter(bin, 0);
-        else
-          for (int64_t channel = 0; channel < count; ++channel) scatter(bin * channels + first + channel, channel);
+      if (!keeps_sums) {
+        scatter([&](int64_t from, int64_t at, int64_t channel) {
+          T& result = plane[at * channels + channel];
+          if constexpr (sizeof(T) == 2)
+            result = result.x == 0 ? grad[from] : result + grad[from];  // which spares three conversions
+          else
+            result += grad[from];
+        });
+        continue;
       }
+      scatter([&](int64_t, int64_t at, int64_t channel) { sums[at * block + channel] = 0; });
+      scatter([&](int64_t from, int64_t at, int64_t channel) {
+        plane[at * channels + channel] = sums[at * block + channel] += Wide<T>(grad[from]);
+      });
     }
   }
 }
