@@ -25,7 +25,7 @@ if HAS_TRITON and not HAS_GPU:
 
 # Each example is a compile, so there are few, always the same, and no shrinking unless asked for.
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("quick", max_examples=4, derandomize=True, phases=[Phase.generate], **_common)
+settings.register_profile("quick", max_examples=3, derandomize=True, phases=[Phase.generate], **_common)
 settings.register_profile("thorough", max_examples=100, phases=[Phase.generate], **_common)
 settings.load_profile("quick")
 

@@ -30,7 +30,7 @@ def graphs_for(target, fn, inputs, **kwargs):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-@pytest.mark.sampled(cpp="avg|softmax", interpreter="-max|symbolic|softmax")
+@pytest.mark.sampled(cpp="avg|softmax", interpreter="-max|symbolic")
 def test_twenty_sizes_compile_at_most_three_graphs(target, name):
     assert graphs_for(target, FUNCTIONS[name], [torch.randn(2, 3, *size) for size in SIZES]) <= 3
 

@@ -45,7 +45,7 @@ SERVER = """
 
 @torch.no_grad()
 def test_a_package_runs_our_kernels_and_asserts_without_this_library(target, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop_buffer, "_LARGE", 1000)  # in C++, only the corner stays Inductor IR
+    monkeypatch.setattr(loop_buffer, "_LARGE", 1000)  # in C++, the filter and all pools but the corner are loops
     if target.options:
         pytest.skip("a package cannot hold the interpreter's kernels")
     model, (x, larger) = (
@@ -58,7 +58,7 @@ def test_a_package_runs_our_kernels_and_asserts_without_this_library(target, tmp
         package = aoti_compile_and_package(program, package_path=tmp_path / "model.pt2")
     choices = [each.choice for each in decisions]
     assert [choice in ("Inductor IR", "C++ loop", "Triton tile kernel") for choice in choices] == [True] * 6
-    assert choices.count("C++ loop") == (2 if target.name == "cpp" else 0)
+    assert choices.count("C++ loop") == (3 if target.name == "cpp" else 0)
     assert str(program.graph) == before
     assert any(name.endswith(".cubin") for name in zipfile.ZipFile(package).namelist()) == (target.device == "cuda")
     torch.save((larger, model.double()(larger.double()).float()), tmp_path / "case.pt")
