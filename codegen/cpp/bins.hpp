@@ -7,7 +7,7 @@ struct Axis {
 
   std::vector<Span> windows() const {
     std::vector<Span> spans(bins);
-    for (int64_t bin = 0; bin < bins; ++bin) spans[bin] = {bin * size / bins, ((bin + 1) * size + bins - 1) / bins};
+    for (int64_t bin = 0; bin < bins; ++bin) spans[bin] = {bin * size / bins, ceil_div((bin + 1) * size, bins)};
     return spans;
   }
   std::vector<Span> covering_bins() const { return Axis{bins, size}.windows(); }

@@ -4,8 +4,6 @@
 #define INDUCTOR_EXT_CONV
 namespace inductor_ext {
 
-inline int64_t ceil_div(int64_t count, int64_t by) { return (count + by - 1) / by; }
-
 template <int count, typename Body> C10_ALWAYS_INLINE void unrolled(Body body) {
 #pragma GCC unroll 32
   for (int at = 0; at < count; ++at) body(at);

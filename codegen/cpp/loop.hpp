@@ -40,6 +40,8 @@ template <typename T> inline void store_narrow(T* to, const Vector<T>& values, i
     at::vec::convert<T>(values).store(to, room);
 }
 
+inline int64_t ceil_div(int64_t count, int64_t by) { return (count + by - 1) / by; }
+
 struct Span {
   int64_t start, end;
   int64_t size() const { return end - start; }

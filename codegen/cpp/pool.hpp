@@ -158,15 +158,15 @@ template <Fold fold, typename T> struct Folder {
     const int64_t channels = shape.channels, plane_size = shape.elements() * channels, widest = shape.width.widest();
     const bool is_wide = widest > 3 * short_run;  // then a row is one window, which is folded down to a short run
     const int64_t group = is_wide ? 1 : std::clamp<int64_t>(cached / (widest * channels), 1, shape.width.bins);
-    const int64_t pitch = ((is_wide ? short_run : group * widest) * channels + lanes - 1) / lanes * lanes;
+    const int64_t pitch = ceil_div((is_wide ? short_run : group * widest) * channels, lanes) * lanes;
     const Scratch<Value> values(2 * lanes * pitch, threads), positions(with_indices * 2 * lanes * pitch, threads);
     const bool turns_back = !with_indices && out && group * channels >= lanes;  // or each result is stored alone
     const Scratch<Value> columns_of_results(turns_back * (group * channels + lanes) * lanes, threads);
-    const int64_t groups = (shape.width.bins + group - 1) / group;
+    const int64_t groups = ceil_div(shape.width.bins, group);
     const int64_t row_count = shape.planes * shape.depth.bins * shape.height.bins;
     const int64_t tile_rows = std::clamp<int64_t>(row_count * groups / (4 * threads), 1, lanes);
     const int64_t lead = lead_for(tile_rows * plane_size / (shape.depth.bins * shape.height.bins));  // the next tile
-    const std::array<int64_t, 2> grid{(row_count + tile_rows - 1) / tile_rows, groups};
+    const std::array<int64_t, 2> grid{ceil_div(row_count, tile_rows), groups};
 
 #pragma omp parallel num_threads(threads)
     {

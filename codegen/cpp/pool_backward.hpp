@@ -109,7 +109,7 @@ template <typename T>
 void dense_max_gradient(const Shape& shape, int threads, int64_t block, const T* grad, const int64_t* indices, T* out) {
   const int64_t channels = shape.channels, elements = shape.elements();
   const Scratch<Wide<T>> scratch(elements * block, threads);
-  const std::array<int64_t, 2> grid{shape.planes, (channels + block - 1) / block};
+  const std::array<int64_t, 2> grid{shape.planes, ceil_div(channels, block)};
 
 #pragma omp parallel num_threads(threads)
   {
@@ -141,7 +141,7 @@ void max_gradient(const Shape& shape, int threads, const T* grad, const int64_t*
   const bool keeps_sums = sizeof(T) == 2 && (overlaps(shape.depth) || overlaps(shape.height) || overlaps(shape.width));
   const int64_t widest = shape.planes >= 4 * threads ? channels : std::min<int64_t>(channels, 64);
   const int64_t block = keeps_sums ? std::clamp<int64_t>(cached_sums / elements, 1, widest) : widest;
-  const std::array<int64_t, 2> grid{shape.planes, (channels + block - 1) / block};
+  const std::array<int64_t, 2> grid{shape.planes, ceil_div(channels, block)};
   const bool zeroes_as_it_goes = block == channels && shape.planes >= threads;
   if (keeps_sums && elements <= (channels == 1 ? 64 : 24) * bins)
     return dense_max_gradient(shape, threads, block, grad, indices, out);
