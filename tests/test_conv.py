@@ -157,7 +157,8 @@ def test_what_stays_with_stock_says_why(triton, caplog):
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs x86 vectors")
-def test_on_a_cpu_the_library_gets_many_short_strided_rows(cpp, monkeypatch, caplog):
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_on_a_cpu_the_library_gets_many_short_strided_rows(cpp, monkeypatch, caplog, dynamic):
     def fn(x, weight, bias):
         geometries = [
             (x, 2, 1),
@@ -172,7 +173,7 @@ def test_on_a_cpu_the_library_gets_many_short_strided_rows(cpp, monkeypatch, cap
     x, *rest = conv_operands((2, 32, 5), (32, 1, 3))
     monkeypatch.setattr(conv_choice, "_LARGE_ON_CPU", x.numel())
     with caplog.at_level(logging.INFO, "inductor_ext"):
-        run = cpp.check(fn, x, *rest, dynamic=True)
+        run = cpp.check(fn, x, *rest, grad=not dynamic, dynamic=dynamic)
     assert run.code.count("extern_kernels.convolution(") == 1
     assert "-> stock: on a CPU, the library is faster" in caplog.text
 
