@@ -85,8 +85,8 @@ def operation_count(x: ir.IRNode) -> int:
     return x.inner_fn_opcount().num_ops - 1 if isinstance(x, ir.Pointwise) else 0
 
 
-def memory_strides(x: ir.TensorBox) -> list[int]:
-    """Stride hints of the largest buffer that ``x`` is computed from. If its layout was still open, this fixes it.
+def memory_strides(x: ir.TensorBox, may_fix_layout: bool = True) -> list[int]:
+    """Stride hints of the largest buffer that ``x`` is computed from. An open layout is fixed, or reads as contiguous.
 
     The FX graph's strides do not serve: Inductor changes layouts, as when it makes convolutions channels-last.
     """
@@ -100,7 +100,7 @@ def memory_strides(x: ir.TensorBox) -> list[int]:
         return read, accesses.range_vars or []
 
     read, variables = largest_read()
-    if read and isinstance(buffer := V.graph.try_get_buffer(read.name), ir.ComputedBuffer):
+    if may_fix_layout and read and isinstance(buffer := V.graph.try_get_buffer(read.name), ir.ComputedBuffer):
         buffer.decide_layout()
         read, variables = largest_read()
     if read is None:

@@ -3,10 +3,11 @@
 Nothing fuses with a loop, so it must gain more than the pass over memory that a neighbour then takes.
 """
 
+import math
 from collections.abc import Sequence
 
 from torch._inductor import ir
-from torch._inductor.utils import sympy_product
+from torch._inductor.utils import parallel_num_threads, sympy_product
 from torch._inductor.virtualized import V
 
 from inductor_ext._bins import Axis
@@ -19,6 +20,7 @@ from inductor_ext.lowerings.pool_loops import has_channels_last
 _IN_ORDER = "large windows are read in the order of memory"
 _SYMBOLIC = "a table of the bins saves dividing by symbolic sizes"
 _UNEVEN = "a table of the bins saves masks and divisions, and there is nothing to fuse"
+_LARGEST_GLOBAL_AVERAGE = 1 << 17  # up to here, no sum in the loop is longer than those of Inductor's cascade
 
 
 def forward(x: ir.TensorBox, axes: Sequence[Axis], is_average: bool, with_indices: bool) -> str | None:
@@ -27,9 +29,10 @@ def forward(x: ir.TensorBox, axes: Sequence[Axis], is_average: bool, with_indice
         return None
     window = hint(sympy_product([axis.widest for axis in axes]))
     is_large = window > UNROLL_LIMIT
-    # Asking for the layout of a computed input would fix it. A global pool has too few windows for the threads.
-    is_plain = is_regular and not with_indices and not is_computed(x) and any(axis.bins != 1 for axis in axes)
-    if is_plain and window > 2 * UNROLL_LIMIT and has_channels_last(x, len(axes)):
+    # Asking for the layout of a computed input would fix it.
+    is_plain = is_regular and not with_indices and not is_computed(x)
+    is_far_strided = is_plain and window > 2 * UNROLL_LIMIT and has_channels_last(x, len(axes))
+    if is_far_strided and (any(axis.bins != 1 for axis in axes) or _suits_global_loop(x, axes, is_average)):
         return _IN_ORDER
     if is_regular and is_average:
         return None
@@ -59,6 +62,16 @@ def average_backward(grad: ir.TensorBox, axes: Sequence[Axis]) -> str | None:
 
 def max_backward(grad: ir.TensorBox, axes: Sequence[Axis]) -> str | None:
     return "on a CPU, a scatter is faster than a gather, and as repeatable" if _is_open(grad, axes) else None
+
+
+def _suits_global_loop(x: ir.TensorBox, axes: Sequence[Axis], is_average: bool) -> bool:
+    """Each thread needs an image of its own, and the input must need no copy."""
+    size = list(map(hint, x.get_size()))
+    span = 1 + sum((extent - 1) * stride for extent, stride in zip(size, neighbours.memory_strides(x)))
+    if span != math.prod(size) or math.prod(size[: -len(axes) - 1]) < parallel_num_threads():
+        return False
+    stays_accurate = sympy_product([axis.size for axis in axes]) <= _LARGEST_GLOBAL_AVERAGE
+    return not is_average or V.graph.sizevars.evaluate_expr(stays_accurate, fallback_value=False)
 
 
 def _is_open(operand: ir.TensorBox, axes: Sequence[Axis]) -> bool:

@@ -20,6 +20,9 @@ def has_channels_last(x: ir.TensorBox, rank: int) -> bool:
 def forward(x: ir.TensorBox, axes: Sequence[Axis], fold: str) -> Sequence[ir.TensorBox]:
     """``fold`` names a value of ``Fold`` in ``pool.hpp``."""
     size = [*x.get_size()[: -len(axes)], *(axis.bins for axis in axes)]
+    if fold == "average" and all(axis.bins == 1 for axis in axes):  # one long row, which the loop sums in pieces
+        plane = sympy_product([axis.size for axis in axes])
+        axes = [*[Axis(sympy.S.One, sympy.S.One)] * (len(axes) - 1), Axis(plane, sympy.S.One)]
     loop, order = _loop("pool.hpp", f"pool<Fold::{fold}>", size, axes, has_channels_last(x, len(axes)))
     return launch(loop, [x], size, order, [x.get_dtype(), *[torch.int64] * (fold == "maximum_with_indices")])
 

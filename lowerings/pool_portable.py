@@ -14,6 +14,7 @@ from torch.utils._sympy.functions import Min
 
 from inductor_ext._bins import Axis, ceil_div
 from inductor_ext.codegen.arithmetic import compute_dtype
+from inductor_ext.codegen.cpp.loop_buffer import is_worth_a_loop
 from inductor_ext.codegen.target import generator, hint, uses_triton
 from inductor_ext.lowerings.ir_helpers import Index, Loader, expression, inlined, realized, reduce, tensor, wide_bias
 from inductor_ext.lowerings.neighbours import memory_strides, operation_count
@@ -134,8 +135,11 @@ def inverse_area(like: ir.IRNode, axes: Sequence[Axis], bins: Index, dtype: torc
 
 
 def fold(x: ir.Pointwise, axes: Sequence[Axis], kind: str, identity: float) -> ir.TensorBox:
-    """Tall, narrow windows are folded down their columns first. That loop runs along whole rows, so it vectorises."""
+    """Folding rows first keeps strided loads close together. Folding columns first vectorises tall, narrow windows."""
     *outer, last = axes
+    if _is_far_strided(x, axes):
+        rows = _fold_windows(x, [*(Axis(axis.size, axis.size) for axis in outer), last], kind, identity)
+        return _fold_windows(inlined(rows), [*outer, Axis(last.bins, last.bins)], kind, identity)
     height = hint(sympy_product([axis.widest for axis in outer]))
     is_squat = generator(x.get_device_or_error()) == "cpp" and last.is_even and hint(last.widest) >= height
     is_tall = height >= _TALL and not is_squat
@@ -145,6 +149,16 @@ def fold(x: ir.Pointwise, axes: Sequence[Axis], kind: str, identity: float) -> i
         return _fold_windows(x, axes, kind, identity, is_plain and not is_wide)
     columns = _fold_windows(x, [*outer, Axis(last.size, last.size)], kind, identity)
     return _fold_windows(inlined(columns), [last], kind, identity)
+
+
+def _is_far_strided(x: ir.Pointwise, axes: Sequence[Axis]) -> bool:
+    """Whether it is a large global pool with channels last, which C++ would walk whole for each vector of channels."""
+    if any(axis.bins != 1 for axis in axes) or not is_worth_a_loop(x.get_device_or_error(), x.get_size()):
+        return False
+    *_, channels = x.get_size()[: -len(axes)]
+    height, width = hint(sympy_product([axis.size for axis in axes[:-1]])), hint(axes[-1].size)
+    is_large = min(height, width) >= _TALL and hint(channels) >= _WIDE
+    return is_large and memory_strides(tensor(x), may_fix_layout=False)[-len(axes) - 1] == 1
 
 
 def _fold_windows(

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from inductor_ext import _decisions
-from tests.harness import avg_pool, channels_last, indexed_max_pool, max_pool, safe_softmax
+from tests.harness import avg_pool, channels_last, indexed_max_pool, max_pool, safe_softmax, with_specials
 
 
 @pytest.mark.parametrize(
@@ -39,3 +39,14 @@ def test_a_loop_of_ours_gets_the_large_pools_that_lose_no_fusion(cpp):
     with _decisions.collecting() as decisions:
         cpp.check(fn, torch.randn(2, 8, 20, 27), torch.randn(40, 8, 20, 27), channels_last(torch.randn(40, 8, 20, 27)))
     assert [each.choice for each in decisions] == ["C++ loop"] * 4 + ["Inductor IR"] * 3
+
+
+def test_a_global_pool_that_suits_no_loop_is_folded_by_rows(cpp):
+    def fn(one, two):
+        return avg_pool(one, (1, 1)), max_pool(two.relu(), (1, 1)), avg_pool(two[:, 4:], (1, 1))
+
+    one, two = (channels_last(torch.randn(batch, 90, 41, 37)) for batch in (1, 2))
+    with _decisions.collecting() as decisions:
+        run = cpp.check(fn, one, with_specials(two, 0.0005), options={"cpp.threads": 2})
+    assert [each.choice for each in decisions] == ["Inductor IR"] * 3
+    assert f"<static_cast<int64_t>({41 * 37}L)" not in run.code

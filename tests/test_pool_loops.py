@@ -60,6 +60,21 @@ def test_training_keeps_eagers_values_and_layouts(cpp, size, shape, view):
     assert "pool<Fold::maximum_with_indices>(" in run.graphs[0] and "max_gradient({" in run.graphs[1]
 
 
+@pytest.mark.parametrize("target", ["cpp"], indirect=True)
+def test_global_pools_with_channels_last_keep_eagers_accuracy(target):
+    def fn(x, y):
+        return avg_pool(x, (1, 1)), max_pool(y, (1, 1))
+
+    compiled = target.compile(fn, dynamic=True, options={"cpp.threads": 2})
+    with _decisions.collecting() as decisions:
+        for plane, channels in itertools.product([(6, 11), (2, 2048), (17, 241), (300, 301)], [3, 9, 70]):
+            # Summed in one chain, the largest of these planes is off by 1e-4.
+            x = channels_last(torch.randn(2, channels, *plane) / 1000 + 1.1)
+            args = x, with_specials(torch.randn_like(x), 0.001)
+            target.compare(compiled(*args), fn, args)
+    assert [each.choice for each in decisions] == ["C++ loop"] * 2
+
+
 def test_a_loop_reads_its_input_before_that_is_overwritten(cpp):
     def fn(x):
         x.mul_(2)

@@ -103,15 +103,23 @@ template <Fold fold, typename T> struct Folder {
     const auto layers = shape.depth.windows(), rows = shape.height.windows(), columns = shape.width.windows();
     const int64_t channels = shape.channels, plane_size = shape.elements() * channels;
     const int64_t lead = lead_for(shape.width.size * channels);  // the window's next row
-    const Scratch<Value> values(channels, threads), positions(channels, threads);
+    // Eager sums a global average in a cascade. To be as accurate, long rows are summed in pieces.
+    const int64_t piece = fold == Fold::average ? 4096 : shape.width.size, pitch = ceil_div(channels, lanes) * lanes;
+    const Scratch<Value> values(2 * pitch, threads), positions(2 * pitch, threads);
     const std::array<int64_t, 4> grid{shape.planes, shape.depth.bins, shape.height.bins, shape.width.bins};
 
 #pragma omp parallel num_threads(threads)
     {
-      const Row row{values.mine(), positions.mine()};
+      const Row row{values.mine(), positions.mine()}, next = row + pitch;
       for (Share bin(grid); bin; ++bin) {
         const Span d = layers[bin[1]], h = rows[bin[2]], w = columns[bin[3]];
-        fold_runs(shape, x + bin[0] * plane_size, x + shape.planes * plane_size, d, h, w, 1, lead, row);
+        for (int64_t start = w.start; start < w.end; start += piece) {
+          const Span part{start, std::min(start + piece, w.end)};
+          const Row into = start == w.start ? row : next;
+          fold_runs(shape, x + bin[0] * plane_size, x + shape.planes * plane_size, d, h, part, 1, lead, into);
+          for (int64_t lane = 0; start != w.start && lane < channels; lane += lanes)
+            (row + lane).set(combine((row + lane).get(), (next + lane).get(), true));
+        }
         const Values area(d.size() * h.size() * w.size());
         for (int64_t lane = 0; out && lane < channels; lane += lanes) {
           const Values held = (row + lane).get().values;
