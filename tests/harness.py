@@ -32,8 +32,16 @@ class Run:
 
     @property
     def kernels(self):
+        """For each graph, how many Triton and SYCL kernels it launches and how many C++ loop nests it runs.
+
+        Inductor puts neighbouring nests in one C++ function whether or not they fused, so functions say nothing about
+        fusion. A function with no nest of Inductor's, such as one of our own loops, counts as one.
+        """
         return [
-            len(re.findall(r"^ +(?:triton_\w+\.run|(?:cpp|sycl)_fused\w*)\(", graph, re.MULTILINE))
+            sum(
+                max(len(_loop_nests(_cpp_source(graph, kernel))), 1) if kernel.startswith("cpp") else 1
+                for kernel in re.findall(r"^ +(triton_\w+\.run|(?:cpp|sycl)_fused\w*)\(", graph, re.MULTILINE)
+            )
             for graph in self.graphs
         ]
 
@@ -45,9 +53,9 @@ class Run:
         passes = 0
         for kernel, arguments in calls:
             if kernel.startswith("cpp_fused"):
-                source = self.code.split(f"{kernel} = ")[1].split("''')")[0]
+                source = _cpp_source(self.code, kernel)
                 pointer = re.findall(r"\w+_ptr\d+", source)[arguments.split(", ").index(name)]
-                passes += sum(pointer in nest for nest in re.split(r"^ {8}for\(", source, flags=re.MULTILINE)[1:])
+                passes += sum(pointer in nest for nest in _loop_nests(source))
             else:
                 passes += "_fused" in kernel
         return passes
@@ -62,7 +70,21 @@ class Run:
 
     @property
     def fallbacks(self):
-        return re.findall(r"^ +\w+ = torch\.ops\.(\w+\.\w+)", self.code, re.MULTILINE)
+        """The ops that the wrapper calls through the dispatcher, including those in place, which assign no result.
+
+        Matrix products and convolutions that go to a library are not among them: look for ``extern_kernels``.
+        """
+        return re.findall(r"^ +(?:\w+ = )?(?:torch\.ops\.|(?=aten\.))(\w+\.\w+)[.\w]*\(", self.code, re.MULTILINE)
+
+
+def _cpp_source(code, kernel):
+    return code.split(f"{kernel} = ")[1].split("''')")[0]
+
+
+def _loop_nests(source):
+    """The text of each outermost loop over a tensor. Inductor names their indices x0, x1 and so on."""
+    loops = re.finditer(r"^( +)for\(int64_t x\d+=.*?^\1\}", source, re.MULTILINE | re.DOTALL)
+    return [loop[0] for loop in loops]
 
 
 @dataclass(frozen=True)
