@@ -34,7 +34,8 @@ setup(
     install_requires=["torch>=2.11", "sympy", "filelock", "ijson>=3.1", "rich>=13", "tabulate"],
     extras_require={
         "triton": ["triton; sys_platform == 'linux'"],
-        # No upper or exact version: torch's XPU wheels pin their own.
+        # Torch's XPU wheels pin these. Kernels build only with 2026.0 or later, but torch 2.11 and 2.12 pin 2025.3, and
+        # a higher floor would make pip replace that torch or its runtime. The target reports an old release itself.
         "sycl": [
             f"{package}>=2025.3; sys_platform == 'linux' and platform_machine == 'x86_64'"
             for package in ("intel-sycl-rt", "intel-opencl-rt", "dpcpp-cpp-rt")

@@ -17,6 +17,7 @@ from tests.harness import (
     channels_last,
     evaluate,
     indexed_max_pool,
+    max_pool,
     safe_softmax,
     with_specials,
 )
@@ -92,6 +93,21 @@ def test_reductions_in_each_mapping(mapped, request, dynamic):
     assert "One work-item for each row" in code
     assert "One sub-group for each row" in code
     assert ("One work-group for each row" in code) == ("xpu" in request.node.name)
+
+
+def test_complements_of_integer_extremes_in_a_partial_group(sycl):
+    """Intel's CPU driver has a pass that miscompiles these with AVX-512. See ``cpu_builder``."""
+
+    def fn(*xs):
+        return [(torch.maximum(x.amax(1), ~x.amax(1)), torch.minimum(x.amin(1), -1 - x.amin(1))) for x in xs]
+
+    narrow, wide = torch.randint(-99, -1, (3, 11), dtype=torch.int32), torch.randint(1, 99, (19, 11))
+    check_all_in_sycl(sycl, fn, narrow, wide)
+
+
+def test_the_gradient_of_a_large_global_max_pool_in_each_mapping(mapped):
+    run = check_all_in_sycl(mapped, lambda x: max_pool(x, (1, 1)), torch.randn(1, 2, 300, 300), grad=True)
+    assert run.outputs[-1].any()
 
 
 def test_long_float_reductions_keep_their_precision(sycl):

@@ -5,16 +5,16 @@ import io
 import re
 import struct
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from inductor_ext._errors import SyclError
-from inductor_ext.codegen.sycl import cache, toolchain
-from inductor_ext.codegen.sycl.toolchain import collected
+from inductor_ext.codegen.sycl import binding, cache, cpu_builder, toolchain
 
+# host.cpp repeats the two options for correct rounding, in the form that the driver takes with SPIR-V.
 FLAGS = (
     "-fno-fast-math",
     "-ffp-contract=off",
@@ -28,9 +28,15 @@ _LENGTH = struct.Struct("<Q")
 
 @dataclass(frozen=True)
 class Queue:
-    address: int  # of a sycl::queue
+    """Our own OpenCL queue for the CPU device, or torch's SYCL queue for an XPU."""
+
+    address: int
     # Torch's CPU ops know nothing of our queue, so each launch is awaited. An XPU queue is torch's own, and in order.
     is_ours: bool
+
+    def function(self, name: str) -> Callable[..., None]:
+        """The host library's function of that name for this kind of queue."""
+        return getattr(toolchain.host(), f"{'opencl' if self.is_ours else 'sycl'}_{name}")
 
 
 def current_queue(device: torch.device) -> Queue:
@@ -57,35 +63,43 @@ class Program:
         return self._handles[device][name]
 
     def _load(self, queue: Queue) -> dict[str, ctypes.c_void_p]:
-        host, handles = toolchain.host(), {name: ctypes.c_void_p() for name in self._sources}
+        handles = {name: ctypes.c_void_p() for name in self._sources}
         for image in _images('#include "prelude.hpp"\n' + "".join(self._sources.values()), queue):
             bundle = ctypes.c_void_p()
-            host.load_image(queue.address, image, len(image), queue.is_ours, ctypes.byref(bundle))
+            queue.function("load")(queue.address, image, len(image), ctypes.byref(bundle))
             for name, handle in handles.items():
-                host.find_kernel(bundle, f"__sycl_kernel_{name}".encode(), queue.is_ours, ctypes.byref(handle))
+                queue.function("find")(bundle, f"__sycl_kernel_{name}".encode(), ctypes.byref(handle))
         if missing := [name for name, handle in handles.items() if not handle]:
             raise SyclError(f"The device cannot run {missing[0]}. It may lack float64, float16 or the sub-group size.")
         return handles
 
 
+def _compiled(source: str, queue: Queue) -> list[bytes] | str:
+    """The images that ``source`` gives, or the compiler's words if it rejects the source."""
+    flags = [*FLAGS, f"-I{toolchain.FOLDER}"]
+    if queue.is_ours:
+        return cpu_builder.machine_code(source, flags)
+    try:
+        return binding.compiled(toolchain.host(), queue.address, source, flags, machine_code=False)
+    except SyclError as error:
+        return str(error)
+
+
 def _images(source: str, queue: Queue) -> Iterator[bytes]:
     """Machine code for the CPU device. For an XPU it is SPIR-V, and the driver caches what it makes of that."""
-    host, prelude = toolchain.host(), (toolchain.FOLDER / "prelude.hpp").read_text()
-    device = collected(host.describe_device, queue.address)[0].decode(errors="replace")
+    prelude = (toolchain.FOLDER / "prelude.hpp").read_text()
+    device = b" ".join(binding.collected(queue.function("describe"), queue.address)).decode(errors="replace")
     # Processors of one name may differ in their instructions.
-    form = torch.backends.cpu.get_cpu_capability() if queue.is_ours else "SPIR-V"
-    entry = cache.entry(source, prelude, *FLAGS, toolchain.version(), device, form)
+    form = (torch.backends.cpu.get_cpu_capability(), cpu_builder.FAULTY_PASS_OFF) if queue.is_ours else ("SPIR-V",)
+    entry = cache.entry(source, prelude, *FLAGS, toolchain.version(), device, *form)
 
     def build() -> bytes:
         file = entry.with_suffix(".cpp")
         file.write_text(source)
-        flags = [flag.encode() for flag in (*FLAGS, f"-I{toolchain.FOLDER}")]
-        array = (ctypes.c_char_p * (len(flags) + 1))(*flags)
-        try:
-            images = collected(host.compile_source, queue.address, source.encode(), array, queue.is_ours)
-        except SyclError as error:
-            words = re.sub(r"rtc_\d+\.cpp", lambda match: str(file), str(error))
-            raise SyclError(f"The SYCL compiler rejected the source in {file}:\n{words}") from None
+        images = _compiled(source, queue)
+        if isinstance(images, str):
+            words = re.sub(r"rtc_\d+\.cpp", lambda match: str(file), images)
+            raise SyclError(f"The SYCL compiler rejected the source in {file}:\n{words}")
         return b"".join(_LENGTH.pack(len(image)) + image for image in images)
 
     stream = io.BytesIO(cache.read_or_build(entry.with_suffix(".bin"), build))
@@ -113,7 +127,7 @@ class Kernel:
         count = len(pointers) + len(sizes)
         words = (ctypes.c_int64 * (4 + count))(*covered, *group, *pointers, *sizes)
         handle = self._program.handle(self._name, device, queue)
-        toolchain.host().launch_kernel(queue.address, handle, words, len(pointers), count, queue.is_ours)
+        queue.function("launch")(queue.address, handle, words, len(pointers), count, queue.is_ours)
         if flags and (code := int(flags[0])):
             flags[0].zero_()
             raise RuntimeError(self._errors[code - 1])
