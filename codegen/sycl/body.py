@@ -13,6 +13,7 @@ from torch._inductor.utils import DeferredLineBase, IndentedBuffer, generate_ass
 from torch._inductor.virtualized import V
 
 from inductor_ext.codegen.arithmetic import compute_dtype
+from inductor_ext.codegen.sycl import scalars
 from inductor_ext.codegen.sycl.dialect import ACCUMULATORS, TYPES
 from inductor_ext.codegen.sycl.grid import Grid
 from inductor_ext.codegen.sycl.mapping import Owner
@@ -112,7 +113,13 @@ class Body(PointwiseOps):
             return self.constant(int(expr), dtype)
         return self.let(compute_dtype(dtype), self._grid.text(expr))
 
-    value_expr = index_expr
+    def from_host(self, python: str, dtype: torch.dtype) -> Value:
+        """The value of an expression of the wrapper. Every scalar parameter is an int64, so a float comes as bits."""
+        if not dtype.is_floating_point:
+            return self.let(dtype, self._grid.host_argument(python))
+        width = 8 * dtype.itemsize
+        bits = self._grid.host_argument(f"{scalars.MODULE}.float{width}_bits({python})")
+        return self.let(dtype, f"sycl::bit_cast<{TYPES[dtype]}>(int{width}_t({bits}))")
 
     def indirect_indexing(self, x: Value, size: sympy.Expr, check: bool = True, wrap_neg: bool = True) -> sympy.Expr:
         limit = self._grid.text(size)

@@ -1,16 +1,19 @@
 """Which nodes the SYCL generator can write."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import sympy
 import torch
 from torch import fx
+from torch._inductor.ops_handler import DefaultHandler
 from torch._inductor.scheduler import SchedulerNode
+from torch._inductor.utils import sympy_index_symbol
 from torch._inductor.virtualized import V
 from torch.utils._sympy.symbol import SymT, free_symbol_is_type
 
 from inductor_ext.codegen.asserts.nodes import Check
-from inductor_ext.codegen.sycl import body, dialect
+from inductor_ext.codegen.sycl import body, dialect, scalars
 
 
 def why_not_sycl(node: SchedulerNode) -> str | None:
@@ -25,7 +28,8 @@ def _obstacles(node: SchedulerNode) -> Iterator[str]:
     for name in node.read_writes.buffer_names():
         if V.graph.get_dtype(name) not in dialect.TYPES:
             yield f"it uses {V.graph.get_dtype(name)}"
-        if getattr(V.graph.try_get_buffer(name), "get_device", node.get_device)() != node.get_device():
+        device = getattr(V.graph.try_get_buffer(name), "get_device", node.get_device)()
+        if device != node.get_device() and not scalars.is_host_float(name):
             yield "it reads a scalar from another device"
     for block in (node._body.root_block, *node._body.subblocks.values()):
         for call in block.graph.find_nodes(op="call_method"):
@@ -33,12 +37,59 @@ def _obstacles(node: SchedulerNode) -> Iterator[str]:
     if any(not name.startswith(("get_index", "set_indirect", "masked_subblock")) for name in node._body.submodules):
         yield "it has a scan"
     for index in node._body.indexing_exprs.values():
-        if free_symbol_is_type(index, (SymT.FLOAT, SymT.UNBACKED_FLOAT)):
-            yield "it uses a symbolic float"
-        for term in sympy.preorder_traversal(index):
-            is_root = term.is_Pow and not (term.exp.is_Integer and term.exp > 0)
-            if is_root or not isinstance(term, dialect.IndexPrinter.TERMS):
-                yield f"an index uses {type(term).__name__}"
+        yield from _obstacles_in_index(index)
+    if _has_needless_float64(node):
+        yield "it computes in float64, which some GPUs lack, though none of its tensors has that type"
+
+
+def _obstacles_in_index(index: sympy.Expr) -> Iterator[str]:
+    if free_symbol_is_type(index, (SymT.FLOAT, SymT.UNBACKED_FLOAT)):
+        yield "it uses a symbolic float"
+    for term in sympy.preorder_traversal(index):
+        is_root = term.is_Pow and not (term.exp.is_Integer and term.exp > 0)
+        if is_root or not isinstance(term, scalars.HostPrinter.TERMS):
+            yield f"an index uses {type(term).__name__}"
+        if not scalars.is_uniform(term) and any(map(scalars.is_real, (term, *term.args))):
+            yield "an index computes in float64 for each element"
+
+
+class _Float64Survey(DefaultHandler):
+    """Takes the place of a kernel's writer, and notes where the kernel would hold float64."""
+
+    def __init__(self) -> None:
+        self.in_values = self.in_memory = False
+
+    def _default(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.in_values |= any(each is torch.float64 for each in (*args, *kwargs.values()))
+        if name in ("load", "store", "store_reduction"):
+            self.in_memory |= V.graph.get_dtype(args[0]) == torch.float64
+        return sympy_index_symbol("tmp0") if name == "indirect_indexing" else (None,) * 3  # as many as Welford gives
+
+    def from_host(self, python: str, dtype: torch.dtype) -> None:
+        self.in_values |= dtype == torch.float64
+
+    def masked(self, mask: Any, body: Callable[[], Any], other: Any) -> Any:
+        return body()
+
+
+def _has_needless_float64(node: SchedulerNode) -> bool:
+    """Whether float64 arithmetic is left after the host has taken its share, with no float64 tensor to call for it."""
+    blocks = node._body.root_block, *node._body.subblocks.values()
+    mentioned = {each for block in blocks for call in block.graph.nodes for each in _dtypes(call)}
+    if torch.float64 not in mentioned | set(map(V.graph.get_dtype, node.read_writes.buffer_names())):
+        return False
+    survey = _Float64Survey()
+    indices = [
+        [sympy_index_symbol(f"{prefix}{dim}") for dim in range(len(sizes))]
+        for prefix, sizes in zip(("x", "r0_"), node.get_ranges())
+    ]
+    with V.set_ops_handler(scalars.HostScalars(survey)):
+        node._body(*indices)
+    return survey.in_values and not survey.in_memory
+
+
+def _dtypes(call: fx.Node) -> list[torch.dtype]:
+    return [each for each in (*call.args, *call.kwargs.values()) if isinstance(each, torch.dtype)]
 
 
 def _obstacles_in_op(call: fx.Node, node: SchedulerNode) -> Iterator[str]:
@@ -53,6 +104,6 @@ def _obstacles_in_op(call: fx.Node, node: SchedulerNode) -> Iterator[str]:
         and V.graph.get_dtype(str(args[0])) not in dialect.ATOMIC_TYPES
     ):
         yield f"it adds atomically to {V.graph.get_dtype(str(args[0]))}"
-    for dtype in args:
-        if isinstance(dtype, torch.dtype) and dtype not in dialect.TYPES:
+    for dtype in _dtypes(call):
+        if dtype not in dialect.TYPES:
             yield f"it uses {dtype}"

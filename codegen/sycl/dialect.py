@@ -123,14 +123,13 @@ def literal(value: Any, dtype: torch.dtype) -> str:
 
 
 class IndexPrinter(CppPrinter):
-    """Integers have the kernel's ``index_t``. As in Python, floats are doubles."""
+    """Writes integer expressions, in the kernel's ``index_t``. The host computes those with floats in them."""
 
     TERMS = (
-        *(sympy.Symbol, sympy.Number, sympy.Add, sympy.Mul, sympy.Pow, sympy.Min, sympy.Max, sympy.Abs, sympy.Mod),
+        *(sympy.Symbol, sympy.Integer, sympy.Add, sympy.Mul, sympy.Pow, sympy.Min, sympy.Max, sympy.Abs, sympy.Mod),
         *(sympy.core.relational.Relational, sympy.And, sympy.Or),
         *(functions.FloorDiv, functions.ModularIndexing, functions.Mod, functions.PythonMod, functions.Where),
-        *(functions.Min, functions.Max, functions.Identity, functions.ToFloat),
-        *(functions.FloatTrueDiv, functions.IntTrueDiv, functions.TruncToInt),
+        *(functions.Min, functions.Max, functions.Identity),
     )
 
     def __init__(self, narrows: Callable[[sympy.Expr], bool]) -> None:
@@ -139,8 +138,7 @@ class IndexPrinter(CppPrinter):
         self._narrows = narrows
 
     def _call(self, function: str, *args: sympy.Expr) -> str:
-        kind = "index_t" if all(arg.is_integer for arg in args) else "double"
-        return f"ext::{function}<{kind}>({', '.join(map(self._print, args))})"
+        return f"ext::{function}<index_t>({', '.join(map(self._print, args))})"
 
     def _divided(self, operator: str, function: str, a: sympy.Expr, b: sympy.Expr) -> str:
         if not (a.is_nonnegative and b.is_nonnegative):
@@ -179,6 +177,3 @@ class IndexPrinter(CppPrinter):
 
     def _print_Pow(self, expr: sympy.Expr) -> str:
         return f"({self.stringify([expr.base] * int(expr.exp), '*', PRECEDENCE['Mul'])})"
-
-    def _print_TruncToInt(self, expr: sympy.Expr) -> str:
-        return f"index_t({self._print(expr.args[0])})"

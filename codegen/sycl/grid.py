@@ -13,6 +13,7 @@ from torch._inductor.virtualized import V
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from inductor_ext.codegen.arithmetic import unravel
+from inductor_ext.codegen.sycl import scalars
 from inductor_ext.codegen.sycl.dialect import IndexPrinter
 from inductor_ext.codegen.sycl.mapping import GROUP_ITEMS, Mapping, Owner, can_hold_row
 from inductor_ext.codegen.sycl.space import Space
@@ -27,6 +28,7 @@ class Grid:
         self._device = device
         self.space = space
         self.mapping = mapping
+        self.host_arguments: dict[str, str] = {}  # the parameter that takes each expression of the wrapper
         variables = list(space.row_dims)
         count = len(variables) - mapping.fast_dims
         self._axes = {_SLOW: variables[:count], _FAST: variables[count:]}
@@ -55,7 +57,17 @@ class Grid:
     def _printed(self, index: sympy.Expr) -> str:
         self.needs_int64 = self.needs_int64 or not self._fits_int32(index)
         printer = IndexPrinter(lambda dividend: self._prefers_int64 and self._fits_int32(dividend))
-        return printer.doprint(self._kernel.rename_indexing(index))
+        return printer.doprint(self._kernel.rename_indexing(scalars.without_floats(index, self._from_host)))
+
+    def host_argument(self, python: str) -> str:
+        """The name of an int64 parameter, for which the wrapper passes the value of ``python``."""
+        return self.host_arguments.setdefault(python, f"host{len(self.host_arguments)}")
+
+    def _from_host(self, term: sympy.Basic) -> sympy.Basic:
+        name = self.host_argument(f"int({scalars.python(term)})")
+        if not isinstance(term, sympy.Expr):
+            return sympy.Ne(sympy.Symbol(name, integer=True), 0)
+        return sympy.Symbol(name, integer=True, nonnegative=term.is_nonnegative or None)
 
     def _joined(self, index: sympy.Expr) -> sympy.Expr:
         """Undoes the division of an axis into dimensions. Through it, no compiler sees that lanes read neighbours."""

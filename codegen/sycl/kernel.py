@@ -13,6 +13,7 @@ from inductor_ext.codegen.sycl import mapping
 from inductor_ext.codegen.sycl.body import Body
 from inductor_ext.codegen.sycl.dialect import TYPES
 from inductor_ext.codegen.sycl.grid import Grid
+from inductor_ext.codegen.sycl.scalars import HostScalars
 from inductor_ext.codegen.sycl.space import Space
 
 
@@ -27,7 +28,7 @@ class SyclKernel(Kernel[Any]):
         self.grid = Grid(self, space, mapping.choose_mapping(space, nodes, device), device)
         self.body = Body(self, self.grid)
         self._head = IndentedBuffer()
-        with self, V.set_ops_handler(self.body):
+        with self, V.set_ops_handler(HostScalars(self.body)):
             for node in nodes:
                 node.decide_inplace_update()
             self.grid.place(self._head)
@@ -52,14 +53,14 @@ class SyclKernel(Kernel[Any]):
         self.body.end_loop()
 
     def _arguments(self) -> tuple[dict[str, str], dict[str, str]]:
-        """The declaration and the wrapper's value of each pointer, and of each size."""
+        """The declaration and the wrapper's value of each pointer, and of each integer."""
         pointers, sizes = {}, {}
         for parameter, value, _, kind in zip(*self.args.python_argdefs()):
             if not isinstance(kind, torch.dtype):
                 sizes[f"int64_t {parameter.name}"] = V.graph.wrapper_code.codegen_python_sizevar(value, simplify=False)
             else:
                 pointers[f"{'const ' * parameter.name.startswith('in_ptr')}{TYPES[kind]} *{parameter.name}"] = value
-        return pointers, sizes
+        return pointers, sizes | {f"int64_t {name}": value for value, name in self.grid.host_arguments.items()}
 
     def source(self, name: str) -> str:
         (pointers, sizes), plan, code = self._arguments(), self.grid.mapping, IndentedBuffer()

@@ -9,14 +9,18 @@ from torch._inductor.utils import get_fused_kernel_name, get_kernel_metadata
 from torch._inductor.virtualized import V
 
 from inductor_ext import _decisions
-from inductor_ext.codegen.sycl import toolchain
+from inductor_ext.codegen.sycl import scalars, toolchain
 from inductor_ext.codegen.sycl.coverage import why_not_sycl
 from inductor_ext.codegen.sycl.kernel import SyclKernel
 from inductor_ext.codegen.sycl.space import extent, follow_softmax, members, product
 from inductor_ext.codegen.target import generator
 
 _NAME = "__name__"
-_PROGRAM = "from inductor_ext.codegen.sycl.runtime import Program\nsycl_program = Program()"
+_PROGRAM = f"""
+from inductor_ext.codegen.sycl import host_math as {scalars.MODULE}
+from inductor_ext.codegen.sycl.runtime import Program
+sycl_program = Program()
+"""
 
 
 def claim_nodes(nodes: list[BaseSchedulerNode]) -> list[BaseSchedulerNode]:

@@ -1,0 +1,54 @@
+"""What generated wrappers call to compute a kernel's scalars on the host. See ``scalars`` for why they do."""
+
+import ctypes
+import math
+import operator
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def _rounding(function: Callable[[float], int]) -> Callable[[float], float]:
+    return lambda x: math.copysign(function(x), x)
+
+
+# Inductor's ops that hold for integers too.
+INTEGER_OPS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs")},
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    "square": lambda x: x * x,
+    "maximum": lambda a, b: a if a > b or a != a else b,
+    "minimum": lambda a, b: a if a < b or a != a else b,
+}
+OPS: dict[str, Callable[..., Any]] = {
+    **INTEGER_OPS,
+    **{name: getattr(math, name) for name in ("pow", "sqrt", "exp", "log", "log2", "sin", "cos", "tanh")},
+    **{name: _rounding(getattr(math, name)) for name in ("floor", "ceil", "trunc")},
+    "round": _rounding(round),
+    "truediv": operator.truediv,
+    "reciprocal": lambda x: 1 / x,
+}
+
+
+def apply(name: str, *operands: float) -> Any:
+    """The result of one of ``OPS``. Where Python raises, a kernel gives an infinity or a NaN, and so does torch."""
+    try:
+        return OPS[name](*operands)
+    except (ArithmeticError, ValueError):
+        tensors = [torch.tensor(each, dtype=torch.float64, device="cpu") for each in operands]
+        return getattr(torch, "div" if name == "truediv" else name)(*tensors).item()
+
+
+def to_int64(x: float) -> int:
+    """A value out of range, or a NaN, gives the lowest integer, as in eager on x86."""
+    return int(x) if abs(x) < 2**63 else -(2**63)
+
+
+def float32_bits(x: float) -> int:
+    return struct.unpack("i", ctypes.c_float(x))[0]
+
+
+def float64_bits(x: float) -> int:
+    return struct.unpack("q", ctypes.c_double(x))[0]
