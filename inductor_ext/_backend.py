@@ -8,6 +8,10 @@ from torch import fx
 from torch._inductor import config
 
 from inductor_ext._errors import naming_untested_torch
+from inductor_ext._settings import Settings
+
+with naming_untested_torch():
+    from inductor_ext import _precompile
 
 
 class Backend:
@@ -25,12 +29,22 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Any:
         with naming_untested_torch():
-            from inductor_ext._compile import compile_graph, compile_whole, read_options  # which need torch's internals
+            from inductor_ext._compile import compile_graph, compile_whole  # which need torch's internals
 
-            settings, patches = read_options(mode, options or {})
-            with config.patch(patches):
-                self._used_cuda_graphs |= config.triton.cudagraphs
+            settings, patches = self.configure(mode, options)
+            settings = _precompile.settings_in_key() or settings
             return compile_whole(settings, graph, example_inputs, functools.partial(compile_graph, settings), patches)
+
+    def configure(
+        self, mode: str | None = None, options: Mapping[str, Any] | None = None
+    ) -> tuple[Settings, dict[str, Any]]:
+        """Returns our settings and Inductor's, and notes whether ``reset`` will have CUDA graphs to free."""
+        from inductor_ext._compile import read_options
+
+        settings, patches = read_options(mode, options or {})
+        with config.patch(patches):
+            self._used_cuda_graphs |= config.triton.cudagraphs
+        return settings, patches
 
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""
@@ -39,5 +53,15 @@ class Backend:
 
             reset_cudagraph_trees()
 
+    def __reduce__(self) -> str:
+        """Makes a copied or unpickled backend the one global ``backend``.
+
+        Dynamo reuses a graph only for an equal backend, so the copies of a compiled module would each compile again.
+        They also have to share the record of CUDA graphs, since only one of them may have compiled.
+        """
+        return "backend"
+
 
 backend = Backend()
+with naming_untested_torch():
+    _precompile.install(backend, backend.configure)

@@ -1,16 +1,21 @@
 """The entry point, its settings and log, and its separation from stock."""
 
+import copy
 import json
 import logging
+import pickle
 import re
 from importlib import metadata
 
 import pytest
 import torch
 from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.utils import counters
+from torch._inductor import cudagraph_trees
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from inductor_ext import SettingsError
+from inductor_ext._backend import backend
 from inductor_ext._settings import Settings
 from inductor_ext.lowerings import FAMILIES
 from tests.harness import avg_pool, max_pool, python, safe_softmax
@@ -152,6 +157,112 @@ def test_ops_inside_cond_are_ours(triton):
 
     run = triton.check(fn, torch.tensor(False), image())
     assert sorted(run.tile_kernels) == ["adaptive_avg_pool", "adaptive_max_pool", "safe_softmax"]
+
+
+def unpickled(value):
+    return pickle.loads(pickle.dumps(value))
+
+
+class Pool(torch.nn.Module):
+    def forward(self, x):
+        return max_pool(x, (2, 3))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, unpickled])
+@pytest.mark.parametrize("settings", [{}, {"mode": "reduce-overhead"}, {"options": {"ext.disable": ["softmax"]}}])
+def test_copies_of_a_compiled_module_share_one_graph(duplicate, settings):
+    compiled, x = torch.compile(Pool(), backend="inductor_ext", **settings), image()
+    counters.clear()
+    for each in [duplicate(compiled) for _ in range(12)] + [compiled]:
+        torch.testing.assert_close(each(x), max_pool(x, (2, 3)))
+    assert counters["stats"]["unique_graphs"] == 1
+    duplicate(torch.compile(Pool(), backend="inductor_ext", options={"ext.disable": "conv1d"}))(x)
+    assert counters["stats"]["unique_graphs"] == 2
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_reset_frees_the_cuda_graphs_of_a_copy(monkeypatch, mode):
+    resets = []
+    monkeypatch.setattr(backend, "_used_cuda_graphs", False)
+    monkeypatch.setattr(cudagraph_trees, "reset_cudagraph_trees", lambda: resets.append(1))
+    copy.deepcopy(torch.compile(Pool(), backend="inductor_ext", mode=mode))(image())
+    torch.compiler.reset()
+    assert bool(resets) == (mode == "reduce-overhead")
+
+
+def test_a_compiled_function_can_call_torch_compile_without_our_patch_being_traced():
+    def fn(x):
+        return torch.compile(Pool(), backend="eager")(x + 1)
+
+    torch.compile(fn, backend="eager")(image())
+    traced = {code.co_filename for reference in torch._dynamo.convert_frame.input_codes.seen if (code := reference())}
+    assert __file__ in traced
+    assert not [name for name in traced if name.endswith("inductor_ext/_precompile.py")]
+
+
+PRECOMPILE = """
+import json, os, sys, torch
+from torch._dynamo.precompile_context import PrecompileContext
+from torch._dynamo.utils import counters
+
+def fn(x):
+    x = torch.nn.functional.adaptive_max_pool2d(x, (0, 3))
+    torch._dynamo.graph_break()
+    return torch.nn.functional.adaptive_max_pool2d(x.new_empty(1, 2, 20, 27), (0, 3))
+
+def wrap(step):
+    if step == "edited":
+        import inductor_ext._passes
+        inductor_ext._passes.source_digest = lambda: "another version"
+    options = {"ext.disable": step} if step == "pool" else {}
+    os.environ["INDUCTOR_EXT_DISABLE"] = "softmax" if step == "variable" else ""
+    backend = "inductor" if step == "stock" else "inductor_ext"
+    # The argument dynamic is in no key. It keeps Dynamo from reusing the graphs of the step before in this process.
+    compiled = torch.compile(fn, backend=backend, options=options, dynamic=False if step == "edited" else None)
+    os.environ["INDUCTOR_EXT_DISABLE"] = "all"  # too late to count
+    return compiled
+
+def run(compiled):
+    counters.clear()
+    x = torch.randn(1, 2, 20, 27)
+    compiled(x)
+    graphs = counters["stats"]["unique_graphs"]
+    with torch.profiler.profile() as profile:
+        compiled(x)
+    return graphs, sum(event.name == "inductor_ext::adaptive_max_pool" for event in profile.events())
+
+wrapped = {step: wrap(step) for step in sys.argv[1:]}
+print(json.dumps({step: run(compiled) for step, compiled in wrapped.items()}))
+PrecompileContext.save_to_dynamo_cache()
+"""
+
+
+def test_precompiled_code_serves_only_the_same_backend_settings_and_version(tmp_path):
+    """An empty pool needs no C++ build. It stays a call of our op, which shows whose code has run."""
+
+    def graphs_and_calls_of_ours(*steps):
+        variables = {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache", "TORCH_CACHING_PRECOMPILE": 1}
+        return json.loads(python(str(tmp_path / "program.py"), *steps, **variables).stdout.splitlines()[-1])
+
+    (tmp_path / "program.py").write_text(PRECOMPILE)
+    assert graphs_and_calls_of_ours("stock") == {"stock": [2, 0]}
+    assert graphs_and_calls_of_ours("stock", "ours") == {"stock": [0, 0], "ours": [2, 2]}
+    assert graphs_and_calls_of_ours("pool", "stock", "ours", "variable", "edited") == {
+        "pool": [2, 0],
+        "stock": [0, 0],
+        "ours": [0, 2],
+        "variable": [2, 2],
+        "edited": [2, 2],
+    }
+
+
+def test_a_wrapped_backend_refuses_to_be_saved_under_stocks_key(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    with (
+        torch._dynamo.config.patch(caching_precompile=True),
+        pytest.raises(BackendCompilerFailed, match="saved under the key that stock Inductor loads"),
+    ):
+        torch.compile(every_op, backend=lambda graph, inputs: backend(graph, inputs))(image())
 
 
 SEQUENCE = """
