@@ -1,9 +1,15 @@
 """``explain``, ``compare`` and the probes of ``doctor``."""
 
+import collections
 import copy
+import decimal
+import functools
 import inspect
 import json
+import threading
+import types
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -160,9 +166,163 @@ def test_compare_in_training(target, tmp_path):
     ids=lambda value: str(value)[:20],
 )
 def test_what_counts_as_a_mismatch(got, want, mismatch):
-    outcomes = [accuracy.Outcome([torch.tensor(each)], [], [], []) for each in (got, want)]
+    outcomes = [accuracy.Outcome({"output": torch.tensor(each)}) for each in (got, want)]
     verdict = accuracy.judge(*outcomes, torch.finfo(torch.float32).eps, None)
     assert mismatch in verdict.mismatch if mismatch else verdict.mismatch is None
+
+
+class Box:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+class Slotted:
+    __slots__ = ("__hidden", "late", "value")
+
+    def __init__(self, value=None, hidden=None):
+        self.value, self.__hidden = value, hidden
+
+
+class Tagged(dict):
+    def __init__(self, tag):
+        self.tag = tag
+
+
+def cycle(value):
+    box = Box(value=value)
+    box.around = [box]
+    return box
+
+
+def mismatch_of(eager, compiled, *args, backward=False):
+    """What ``compare`` would say of a backend that turned the function ``eager`` into ``compiled``."""
+    with Subject(eager, args, backward) as subject:
+        outcomes = []
+        for fn in (compiled, eager):
+            subject.state.restore()
+            outcomes.append(accuracy.Outcome.of(subject.call(fn), subject.state))
+    return accuracy.judge(*outcomes, torch.finfo(torch.float32).eps, None).mismatch
+
+
+HOLDERS = {  # Each puts a tensor, or a value that depends on it, at the given path.
+    "object": (lambda x: Box(inner=[Box(value=x)]), "output.inner[0].value"),
+    "slot": (lambda x: Slotted(x), "output.value"),
+    "private slot": (lambda x: Slotted(hidden=x), "output._Slotted__hidden"),
+    "namespace": (lambda x: types.SimpleNamespace(value=x), "output.value"),
+    "attribute of a dict": (Tagged, "output.tag"),
+    "cycle": (cycle, "output.value"),
+    "deque": (lambda x: collections.deque([x]), "output[0]"),
+    "key": (lambda x: {x + 0: None}, "output.items()[0][0]"),
+    "distribution": (lambda x: torch.distributions.Normal(torch.zeros(3), x), "output.scale"),
+    "closure": (lambda x: lambda: x, "output.__closure__['x']"),
+    "method": (lambda x: (x + 0).add, "output.__reduce__()"),
+    "partial": (lambda x: functools.partial(torch.add, x), "output.__reduce__()"),
+    "nested tensor": (lambda x: torch.nested.as_nested_tensor([x], layout=torch.jagged), "output[0]"),
+    "array": (lambda x: x.numpy()[::-1].astype(">f4"), "output[...]"),
+    "array of integers": (lambda x: x.numpy().astype("uint16"), "output[...]"),
+    "array of strings": (lambda x: x.numpy().astype(str), "output[...][0]"),
+    "array of objects": (lambda x: np.array([Box(value=x)]), "output[...][0].value"),
+    "masked array": (lambda x: np.ma.array([0, 0, 0], mask=x.numpy() > 1), "output._mask[...]"),
+    "NumPy scalar": (lambda x: np.longdouble(x.sum().item()), "output[...]"),
+    "string": (lambda x: str(x), "output"),
+    "complex": (lambda x: x.sum().item() * 1j, "output"),
+    "huge float": (lambda x: x.sum().item() * 1e100, "output"),
+    "huge integer": (lambda x: 10**30 + int(x[0]), "output"),
+    "decimal": (lambda x: decimal.Decimal(int(x[0])), "output.__reduce__()"),
+    "set": (lambda x: {int(x[0])}, "only eager has output{1}"),
+    "None": (lambda x: None if x[0] == 1 else x, "output: it is torch.float32[3], and eager's is None"),
+    "type": (lambda x: [x] if x[0] == 1 else (x,), "output: it is a tuple, and eager's is a list"),
+    "other keys": (lambda x: {int(x[0]): 0}, "only eager has output[1]"),
+    "more items": (lambda x: [0] * int(x[0]), "eager does not have output[1]"),
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_a_difference_is_found_wherever_an_output_holds_it(name):
+    hold, message = HOLDERS[name]
+    x = torch.ones(3)
+    assert mismatch_of(hold, lambda x: hold(x + 0), x) is None
+    assert mismatch_of(hold, lambda x: hold(x + 1), x).startswith(message)
+
+
+def test_keys_and_attributes_are_paired_by_name_and_not_by_order():
+    def fn(x):
+        return {"a": x + 1, "b": Box(c=x * 2, d=x * x)}
+
+    x = torch.randn(3, requires_grad=True)
+    assert mismatch_of(fn, lambda x: {"b": Box(d=x * x, c=x * 2), "a": x + 1}, x, backward=True) is None
+    assert "output['b'].c" in mismatch_of(fn, lambda x: {"a": x + 1, "b": Box(d=x * 2, c=x * x)}, x)
+
+
+@pytest.mark.parametrize(
+    "make", [threading.Lock, lambda: (x for x in ()), lambda: {Box()}, lambda: torch.ones(1, device="meta")]
+)
+def test_what_cannot_be_checked_does_not_match(make):
+    def fn(x):
+        return x + 1, Box(odd=make())
+
+    assert mismatch_of(fn, fn, torch.ones(3)).startswith("could not be checked: output[1].odd is a ")
+
+
+def test_gradients_flow_from_tensors_inside_an_object():
+    def fn(x):
+        return x + 1, Box(value=x * 2)
+
+    x = torch.ones(3, requires_grad=True)
+    for wrong in (lambda x: x + x.detach(), lambda x: 2 * x.detach()):
+        mismatch = mismatch_of(fn, lambda x, wrong=wrong: (x + 1, Box(value=wrong(x))), x, backward=True)
+        assert mismatch.startswith("argument gradient 0")
+
+
+CHANGES = {  # Each changes a cache, and is found under the given name.
+    "rebound": (lambda cache, x: setattr(cache, "keys", torch.cat([cache.keys, x])), "arguments[0].keys"),
+    "in place": (lambda cache, x: cache.keys.add_(x), "changed tensor 0"),
+    "appended": (lambda cache, x: cache.window.append(x + 0), "arguments[0].window[0]"),
+    "slot": (lambda cache, x: setattr(cache.layer, "late", cache.layer.value + x), "arguments[0].layer.late"),
+    "count": (
+        lambda cache, x: setattr(cache.layer, "value", cache.layer.value + int(x[0])),
+        "arguments[0].layer.value",
+    ),
+    "array": (lambda cache, x: np.add(cache.array, x.numpy(), out=cache.array), "arguments[0].array[...]"),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_changes_to_an_argument_are_checked_and_undone(name):
+    change, path = CHANGES[name]
+
+    def step(cache, x, error=0):
+        change(cache, x + error)
+
+    cache = Box(keys=torch.ones(3), window=collections.deque(), layer=Slotted(0), array=np.ones(3))
+    cache.lock = threading.Lock()  # It cannot be checked, but it is no result either.
+    assert mismatch_of(step, step, cache, torch.ones(3)) is None
+    assert mismatch_of(step, functools.partial(step, error=1), cache, torch.ones(3)).startswith(path)
+    assert cache.keys.tolist() == cache.array.tolist() == [1, 1, 1]
+    assert (len(cache.window), cache.layer.value, hasattr(cache.layer, "late")) == (0, 0, False)
+
+
+def test_a_tensor_that_a_module_keeps_is_checked():
+    model = nn.Identity()
+
+    def step(x):
+        model.kept = x * 2
+
+    assert mismatch_of(step, step, torch.ones(3)) is None
+    assert ".kept: an error" in mismatch_of(step, lambda x: step(x + 1), torch.ones(3))
+
+
+def test_compare_finds_a_wrong_kernel_behind_objects(monkeypatch):
+    def fn(x, cache):
+        pooled = F.adaptive_avg_pool2d(x, (3, 4))
+        cache.keys = torch.cat([cache.keys, pooled])
+        return Box(normal=torch.distributions.Normal(pooled, 1.0), array=pooled.numpy(), label="pooled")
+
+    monkeypatch.setattr(pool_portable, "average", pool_portable.maximum)
+    report = compare(fn, torch.randn(1, 2, 20, 27), Box(keys=torch.zeros(1, 2, 3, 4)))
+    assert [each.name for each in report.contenders if each.mismatch] == ["inductor_ext"]
+    assert not report.matches
+    assert "inductor_ext: output.array[...]: an error" in str(report)
 
 
 @pytest.mark.parametrize("report", [explain, compare])

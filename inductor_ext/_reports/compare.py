@@ -13,6 +13,7 @@ from torch._inductor.utils import fresh_cache
 from inductor_ext import _decisions
 from inductor_ext._flops.counter import FlopCounter
 from inductor_ext._reports import accuracy, generated, usage
+from inductor_ext._reports.contents import float_types_of_arrays
 from inductor_ext._reports.report import Report, number, plain, table
 from inductor_ext._reports.subject import Results, Subject, cause_of, without_graph_caches
 from inductor_ext._settings import OPTION_PREFIX, Settings
@@ -114,8 +115,10 @@ class _Bench:
         self._compile = functools.partial(subject.compiled, dynamic=dynamic, mode=mode)
         results, _ = usage.one_call(subject, subject.eager)
         self.bytes = _least_traffic(subject, results)
-        step = accuracy.coarsest_step(subject.state.float_types, subject.state.devices)
-        want = accuracy.Outcome.of(results, subject.state.written)
+        want = accuracy.Outcome.of(results, subject.state)
+        # NumPy's arithmetic is not seen by the state's dispatch mode, but its types count just as much.
+        array_types = float_types_of_arrays({**want.outputs, **want.changed})
+        step = accuracy.coarsest_step(subject.state.float_types | array_types, subject.state.devices)
         self._judge = functools.partial(accuracy.judge, want=want, step=step, tolerance=tolerance)
         self.counter = FlopCounter(display=False)
         subject.state.restore()
@@ -156,7 +159,7 @@ class _Bench:
         first_seconds = usage.one_call(self._subject, fn)[1]
         seconds = usage.median_seconds(self._subject, fn)
         # Not the first call's results: CUDA graphs, for one, take over only later.
-        outcome = accuracy.Outcome.of(usage.one_call(self._subject, fn)[0], self._subject.state.written)
+        outcome = accuracy.Outcome.of(usage.one_call(self._subject, fn)[0], self._subject.state)
         error, mismatch = self._judge(outcome)
         launches, peak_bytes, device_seconds = usage.profiled(self._subject, fn, graphs)
         compile_seconds = max(first_seconds - seconds, 0) if is_compiled else None
@@ -180,6 +183,7 @@ class _NoModules:
 
 def _least_traffic(subject: Subject, results: Results) -> int:
     """Each tensor that the call finds, read once, and each that it returns or changes, written once."""
-    returned = [*results.outputs, *results.argument_gradients, *results.parameter_gradients, *subject.state.written]
+    gradients = *results.argument_gradients, *results.parameter_gradients
+    returned = [*results.outputs.values(), *gradients, *subject.state.written]
     written = {id(each): each.numel() * each.element_size() for each in returned if isinstance(each, Tensor)}
     return subject.state.bytes_read + sum(written.values())

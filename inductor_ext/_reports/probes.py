@@ -75,7 +75,7 @@ def try_out(name: str, device: str, options: Mapping[str, Any]) -> Cell:
             _decisions.collecting() as decisions,
             generated.watching() as graphs,
         ):
-            got, want = (accuracy.Outcome.of(subject.call(fn), []) for fn in (compiled, subject.eager))
+            got, want = (accuracy.Outcome.of(subject.call(fn), subject.state) for fn in (compiled, subject.eager))
     except Exception as error:  # it is what the table is for
         return dataclasses.replace(cell, fault=cause_of(error))
     decision = next((each for each in decisions if each.op is probe.op), None)

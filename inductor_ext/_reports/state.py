@@ -1,17 +1,20 @@
 """Finds what a call changes, and puts it back: tensors, gradients, attributes of objects, and random generators."""
 
+import collections
 import contextlib
 import functools
 import inspect
 import math
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from inductor_ext._reports.contents import contents, is_array, slot_values, slots_of
 
 _NOT_STATE = (type, types.ModuleType, types.FunctionType, torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 
@@ -32,10 +35,27 @@ class State(TorchDispatchMode):
         self._versions: dict[Tensor, int] = {}
         self._gradients: dict[Tensor, Tensor | None] = {}
         self._containers: list[tuple[Any, Any]] = []  # each with a shallow copy
+        self._slots: list[tuple[Any, dict[str, Any]]] = []  # each object with the values of its slots
+        self._arrays: list[tuple[Any, Any]] = []  # NumPy's, each with a copy
         self._visited: dict[int, Any] = {}
         self._generators: dict[torch.Generator, Tensor] = {}
         self._keep_generator(torch.default_generator)
-        self._keep_objects(fn, args, *_captured(fn))
+        self._args, self._own = args, (fn, *_captured(fn))
+        self._keep_objects(self._args, self._own)
+
+    @property
+    def existing(self) -> Container[int]:
+        """The ids of the objects that the call can reach and did not make."""
+        return self._visited
+
+    def contents(self) -> dict[str, Any]:
+        """By path, all that the arguments hold now, and the tensors that the module or the function itself holds.
+
+        A module's other attributes are left out. They are often bookkeeping that is meant to differ when compiled.
+        """
+        own = contents("state", self._own, self.existing)
+        tensors = {path: each for path, each in own.items() if isinstance(each, Tensor)}
+        return {**contents("arguments", self._args, self.existing), **tensors}
 
     @property
     def written(self) -> list[Tensor]:
@@ -55,11 +75,22 @@ class State(TorchDispatchMode):
         finally:
             hook.remove()
             self._containers = [(now, before) for now, before in self._containers if not _holds_the_same(now, before)]
+            self._slots = [
+                (now, before) for now, before in self._slots if not _holds_the_same(slot_values(now), before)
+            ]
+            self._arrays = [(now, before) for now, before in self._arrays if now.tobytes() != before.tobytes()]
 
     def restore(self) -> None:
         for container, before in self._containers:
             container.clear()
-            (container.extend if isinstance(container, list) else container.update)(before)
+            (container.update if isinstance(container, (dict, set)) else container.extend)(before)
+        for item, before in self._slots:
+            for name, slot in slots_of(item).items():
+                slot.__set__(item, before.get(name))
+                if name not in before:
+                    slot.__delete__(item)
+        for array, before in self._arrays:
+            array[...] = before
         for tensor, alias, values in reversed(self._written.values()):
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                 if not tensor.is_set_to(alias):
@@ -118,9 +149,11 @@ class State(TorchDispatchMode):
         pending = list(roots)
         while pending:
             item = pending.pop()
-            if id(item) in self._visited or isinstance(item, _NOT_STATE):
+            if id(item) in self._visited:
                 continue
             self._visited[id(item)] = item
+            if isinstance(item, _NOT_STATE) or type(item).__module__ == "logging":
+                continue
             if nn.parameter.is_lazy(item):
                 raise ValueError("the model has lazy parameters, which a call would create; call it once first")
             if isinstance(item, Tensor):
@@ -128,12 +161,25 @@ class State(TorchDispatchMode):
                     self._gradients[item] = item.grad
             elif isinstance(item, torch.Generator):
                 self._keep_generator(item)
-            elif isinstance(item, (dict, list, set, tuple)):
-                if not isinstance(item, tuple):
-                    self._containers.append((item, dict(item) if isinstance(item, dict) else list(item)))
-                pending += item.values() if isinstance(item, dict) else item
-            elif type(item).__module__ != "logging" and isinstance(attributes := getattr(item, "__dict__", None), dict):
-                pending.append(attributes)
+            elif is_array(item):
+                if item.flags.writeable:
+                    self._arrays.append((item, item.copy()))
+            else:
+                pending += self._keep_parts(item)
+
+    def _keep_parts(self, item: Any) -> list[Any]:
+        """Notes the items and the attributes of an object, which may have both, and returns them."""
+        parts: list[Any] = []
+        if isinstance(item, (dict, list, set, collections.deque)):
+            self._containers.append((item, dict(item) if isinstance(item, dict) else list(item)))
+        if isinstance(item, (dict, list, set, collections.deque, tuple, frozenset)):
+            parts += [*item, *item.values()] if isinstance(item, dict) else item
+        if isinstance(attributes := getattr(item, "__dict__", None), dict):
+            parts.append(attributes)
+        if slots_of(item):
+            self._slots.append((item, slot_values(item)))
+            parts += slot_values(item).values()
+        return parts
 
 
 def _captured(fn: Any) -> list[Any]:

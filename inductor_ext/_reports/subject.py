@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,15 +15,21 @@ from torch._dynamo.convert_frame import input_codes
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from inductor_ext import _compat
+from inductor_ext import _compat, _precompile
+from inductor_ext._reports.contents import contents
 from inductor_ext._reports.state import State
 
 
 @dataclasses.dataclass(frozen=True)
 class Results:
-    outputs: list[Any]
+    returned: Any
     argument_gradients: Sequence[Tensor | None]
     parameter_gradients: Sequence[Tensor | None]  # of every other tensor that requires one
+
+    @functools.cached_property
+    def outputs(self) -> dict[str, Any]:
+        """What was returned, by path. It is worked out on demand, so that it is no part of a call's time."""
+        return _outputs(self.returned)
 
 
 class Subject:
@@ -36,13 +43,14 @@ class Subject:
         self._backward = backward
         self._arguments: list[Tensor] = []
         self._parameters: list[Tensor] = []
-        self._seeds: list[Tensor] = []
+        self._seeds: dict[str, Tensor] = {}  # by the path of their output
         self.state = State(fn, self.args)
 
     def __enter__(self) -> "Subject":
         try:
             with self.state.watching(), self._grad_mode():
-                outputs = _flattened(self.fn(*self.args))
+                returned = self.fn(*self.args)
+            outputs = _outputs(returned)  # before the restoring, since an argument may have been returned
             self.state.restore()
             if self._backward:
                 self._plan_backward(outputs)
@@ -57,14 +65,17 @@ class Subject:
     def call(self, fn: Callable[..., Any]) -> Results:
         """Restore the state first. Gradients are returned, so no ``.grad`` changes."""
         with self._grad_mode():
-            outputs = _flattened(fn(*self.args))
+            returned = fn(*self.args)
         if not self._backward:
-            return Results(outputs, [], [])
+            return Results(returned, [], [])
+        # An output that has gone missing or lost its history is left out, and shows as a difference from eager.
+        outputs = _differentiable(_outputs(returned))
+        paths = [path for path in self._seeds if path in outputs]
+        roots, seeds = [outputs[path] for path in paths], [self._seeds[path] for path in paths]
         # On this thread, which is the one that is being watched, counted or profiled.
         with torch.autograd.set_multithreading_enabled(False):
-            leaves = self._arguments + self._parameters
-            gradients = list(torch.autograd.grad(_differentiable(outputs), leaves, self._seeds, allow_unused=True))
-        return Results(outputs, gradients[: len(self._arguments)], gradients[len(self._arguments) :])
+            gradients = list(torch.autograd.grad(roots, self._arguments + self._parameters, seeds, allow_unused=True))
+        return Results(returned, gradients[: len(self._arguments)], gradients[len(self._arguments) :])
 
     def eager(self, *args: Any) -> Any:
         with torch.compiler.set_stance("force_eager"):
@@ -93,7 +104,10 @@ class Subject:
         limit = torch._dynamo.config.accumulated_recompile_limit
         try:
             # With automatic dynamic shapes off, Dynamo neither uses nor updates its memory of sizes.
-            with torch._dynamo.config.patch(automatic_dynamic_shapes=False, recompile_limit=limit):
+            with (
+                torch._dynamo.config.patch(automatic_dynamic_shapes=False, recompile_limit=limit),
+                _precompile.bypassed(),
+            ):
                 yield torch.compile(fresh, backend=unlike_any_other, dynamic=dynamic)
         finally:
             for code in filter(None, (reference() for reference in input_codes.seen)):
@@ -102,18 +116,18 @@ class Subject:
     def _grad_mode(self) -> contextlib.AbstractContextManager[Any]:
         return torch.enable_grad() if self._backward else contextlib.nullcontext()
 
-    def _plan_backward(self, outputs: list[Any]) -> None:
+    def _plan_backward(self, outputs: Mapping[str, Any]) -> None:
         if not _differentiable(outputs):
             raise ValueError(
                 "no output requires a gradient, so there is no backward; call requires_grad_() on an argument"
             )
         given = {id(each) for each in tree_leaves(self.args)}
-        for leaf in _leaves(_differentiable(outputs)):
+        for leaf in _leaves(list(_differentiable(outputs).values())):
             (self._arguments if id(leaf) in given else self._parameters).append(leaf)
         generator = torch.Generator().manual_seed(0)
-        for output in _differentiable(outputs):
+        for path, output in _differentiable(outputs).items():
             seed = torch.randn(output.shape, generator=generator, device="cpu")
-            self._seeds.append(torch.empty_like(output).copy_(seed))
+            self._seeds[path] = torch.empty_like(output).copy_(seed)
 
 
 @contextlib.contextmanager
@@ -140,17 +154,13 @@ def _without_history(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_() if tensor.grad_fn else tensor
 
 
-def _flattened(result: Any) -> list[Any]:
-    """Also looks into dataclasses, which models often return."""
-    leaves = []
-    for leaf in tree_leaves(result):
-        is_record = dataclasses.is_dataclass(leaf) and not isinstance(leaf, type)
-        leaves += _flattened([getattr(leaf, each.name) for each in dataclasses.fields(leaf)]) if is_record else [leaf]
-    return leaves
+def _outputs(returned: Any) -> dict[str, Any]:
+    with torch.enable_grad():  # The parts of a nested tensor have to keep their history.
+        return contents("output", returned)
 
 
-def _differentiable(outputs: Sequence[Any]) -> list[Tensor]:
-    return [each for each in outputs if isinstance(each, Tensor) and each.requires_grad]
+def _differentiable(outputs: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {path: each for path, each in outputs.items() if isinstance(each, Tensor) and each.requires_grad}
 
 
 def _leaves(outputs: Sequence[Tensor]) -> list[Tensor]:
