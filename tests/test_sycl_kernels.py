@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._inductor import ir
 
 from inductor_ext.codegen.sycl import scheduling
 from inductor_ext.codegen.sycl.kernel import SyclKernel
@@ -25,11 +26,15 @@ from tests.harness import (
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 
 
+def map_as_for_an_xpu(monkeypatch):
+    monkeypatch.setattr(scheduling, "SyclKernel", lambda nodes, device: SyclKernel(nodes, torch.device("xpu")))
+
+
 @pytest.fixture(params=["cpu", "as for an xpu"])
 def mapped(request, sycl, monkeypatch):
     """An XPU's kernels have other mappings and int32 indices. The CPU device can run those too."""
     if request.param != "cpu":
-        monkeypatch.setattr(scheduling, "SyclKernel", lambda nodes, device: SyclKernel(nodes, torch.device("xpu")))
+        map_as_for_an_xpu(monkeypatch)
     return sycl
 
 
@@ -105,9 +110,17 @@ def test_complements_of_integer_extremes_in_a_partial_group(sycl):
     check_all_in_sycl(sycl, fn, narrow, wide)
 
 
-def test_the_gradient_of_a_large_global_max_pool_in_each_mapping(mapped):
-    run = check_all_in_sycl(mapped, lambda x: max_pool(x, (1, 1)), torch.randn(1, 2, 300, 300), grad=True)
-    assert run.outputs[-1].any()
+@pytest.mark.parametrize("parts", [1, 11])
+def test_the_gradient_of_a_large_global_max_pool_as_for_an_xpu(sycl, monkeypatch, parts):
+    """On a GPU, Inductor may also split a long row. Here two work-items then combine the parts, in a partial group."""
+
+    def num_splits(device, result_dtype, dtype, term, size, over, kind, length, *rest, **named):
+        return ir.ReductionHint.INNER, parts if length == 300 * 300 else 1
+
+    map_as_for_an_xpu(monkeypatch)
+    monkeypatch.setattr(ir.Reduction, "num_splits", staticmethod(num_splits))
+    run = check_all_in_sycl(sycl, lambda x: max_pool(x, (1, 1)), torch.randn(1, 2, 300, 300), grad=True)
+    assert f"One {'work-group' if parts == 1 else 'work-item'} for each row" in run.graphs[0]
 
 
 def test_long_float_reductions_keep_their_precision(sycl):
