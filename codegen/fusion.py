@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from torch._inductor import ir
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.scheduler import BaseSchedulerNode, Scheduler
 
 from inductor_ext.codegen.asserts.nodes import Check, KernelEffect, Trap
 from inductor_ext.codegen.cpp.loop_buffer import LoopBuffer
 from inductor_ext.codegen.triton.tile_buffer import TileBuffer
+from inductor_ext.codegen.triton.tile_kernel import MOST_FUSED_OPERATIONS
 
 
 class Fusion:
@@ -31,6 +33,8 @@ class Fusion:
                 return False
             if tile.program.stores_twice and any(isinstance(dep, MemoryDep) and dep.is_indirect() for dep in reads):
                 return False  # a bounds check could fire on the value that is later replaced
+            if tile.program.stores > 1 and tile.program.stores * _operations(first, second) > MOST_FUSED_OPERATIONS:
+                return False
             # Stock may see no shared data, since our write is flat and the consumer's loops are not merged yet.
             score = max(score, 1)
         return self._stock.can_fuse(scheduler, first, second, score)
@@ -39,6 +43,12 @@ class Fusion:
         self, scheduler: Scheduler, first: BaseSchedulerNode, second: BaseSchedulerNode, score: int
     ) -> bool:
         return _checks_input(first, second) or self._stock.can_fuse_horizontal(scheduler, first, second, score)
+
+
+def _operations(*fused: BaseSchedulerNode) -> int:
+    """How many operations the pointwise nodes among ``fused`` spell out."""
+    nodes = [node.node for each in fused for node in each.get_nodes()]
+    return sum(node.data.inner_fn_opcount().num_ops for node in nodes if isinstance(node, ir.ComputedBuffer))
 
 
 def _can_host_effects(host: BaseSchedulerNode, guest: BaseSchedulerNode) -> bool:

@@ -6,11 +6,12 @@ from torch._inductor import config
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.virtualized import V
 
+from inductor_ext import _compat
 from inductor_ext._settings import active_settings
 
 WARP = 32
 VECTOR_BYTES = 16
-_H100_MULTIPROCESSORS = 132
+_H100 = DeviceProperties("cuda", 0, 132, cc=90, major=9, max_threads_per_block=1024, warp_size=WARP)
 _UNKNOWN_SIZE = 64
 
 
@@ -26,10 +27,30 @@ def uses_triton(device: torch.device) -> bool:
     return generator(device) == "triton"
 
 
+def properties(device: torch.device) -> DeviceProperties:
+    """Of a device that runs Triton. On a CPU that is the interpreter, which should run the kernels that a GPU gets."""
+    return _H100 if device.type == "cpu" else DeviceProperties.create(device)
+
+
 def multiprocessors(device: torch.device) -> int:
-    if device.type == "cpu":
-        return _H100_MULTIPROCESSORS  # the interpreter should run the kernels that a GPU gets
-    return DeviceProperties.create(device).multi_processor_count
+    return properties(device).multi_processor_count
+
+
+def launched_warps(planned: int, device: torch.device) -> int:
+    """Plans count in warps of ``WARP`` threads. Where warps are wider, as on AMD's CDNA, fewer hold those threads."""
+    limits = properties(device)
+    threads = min(planned * WARP, limits.max_threads_per_block or planned * WARP)
+    return max(threads // (limits.warp_size or WARP), 1)
+
+
+def has_matrix_units(device: torch.device) -> bool:
+    """Whether ``tl.dot`` runs on matrix units. Triton uses none on NVIDIA's GPUs before sm_80."""
+    return uses_triton(device) and (properties(device).type != "cuda" or properties(device).cc >= 80)
+
+
+def has_device_asserts(device: torch.device) -> bool:
+    """Whether ``tl.device_assert`` is built into kernels. Where it is not, it is dropped without a word."""
+    return uses_triton(device) and (properties(device).type != "hip" or _compat.builds_asserts_on_rocm())
 
 
 def hint(size: sympy.Expr | int) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import fx
 from torch._C._dynamo import eval_frame
 from torch._inductor import custom_graph_pass
+from torch._inductor.runtime import triton_heuristics
 from torch._inductor.scheduler import SchedulerNode
 
 # Newer versions tell passes of this class whether the graph is for inference.
@@ -32,6 +33,12 @@ def invalidate(entry: Any, dead_guards: Any) -> None:
         by_guards(entry.guard_manager, dead_guards)
     elif state := entry.guard_manager.extra_state:
         state.invalidate(entry, dead_guards)
+
+
+def builds_asserts_on_rocm() -> bool:
+    """Torch 2.11 never has Triton build device asserts for ROCm. Later versions do from Triton 3.7 on."""
+    decides = getattr(triton_heuristics, "_should_enable_triton_debug_asserts", None)
+    return bool(decides and decides({"is_hip": True}))
 
 
 class SeesSchedule:

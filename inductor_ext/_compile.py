@@ -9,11 +9,12 @@ from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.virtualized import V
 
+from inductor_ext._blame import listing_suspects
 from inductor_ext._errors import naming_untested_torch
-from inductor_ext._passes import DecompositionTable, graph_passes, prepare
+from inductor_ext._passes import DecompositionTable, corrects_stock, graph_passes, prepare
 from inductor_ext._settings import OPTION_PREFIX, Settings
 from inductor_ext.codegen.fusion import Fusion
-from inductor_ext.lowerings import FAMILIES
+from inductor_ext.lowerings import FAMILIES, viewed_layouts
 
 
 def read_options(mode: str | None, options: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
@@ -41,5 +42,11 @@ def compile_whole(
 
 def compile_graph(settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
     """Compiles a forward or backward graph, the latter possibly long after ``Backend`` has returned."""
-    with naming_untested_torch(), settings.in_force(), V.set_choices_handler(Fusion(V.choices)):  # type: ignore[arg-type]
+    with (
+        naming_untested_torch(),
+        listing_suspects(args[0].graph),
+        settings.in_force(),
+        viewed_layouts.fixed(corrects_stock(settings)),
+        V.set_choices_handler(Fusion(V.choices)),  # type: ignore[arg-type]
+    ):
         return compile_fx_inner(*args, **kwargs)

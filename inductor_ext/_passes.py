@@ -11,9 +11,11 @@ from torch import fx
 from torch._inductor import config
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.scheduler import BaseSchedulerNode
+from torch.fx.traceback import get_current_meta
 from torch.utils._pytree import tree_leaves
 
 from inductor_ext import _compat, _decisions, codegen, lowerings
+from inductor_ext._blame import blaming
 from inductor_ext._settings import Settings
 from inductor_ext.codegen.asserts.schedule import order_asserts
 from inductor_ext.codegen.sycl.scheduling import claim_nodes
@@ -42,8 +44,11 @@ def _decompose(op: Any, family: Family, is_disabled: bool, stock: Any, /, *args:
     if family.claims(*args):
         if is_disabled:
             _decisions.record(op, args[0], "stock", _DISABLED)
-        elif (result := family.decompositions[op](*args, **kwargs)) is not LEAVE_TO_STOCK:
-            return result
+        else:
+            with blaming(op, get_current_meta().get("stack_trace")):
+                result = family.decompositions[op](*args, **kwargs)
+            if result is not LEAVE_TO_STOCK:
+                return result
     return stock(*args, **kwargs) if stock else NotImplemented
 
 
@@ -64,12 +69,15 @@ class Retarget(_compat.GraphPass):
                     call = recognise(node)
                     if call and name in self._settings.disabled:
                         _decisions.record(call.op, tree_leaves(call.args)[0].meta["val"], "stock", _DISABLED, node)
+                    elif call and call.rewrite:
+                        with blaming(call.op, node.stack_trace):
+                            call.rewrite()
                     elif call:
                         _retarget(node, call.op, call.args)
             if self._stage in family.passes and name not in self._settings.disabled:
                 family.passes[self._stage](graph)
-        if self._stage is Stage.POST_GRAD:
-            arg_reductions.flatten(graph, everywhere=self._settings.target == "sycl")
+        if self._stage is Stage.POST_GRAD and corrects_stock(self._settings):
+            arg_reductions.flatten(graph)
 
     def uuid(self) -> Any:
         return _cache_key(self._settings, self._user_passes)
@@ -97,6 +105,11 @@ def _cache_key(settings: Settings, user_passes: Sequence[Any]) -> Any:
         return None  # As with stock, a pass that has no key turns the caches off.
     # C++ loops step by the width of the CPU's vectors. Stock's key leaves that out, and a narrower CPU skips elements.
     return source_digest(), repr(settings), torch.backends.cpu.get_cpu_capability(), *user_keys
+
+
+def corrects_stock(settings: Settings) -> bool:
+    """Whether we also mend the wrong results of stock's own lowerings. With nothing of ours on, the code is stock's."""
+    return set(settings.disabled) != set(FAMILIES) or settings.target != "auto"
 
 
 def prepare(graph: fx.GraphModule, settings: Settings) -> None:

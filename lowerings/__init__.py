@@ -13,4 +13,7 @@ FAMILIES: dict[str, Family] = {
 
 def family_of(op: object) -> str | None:
     """The name of the family that has ``op``, or takes it from ATen."""
-    return next((name for name, family in FAMILIES.items() if op in family.ops or op in family.decompositions), None)
+    for name, family in FAMILIES.items():
+        if op in (*family.ops, *family.helper_ops, *family.decompositions):
+            return name
+    return None

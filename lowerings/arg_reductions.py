@@ -1,7 +1,7 @@
-"""Keeps a whole-tensor ``argmax`` or ``argmin`` right after an op of ours, and in SYCL.
+"""Keeps a whole-tensor ``argmax`` or ``argmin`` right.
 
-Over a fused expression Inductor counts such an index in the order of its loops, which follow the strides. With
-channels last, that is not the logical order. A flat view leaves it just one loop.
+Over a fused expression Inductor counts such an index in the order of its loops, which follow the strides. For a
+permuted tensor, that is not the logical order. A flat view leaves it just one loop.
 """
 
 import torch
@@ -34,15 +34,9 @@ flat_arg_reduce = define_op(
 )
 
 
-def flatten(graph: fx.Graph, everywhere: bool) -> None:
-    """Unless ``everywhere``, only those that depend on an op of ours, which can set the order of any later loop."""
-    affected: set[fx.Node] = set()
-    for node in graph.nodes:
-        is_ours = getattr(node.target, "namespace", None) == flat_arg_reduce.namespace
-        if everywhere or is_ours or not affected.isdisjoint(node.all_input_nodes):
-            affected.add(node)
-        if node in affected and node.target in _OPS.values():
+def flatten(graph: fx.Graph) -> None:
+    for largest, op in _OPS.items():
+        for node in graph.find_nodes(op="call_function", target=op):
             given = {"dim": None, "keepdim": False, **dict(zip(("self", "dim", "keepdim"), node.args)), **node.kwargs}
             if given["dim"] is None:
-                node.args, node.kwargs = (given["self"], node.target is _OPS[True], given["keepdim"]), {}
-                node.target = flat_arg_reduce
+                node.target, node.args, node.kwargs = flat_arg_reduce, (given["self"], largest, given["keepdim"]), {}

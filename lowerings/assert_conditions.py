@@ -1,18 +1,15 @@
 """Takes the condition of an assert apart into tests of single elements, which need no reduction."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import fx
 from torch._inductor import lowering as stock
-from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from inductor_ext.lowerings import neighbours
-from inductor_ext.lowerings.family import FLOAT_DTYPES, define_op
-from inductor_ext.lowerings.ir_helpers import as_stored, tensor
+from inductor_ext.lowerings.family import FLOAT_DTYPES, call_beside, define_op
 
 aten = torch.ops.aten
 
@@ -41,7 +38,7 @@ def elementwise(node: fx.Node, expected: bool) -> Iterator[tuple[fx.Node, bool]]
         for operand in operands:
             yield from elementwise(operand, expected)
     elif expected and (tested := _tested_for_finiteness(node)):
-        yield _inserted(nan_unless_finite, tested, before=node), False
+        yield call_beside(node, nan_unless_finite, tested), False
     else:
         yield node, expected
 
@@ -58,49 +55,15 @@ def _tested_for_finiteness(node: Any) -> fx.Node | None:
     return x if matches and x.meta["val"].dtype in FLOAT_DTYPES else None
 
 
-def _inserted(op: OpOverload, operand: fx.Node, before: fx.Node) -> fx.Node:
-    with before.graph.inserting_before(before):
-        node = before.graph.call_function(op, (operand,))
-    node.meta["val"] = operand.meta["val"].clone()
-    return node
-
-
 def _is_like(operand: fx.Node, node: fx.Node) -> bool:
     return operand.meta["val"].dtype == torch.bool and operand.meta["val"].device == node.meta["val"].device
 
 
-round_as_stored = define_op(
-    "round_as_stored(Tensor x) -> Tensor",
-    eager=torch.clone,
-    fake=torch.clone,
-    lowering=lambda x: tensor(as_stored(x)),
-    why_aten=lambda x: None,
-)
 nan_unless_finite = define_op(
     "nan_unless_finite(Tensor x) -> Tensor",
     eager=lambda x: x * 0,
     fake=torch.clone,
-    lowering=lambda x: stock.mul(tensor(as_stored(x)), 0.0),
+    lowering=lambda x: stock.mul(x, 0.0),
     why_aten=lambda x: None,
+    tags=(torch.Tag.pointwise,),
 )
-
-
-def compare_as_stored(predicates: Iterable[fx.Node]) -> None:
-    """Rounds computed half-precision values before they are tested. In float32 one that overflows would be finite."""
-    pending, seen = list(predicates), set()
-    while pending:
-        node = pending.pop()
-        if node in seen or not neighbours.is_pointwise(node) or node.meta["val"].dtype != torch.bool:
-            continue
-        seen.add(node)
-        pending += node.all_input_nodes
-        for operand in filter(_is_unrounded, node.all_input_nodes):
-            node.replace_input_with(operand, _inserted(round_as_stored, operand, before=node))
-
-
-def _is_unrounded(node: fx.Node) -> bool:
-    if getattr(node.meta["val"], "dtype", None) not in (torch.float16, torch.bfloat16):
-        return False
-    while node.target is aten.abs.default or neighbours.is_view(node):
-        node = node.all_input_nodes[0]
-    return node.op == "call_function" and node.target is not round_as_stored

@@ -41,6 +41,7 @@ keep_alive = define_op(
     why_aten=lambda tensors: None,
 )
 fx.node.has_side_effect(keep_alive)
+torch.library.register_vmap(keep_alive, lambda info, batch_dims, tensors: (keep_alive(tensors), None))
 
 
 def condition_and_message(node: fx.Node) -> tuple[fx.Node, str]:

@@ -15,8 +15,8 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from inductor_ext._settings import active_settings
 from inductor_ext.codegen.asserts.nodes import FLAG_DTYPE, Check, Raise, Trap
 from inductor_ext.codegen.asserts.text import inert
-from inductor_ext.codegen.target import generator, uses_triton
-from inductor_ext.lowerings import assert_conditions, assert_liveness
+from inductor_ext.codegen.target import generator, has_device_asserts, uses_triton
+from inductor_ext.lowerings import assert_conditions, assert_liveness, assert_rounding
 from inductor_ext.lowerings.family import Call, Family, Stage, decide, define_op, erase_unused
 
 aten = torch.ops.aten
@@ -31,7 +31,7 @@ def _lower(values: Sequence[ir.TensorBox], expected: Sequence[bool], text: str) 
     failures = [_failures(each, wanted) for each, wanted in zip(values, expected)]
     nodes: Any = V.graph.current_node.args[0]
     # A combo kernel takes its metadata from the config, and would be built without device asserts.
-    can_trap = uses_triton(device) and (config.assert_indirect_indexing or not config.combo_kernels)
+    can_trap = has_device_asserts(device) and (config.assert_indirect_indexing or not config.combo_kernels)
     # The C++ wrapper tries every kernel on random data while it compiles, and a trap would fire.
     can_trap = can_trap and not config.triton.autotune_at_compile_time
     traps = can_trap and active_settings.get().asserts == "trap"
@@ -83,12 +83,14 @@ def _shared_flag(device: torch.device) -> tuple[ir.TensorBox, int]:
 
 
 def _eager(values: Sequence[Tensor], expected: Sequence[bool], text: str) -> None:
-    (condition,) = values
-    if not condition:
+    holds = all(each.all() if wanted else not each.any() for each, wanted in zip(values, expected))
+    if not (holds if expected else values[0]):
         raise RuntimeError(unquote(text))
 
 
 def _why_aten(values: Sequence[Tensor], expected: Sequence[bool], text: str) -> str | None:
+    if values[0].is_meta:
+        return "a meta tensor has no value to check"
     return None if expected else "the condition is complex, or is not known to have exactly one element"
 
 
@@ -109,25 +111,39 @@ def _recognise(node: fx.Node) -> Call | None:
         return None
     condition, message = assert_liveness.condition_and_message(node)
     value = condition.meta["val"]
-    is_plain = not value.is_complex() and guard_or_false(value.numel() == 1)
+    is_plain = not value.is_complex() and not value.is_meta and guard_or_false(value.numel() == 1)
     return Call(device_assert, ([condition], [True] * is_plain, inert(message)))
 
 
 def _take_conditions_apart(graph: fx.Graph) -> None:
-    node: Any
-    for node in graph.find_nodes(op="call_function", target=device_assert):
+    asserts: Any = graph.find_nodes(op="call_function", target=device_assert)
+    for node in asserts:
         (condition,), expected, text = node.args
         if expected:
             values, expected = zip(*assert_conditions.elementwise(condition, True))
             node.args = list(values), list(expected), text
             erase_unused([condition])
-            assert_conditions.compare_as_stored(values)
+    assert_rounding.round_operands([value for node in asserts if node.args[1] for value in node.args[0]])
+    if config.fallback_by_default:
+        # That option runs each op in eager unless it has this mark. Ours must keep their order and their way to fail.
+        for node in (each for each in graph.nodes if each.target in (*FAMILY.ops, *FAMILY.helper_ops)):
+            node.meta["custom"] = {"compile_with_inductor": {}, **node.meta.get("custom", {})}
+
+
+def _settle_joint_graph(joint: fx.Graph) -> None:
+    assert_rounding.restore_casts(joint)
+    assert_liveness.pin_to_own_half(joint)
 
 
 FAMILY = Family(
     ops=[device_assert],
+    helper_ops=[assert_liveness.keep_alive, assert_conditions.nan_unless_finite, assert_rounding.round_as_stored],
     prepare=assert_liveness.prepare,
     decompositions={aten._assert_async.default: lambda x: aten._assert_async.msg(x, assert_liveness.DEFAULT_MESSAGE)},
     recognisers={Stage.POST_GRAD: [_recognise]},
-    passes={Stage.JOINT: assert_liveness.pin_to_own_half, Stage.POST_GRAD: _take_conditions_apart},
+    passes={
+        Stage.EARLY_JOINT: assert_rounding.hide_casts,
+        Stage.JOINT: _settle_joint_graph,
+        Stage.POST_GRAD: _take_conditions_apart,
+    },
 )

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import guard_int, guard_or_false
+from torch.fx.experimental.symbolic_shapes import guard_int, guard_or_false, statically_known_true
 from torch.nn.grad import conv1d_weight
 
 from inductor_ext import _decisions
@@ -30,7 +30,7 @@ def _eager(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, left: int, dilation: int, length: int
 ) -> Tensor:
     padded = _padded(x, weight.shape[2], stride, left, dilation, length)
-    return F.conv1d(padded, weight, bias, stride, 0, dilation, x.shape[1] // weight.shape[1])
+    return F.conv1d(padded, weight, bias, stride, 0, dilation, x.shape[1] // weight.shape[1]).contiguous()
 
 
 def _eager_weight_gradient(
@@ -151,7 +151,7 @@ def _backward(
 
 def _input_gradient(grad: Tensor, weight: Tensor, reverse: Filter, stride: int, length: int) -> Tensor:
     """A convolution of the gradient, spread out by the stride, with each group's filters mirrored and transposed."""
-    if stride > 1:
+    if stride > 1 and not statically_known_true(grad.shape[2] == 1):
         grad = aten.constant_pad_nd(grad.unsqueeze(3), [0, stride - 1]).flatten(2)
     mirrored = weight.unflatten(0, (-1, reverse.group_inputs)).transpose(1, 2).flip(3).flatten(0, 1)
     return conv1d(grad, mirrored, None, 1, reverse.left, reverse.dilation, length)
@@ -163,6 +163,7 @@ def _is_1d(*args: Any) -> bool:
 
 FAMILY = Family(
     ops=[conv1d, weight_gradient],
+    helper_ops=[rejected],
     decompositions={aten.convolution.default: _forward, aten.convolution_backward.default: _backward},
     claims=_is_1d,
     passes={Stage.JOINT: functools.partial(conv_neighbours.absorb, conv1d, weight_gradient)},

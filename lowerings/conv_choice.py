@@ -54,6 +54,8 @@ def suits_onednn(x: torch.Tensor, conv: Filter, length: torch.SymInt | int) -> b
 def why_not_gemm(conv: Filter, groups: int, dtype: torch.dtype, device: torch.device) -> str | None:
     if not target.uses_triton(device):
         return "only Triton has matrix instructions"
+    if not target.has_matrix_units(device):
+        return "Triton has no matrix instructions for this GPU"
     if dtype not in (torch.float16, torch.bfloat16):
         return f"in {dtype} the library follows the TF32 settings at each call"
     if min(conv.group_outputs, conv.terms - 1) < _MATRIX_SIDE:

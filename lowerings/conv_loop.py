@@ -13,6 +13,7 @@ from inductor_ext.lowerings import conv_portable, neighbours
 from inductor_ext.lowerings.ir_helpers import inlined
 
 _WIDEST_STRIDE = 64  # the loop shuffles twice as many vectors, on the stack
+_LONGEST_FILTER = 1 << 14  # its weights are on the stack too
 _SHORT_ROW = 256
 
 
@@ -20,6 +21,8 @@ def reason(x: ir.TensorBox, conv: Filter) -> str | None:
     """Why the loop is worth the fusions that it costs, if it is."""
     is_depthwise = conv.group_inputs == conv.group_outputs == 1
     if not is_depthwise or conv.stride > _WIDEST_STRIDE or not is_worth_a_loop(x.get_device_or_error(), x.get_size()):
+        return None
+    if conv.taps > _LONGEST_FILTER or not conv_portable.is_compact(x, conv):
         return None
     if conv.stride > 1:
         return "it takes the stride in vectors, where Inductor's loads are scalar"

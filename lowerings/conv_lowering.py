@@ -14,7 +14,7 @@ from inductor_ext._filter import Filter
 from inductor_ext.codegen import target
 from inductor_ext.codegen.arithmetic import compute_dtype
 from inductor_ext.codegen.triton import conv_plan
-from inductor_ext.codegen.triton.conv import UNROLLED_TAPS, Conv, WeightGradient
+from inductor_ext.codegen.triton.conv import Conv, WeightGradient
 from inductor_ext.codegen.triton.conv_gemm import ImplicitGemm
 from inductor_ext.codegen.triton.tile_buffer import launch
 from inductor_ext.lowerings import conv_choice, conv_loop, conv_portable, neighbours
@@ -47,13 +47,14 @@ def convolution(
         weight.realize()
         if taps > conv_plan.SHORT_FILTER and _is_channels_last(x):
             x = stored(inlined(x), range(3))  # a gather for each tap costs more than one copy
-    sources = [inlined(each) for each in (x, weight, bias) if each is not None]
     if not target.uses_triton(x.get_device_or_error()):
         decide("Inductor IR", _NOT_TRITON)
-        return conv_portable.convolution(sources, size, conv, _is_channels_last(x))
-    reads_last = _is_channels_last(x)
-    writes_last = reads_last and not neighbours.leaves_with_unit_stride(V.graph.current_node, 2)
-    shape = _shape(x, conv, size, reads_last, writes_last)
+        return conv_portable.convolution(_inlined(x, weight, bias), size, conv, _is_channels_last(x))
+    if is_direct:
+        neighbours.store_if_costly(weight, conv.group_inputs * min(taps, conv_plan.UNROLLED_TAPS))
+        neighbours.store_if_costly(x, conv_plan.plan_conv(_forward_shape(x, conv, size)).loads(conv) * group_inputs)
+    sources, shape = _inlined(x, weight, bias), _forward_shape(x, conv, size)
+    writes_last = shape.writes_channels_last
     if is_direct:
         plan = conv_plan.plan_conv(shape)
         decide("Triton tile kernel", f"each thread computes a run of outputs; {plan}")
@@ -61,6 +62,16 @@ def convolution(
     gemm = conv_plan.plan_gemm(shape)
     decide("Triton tile kernel", f"an implicit matrix product needs no transposes, and takes in its consumers; {gemm}")
     return launch(ImplicitGemm(sources, size, conv, gemm), size, _ORDERS[writes_last], [x.get_dtype()])[0]
+
+
+def _inlined(*operands: ir.TensorBox | None) -> list[ir.Pointwise]:
+    return [inlined(each) for each in operands if each is not None]
+
+
+def _forward_shape(x: ir.TensorBox, conv: Filter, size: Sequence[sympy.Expr]) -> conv_plan.ConvShape:
+    reads_last = _is_channels_last(x)
+    writes_last = reads_last and not neighbours.leaves_with_unit_stride(V.graph.current_node, 2)
+    return _shape(x, conv, size, reads_last, writes_last)
 
 
 def _compute_once(x: ir.TensorBox, conv: Filter, is_direct: bool) -> None:
@@ -100,6 +111,16 @@ def weight_gradient(
     inputs, channels = V.graph.sizevars.guard_int_seq([x.get_size()[1], channels])
     conv = Filter(taps, stride, left, dilation, group_inputs, channels * group_inputs // inputs)
     size = [batch, sympy.Integer(channels * group_inputs), length]
+    is_triton = target.uses_triton(x.get_device_or_error())
+    has_kernel = is_triton and taps <= 2 * conv_plan.UNROLLED_TAPS
+
+    def planned() -> conv_plan.ConvPlan:
+        reads_last = _is_channels_last(x)
+        return conv_plan.plan_weight_gradient(_shape(x, conv, size, reads_last, reads_last))
+
+    if has_kernel:
+        neighbours.store_if_costly(x, planned().loads(conv))
+        neighbours.store_if_costly(grad, planned().run // planned().chunk)
     load_x, load_grad, dtype = x.make_loader(), grad.make_loader(), x.get_dtype()
 
     # Both get a channel for each pair of an output channel and an input of its group.
@@ -111,15 +132,13 @@ def weight_gradient(
         expression(x, [*size[:2], x.get_size()[2]], paired_input, dtype),
         expression(x, size, lambda index: load_grad([index[0], FloorDiv(index[1], group_inputs), index[2]]), dtype),
     ]
-    is_triton = target.uses_triton(x.get_device_or_error())
-    if not is_triton or taps > 2 * UNROLLED_TAPS:
+    if not has_kernel:
         decide("Inductor IR", "a thread cannot hold a sum for each tap" if is_triton else _NOT_TRITON)
         of_taps, of_bias = conv_portable.weight_gradient(
             sources[0], sources[1], conv, not is_triton and _is_channels_last(x)
         )
     else:
-        reads_last = _is_channels_last(x)
-        plan = conv_plan.plan_weight_gradient(_shape(x, conv, size, reads_last, reads_last))
+        plan = planned()
         decide("Triton tile kernel", f"one pass over the input and the gradient serves every tap; {plan}")
         parts = [sympy.Integer(plan.parts), size[1], sympy.Integer(taps + 1)]
         (partial,) = launch(WeightGradient(sources, size, conv, plan), parts, range(3), [compute_dtype(dtype)])

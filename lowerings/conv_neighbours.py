@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._ops import OpOverload
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from inductor_ext.lowerings.family import erase_unused
 from inductor_ext.lowerings.neighbours import readers
@@ -34,8 +34,19 @@ def _is_zeros(node: Any) -> bool:
     return node.target is aten.full.default and node.args[1] == 0
 
 
-def _without_zeros(node: Any) -> tuple[fx.Node, int]:
-    """The tensor that ``node`` extends with zeros along its rows, and how many it puts in front."""
+def _without_zeros(node: fx.Node) -> tuple[fx.Node, int]:
+    """The tensor that ``node`` extends with zeros along its rows, and how many it puts in front.
+
+    A scatter may also cast or broadcast, and a tensor with no element has no address to read.
+    """
+    bare, in_front = _padded_operand(node)
+    inner, outer = bare.meta["val"], node.meta["val"]
+    is_alike = (inner.dtype, inner.device, inner.dim()) == (outer.dtype, outer.device, outer.dim())
+    is_alike = is_alike and all(statically_known_true(a == b) for a, b in zip(inner.shape[:2], outer.shape))
+    return (bare, in_front) if is_alike and not guard_or_false(inner.shape[2] == 0) else (node, 0)
+
+
+def _padded_operand(node: Any) -> tuple[fx.Node, int]:
     if node.target is aten.constant_pad_nd.default and not node.kwargs:
         x, pads, *value = node.args
         if pads and all(isinstance(pad, int) and pad >= 0 for pad in pads) and not any([*pads[2:], *value]):

@@ -14,9 +14,8 @@ from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 from inductor_ext._filter import Filter
 from inductor_ext.codegen.arithmetic import compute_dtype
-from inductor_ext.codegen.target import generator
-from inductor_ext.codegen.triton.conv import UNROLLED_TAPS
-from inductor_ext.codegen.triton.conv_plan import SHORT_FILTER
+from inductor_ext.codegen.target import generator, hint
+from inductor_ext.codegen.triton.conv_plan import SHORT_FILTER, UNROLLED_TAPS
 from inductor_ext.lowerings.ir_helpers import (
     Index,
     expression,
@@ -27,6 +26,8 @@ from inductor_ext.lowerings.ir_helpers import (
     stored,
     tensor,
 )
+
+_SHORT_PADDING = 64
 
 
 def _widened(source: ir.Pointwise, index: Index) -> Any:
@@ -53,7 +54,12 @@ def _input(x: ir.Pointwise, conv: Filter, length: sympy.Expr, index: Index, tap:
 def is_staged(x: ir.Pointwise, conv: Filter) -> bool:
     """In C++, strided loads and masked ones of half precision are scalar loops. One copy of the input spares them."""
     is_slow = conv.stride > 1 or x.dtype.itemsize == 2 or conv.terms > SHORT_FILTER
-    return is_slow and conv.taps > 1 and generator(x.get_device_or_error()) == "cpp"
+    return is_slow and conv.taps > 1 and generator(x.get_device_or_error()) == "cpp" and is_compact(x, conv)
+
+
+def is_compact(x: ir.IRNode, conv: Filter) -> bool:
+    """Whether a padded copy of a row is about as long as the row. With a large dilation it could be any length."""
+    return (conv.taps - 1) * (conv.dilation - 1) + conv.stride <= max(2 * hint(x.get_size()[2]), _SHORT_PADDING)
 
 
 def _reader(

@@ -1,17 +1,24 @@
 """How an op family claims ATen ops, and the ops of our own that it turns them into."""
 
+import contextlib
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._inductor import ir
 from torch._inductor.lowering import fallback_handler, register_lowering
 from torch._inductor.virtualized import V
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_map_only
 
 from inductor_ext import _decisions
+from inductor_ext._blame import blaming
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # What a decomposition returns for stock's to run. ``NotImplemented`` keeps ATen's op as it is.
@@ -23,6 +30,7 @@ _library = torch.library.Library("inductor_ext", "DEF")
 class Stage(enum.Enum):
     """A point in the pipeline, named by the Inductor setting that hooks it."""
 
+    EARLY_JOINT = "joint_custom_pre_pass"  # before any of stock's patterns
     JOINT = "joint_custom_post_pass"  # after stock's attention patterns, before the backward is split off
     POST_GRAD = "post_grad_custom_post_pass"
 
@@ -30,12 +38,16 @@ class Stage(enum.Enum):
 class Call(NamedTuple):
     op: OpOverload
     args: tuple[Any, ...]
+    # Changes the graph, where it is not enough to give the recognised node this op and these arguments.
+    rewrite: Callable[[], None] | None = None
 
 
 @dataclass(frozen=True)
 class Family:
     # Its own ops, for the reports and the check of coverage.
     ops: Sequence[OpOverload]
+    # Its further ops, which only serve those and need no probe.
+    helper_ops: Sequence[OpOverload] = ()
     # Amends Dynamo's graph, on which the caches are then keyed.
     prepare: Callable[[fx.GraphModule], None] | None = None
     # Replace ATen ops while the graph is traced, ahead of stock's decompositions.
@@ -55,12 +67,13 @@ def define_op(
     fake: Callable[..., Any],
     lowering: Callable[..., Any],
     why_aten: Callable[..., str | None],
+    tags: Sequence[torch.Tag] = (),
 ) -> OpOverload:
     """Defines an op in our namespace. Only our passes emit it, so stock never meets its lowering.
 
     ``why_aten`` gets the example arguments. When it gives a reason, the compiled code calls ``eager``.
     """
-    name = _library.define(schema)
+    name = _library.define(schema, tags=tuple(tags))
     _library.impl(name, eager, "CompositeExplicitAutograd")
     op = getattr(torch.ops.inductor_ext, name).default
     torch.library.register_fake(op, fake, lib=_library)
@@ -75,9 +88,28 @@ def define_op(
                 )
             decide("ATen", reason)
             return fallback_handler(op, add_to_fallback_set=False)(*args)
-        return lowering(*args)
+        with blaming(op, V.graph.current_node.stack_trace):
+            return lowering(*tree_map_only(ir.TensorBox, _with_sympy_sizes, args))
 
     return op
+
+
+def _with_sympy_sizes(x: ir.TensorBox) -> ir.TensorBox:
+    """Some of stock's lowerings give sizes as Python ints, and ours rely on sympy's methods and exact division."""
+    if all(isinstance(size, sympy.Expr) for size in x.get_size()):
+        return x
+    return ir.TensorBox(ir.View(data=x.data, size=list(map(sympy.sympify, x.get_size())), reindex=list))
+
+
+def call_beside(node: fx.Node, op: Callable[..., Any], *args: Any) -> fx.Node:
+    """A new node with the source line of ``node``. It comes just after ``node`` if it reads it, and else before."""
+    with node.graph.inserting_after(node) if any(each is node for each in args) else node.graph.inserting_before(node):
+        call = node.graph.call_function(op, args)
+    call.meta |= {key: node.meta[key] for key in ("stack_trace", "original_aten", "custom") if key in node.meta}
+    values = fx.map_arg(args, lambda each: each.meta["val"])
+    with detect_fake_mode(values) or contextlib.nullcontext(), enable_python_dispatcher():
+        call.meta["val"] = op(*values)
+    return call
 
 
 def decide(choice: str, reason: str) -> None:

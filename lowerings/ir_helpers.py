@@ -11,7 +11,6 @@ from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import ops
 
-from inductor_ext.codegen.arithmetic import compute_dtype
 from inductor_ext.codegen.target import generator, uses_triton
 
 Index = Sequence[sympy.Expr]
@@ -104,24 +103,6 @@ def unvectorised(value: Any) -> Any:
     return ops.where(either, value, value)
 
 
-def rounded(like: ir.IRNode, value: Any, source: torch.dtype, through: torch.dtype, result: torch.dtype) -> Any:
-    """``value`` after a real cast to ``through``. Inductor leaves plain casts to half precision out of fused code."""
-    narrow = ops.to_dtype(value, through, src_dtype=source, use_compute_types=False)
-    if through.itemsize == 2 and generator(like.get_device_or_error()) == "cpp":
-        # The C++ generator would still cancel the cast against the cast back.
-        narrow = ops.to_dtype_bitcast(ops.to_dtype_bitcast(narrow, torch.int16, through), through, torch.int16)
-    return ops.to_dtype(narrow, result, src_dtype=through)
-
-
-def as_stored(x: ir.TensorBox) -> ir.Pointwise:
-    """``x`` with fused producers rounded as eager rounds them, so that what ties or overflows there does so here."""
-    dtype, load = x.get_dtype(), x.make_loader()
-    wide = compute_dtype(dtype)
-    if dtype == wide or not is_computed(x):
-        return inlined(x)
-    return expression(x, x.get_size(), lambda index: rounded(x, load(index), wide, dtype, dtype), dtype)
-
-
 def wide_bias(divisor: sympy.Expr) -> int:
     """A quotient to add to a small static division in Triton, as a multiple of ``divisor``, and to take off after it.
 
@@ -130,8 +111,13 @@ def wide_bias(divisor: sympy.Expr) -> int:
     return (1 << 16) // int(divisor) + 1
 
 
-def is_computed(x: ir.IRNode) -> bool:
-    """Whether ``x`` is, or is a view of, the result of code that Inductor generates."""
+def storage_of(x: ir.IRNode) -> ir.IRNode:
+    """The buffer or the expression that ``x`` is, or is a view of."""
     while isinstance(x, (ir.MutableBox, ir.BaseView)):
         x = x.data
-    return isinstance(x, (ir.Loops, ir.ComputedBuffer))
+    return x
+
+
+def is_computed(x: ir.IRNode) -> bool:
+    """Whether ``x`` is, or is a view of, the result of code that Inductor generates."""
+    return isinstance(storage_of(x), (ir.Loops, ir.ComputedBuffer))

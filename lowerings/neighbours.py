@@ -13,9 +13,13 @@ from torch._inductor.virtualized import V
 from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from inductor_ext.codegen.triton.tile_kernel import MOST_FUSED_OPERATIONS
+from inductor_ext.lowerings.ir_helpers import storage_of
+
 aten = torch.ops.aten
 
 _REDUCTIONS = (aten.sum, aten.mean, aten.amax, aten.amin, aten.max, aten.min, aten.argmax, aten.argmin, aten.var_mean)
+_MOST_LOADS = 128  # that a fused producer may add to a kernel
 
 
 def is_pointwise(node: fx.Node) -> bool:
@@ -80,9 +84,24 @@ def leaves_with_unit_stride(node: fx.Node, dim: int) -> bool:
 
 def operation_count(x: ir.IRNode) -> int:
     """How many operations each load of ``x`` runs besides the load itself."""
-    while isinstance(x, (ir.MutableBox, ir.BaseView)):
-        x = x.data
-    return x.inner_fn_opcount().num_ops - 1 if isinstance(x, ir.Pointwise) else 0
+    source = storage_of(x)
+    return source.inner_fn_opcount().num_ops - 1 if isinstance(source, ir.Pointwise) else 0
+
+
+def operations(x: ir.IRNode) -> set[str]:
+    """The names of the operations that each load of ``x`` runs, apart from loads and casts."""
+    source = storage_of(x)
+    return set(source.inner_fn_opcount().used_ops) - {"load", "to_dtype"} if isinstance(source, ir.Pointwise) else set()
+
+
+def store_if_costly(x: ir.TensorBox, reads: int) -> None:
+    """Gives ``x`` a buffer of its own if a kernel that spells out ``reads`` reads of it would be slow to build."""
+    source = storage_of(x)
+    if not isinstance(source, ir.Pointwise):
+        return
+    count = source.inner_fn_opcount()
+    if reads * (count.num_ops - 1) > MOST_FUSED_OPERATIONS or reads * (count.nontrivial_read_count - 1) > _MOST_LOADS:
+        x.realize()
 
 
 def memory_strides(x: ir.TensorBox, may_fix_layout: bool = True) -> list[int]:

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from inductor_ext import _decisions
-from inductor_ext.lowerings import pool_backward, pool_forward
-from inductor_ext.lowerings.family import FLOAT_DTYPES, Call, Family, Stage, define_op
+from inductor_ext.lowerings import global_pools, pool_backward, pool_forward
+from inductor_ext.lowerings.family import FLOAT_DTYPES, Family, Stage, define_op
 
 aten = torch.ops.aten
 
@@ -99,17 +99,6 @@ def _backward(ours: OpOverload, rank: int, grad: Tensor, x: Tensor, *indices: Te
     return ours(grad, *indices, x.shape[-rank:], is_channels_last(x, rank))
 
 
-def _global_average(node: fx.Node) -> Call | None:
-    """ATen turns a pool to size one into a mean, always with the dimensions in this order."""
-    rank = next((rank for rank in AVG if node.args[1:] == ([-1, -2, -3][:rank], True)), None)
-    if node.target is not aten.mean.dim or node.kwargs or rank is None:
-        return None
-    x = node.all_input_nodes[0]
-    if x.meta["val"].dim() - rank not in (1, 2) or why_aten(x.meta["val"], ()):
-        return None
-    return Call(avg_pool, (x, [1] * rank))
-
-
 FAMILY = Family(
     ops=[avg_pool, max_pool, avg_pool_backward, max_pool_backward],
     decompositions={
@@ -118,5 +107,5 @@ FAMILY = Family(
         **{op: functools.partial(_backward, avg_pool_backward, rank) for rank, op in AVG_BACKWARD.items()},
         **{op: functools.partial(_backward, max_pool_backward, rank) for rank, op in MAX_BACKWARD.items()},
     },
-    recognisers={Stage.POST_GRAD: [_global_average]},
+    recognisers={Stage.POST_GRAD: [functools.partial(global_pools.recognise, avg_pool, max_pool)]},
 )

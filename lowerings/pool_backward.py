@@ -19,7 +19,7 @@ from inductor_ext.codegen import target
 from inductor_ext.codegen.arithmetic import compute_dtype, unravel
 from inductor_ext.codegen.operations import register
 from inductor_ext.codegen.triton.pool import ShareSum
-from inductor_ext.codegen.triton.pool_backward import DenseGradient, SparseGradient
+from inductor_ext.codegen.triton.pool_backward import PLANES_PER_PROGRAM, DenseGradient, SparseGradient
 from inductor_ext.codegen.triton.tile_buffer import launch
 from inductor_ext.lowerings import neighbours, pool_choice, pool_gather, pool_loops, pool_tiled
 from inductor_ext.lowerings.family import decide
@@ -44,6 +44,7 @@ def average(grad: ir.TensorBox, plane: Sequence[sympy.Expr], channels_last: bool
     if reason := pool_choice.average_backward(grad, axes):
         decide("C++ loop", reason)
         return pool_loops.backward("average_gradient", [grad], axes, channels_last)
+    _store_if_costly(grad, axes)
     load, wide = grad.make_loader(), compute_dtype(grad.get_dtype())
 
     def share(index: Index, position: Index) -> Any:
@@ -82,6 +83,7 @@ def maximum(
     if reason := pool_choice.max_backward(grad, axes):
         decide("C++ loop", reason)
         return pool_loops.backward("max_gradient", [grad, indices], axes, channels_last)
+    _store_if_costly(grad, axes)
     load, load_index, wide = grad.make_loader(), indices.make_loader(), compute_dtype(grad.get_dtype())
     plane_strides = ir.FlexibleLayout.contiguous_strides([axis.size for axis in axes])
 
@@ -101,6 +103,16 @@ def maximum(
     decide("Triton tile kernel", reason)
     size, program = gradient.get_size(), SparseGradient(gradient, inlined(indices), axes, channels_last)
     return launch(program, size, memory_order(len(size), channels_last), [gradient.dtype])[0]
+
+
+def _store_if_costly(grad: ir.TensorBox, axes: Sequence[Axis]) -> None:
+    """The producer of ``grad`` is spelled out for each bin that may cover an element, in each of several planes."""
+    if not target.uses_triton(grad.get_device_or_error()):
+        return
+    if _shrinks(axes):
+        neighbours.store_if_costly(grad, PLANES_PER_PROGRAM * 2 ** sum(not axis.is_even for axis in axes))
+    else:
+        pool_tiled.store_if_costly(grad, [axis.transposed() for axis in axes])
 
 
 def _zero_and_overwrite(

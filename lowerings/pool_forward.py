@@ -14,9 +14,10 @@ from torch._inductor.virtualized import V
 from inductor_ext._bins import Axis
 from inductor_ext.codegen import target
 from inductor_ext.codegen.triton.pool import AvgPool, MaxPool, MaxPoolWithIndices, Pool
-from inductor_ext.lowerings import pool_choice, pool_keys, pool_loops, pool_portable, pool_shared
+from inductor_ext.lowerings import pool_choice, pool_keys, pool_loops, pool_portable, pool_shared, pool_tiled
 from inductor_ext.lowerings.family import decide
-from inductor_ext.lowerings.ir_helpers import UNROLL_LIMIT, as_stored, inlined, is_computed, realized
+from inductor_ext.lowerings.ir_helpers import UNROLL_LIMIT, inlined, is_computed, realized
+from inductor_ext.lowerings.rounding import as_stored
 
 _NARROW = 4  # elements; in wider windows, the loads of neighbouring threads lie too far apart
 
@@ -29,7 +30,7 @@ def average(x: ir.TensorBox, bins: Sequence[sympy.Expr]) -> ir.TensorBox:
     if reason := why_portable(x, axes):
         decide("Inductor IR", reason)
         return realized(pool_portable.average(inlined(x), axes))
-    return pool_shared.results(x, _tiled_siblings(x, len(bins)))[0]
+    return _tiled(x, axes)[0]
 
 
 def maximum(x: ir.TensorBox, bins: Sequence[sympy.Expr]) -> tuple[ir.TensorBox, ir.TensorBox | None]:
@@ -46,8 +47,14 @@ def maximum(x: ir.TensorBox, bins: Sequence[sympy.Expr]) -> tuple[ir.TensorBox, 
             return realized(keyed[0]), realized(keyed[1])
         x.realize()  # both passes must see the same bits, which a fused producer need not give
         return pool_portable.maximum_with_indices(as_stored(x), axes)
-    results = pool_shared.results(x, _tiled_siblings(x, len(bins)))
+    results = _tiled(x, axes)
     return results[0], results[1] if with_indices else None
+
+
+def _tiled(x: ir.TensorBox, axes: Sequence[Axis]) -> pool_shared.Results:
+    siblings = _tiled_siblings(x, len(axes))
+    pool_tiled.store_if_costly(x, axes)
+    return pool_shared.results(x, siblings)
 
 
 def _kind(node: fx.Node) -> type[Pool] | None:

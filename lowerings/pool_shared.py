@@ -25,7 +25,8 @@ from inductor_ext.codegen.triton.pool import AvgPool, MaxPool, MaxPoolWithIndice
 from inductor_ext.codegen.triton.pool_shared import PieceSums, pieces
 from inductor_ext.lowerings import pool_portable, pool_tiled
 from inductor_ext.lowerings.family import decide
-from inductor_ext.lowerings.ir_helpers import Index, as_stored, inlined, realized, reduce, tensor
+from inductor_ext.lowerings.ir_helpers import Index, inlined, realized, reduce, tensor
+from inductor_ext.lowerings.rounding import as_stored
 
 _LARGE = 1 << 23  # bytes; to read a smaller input again takes no longer than to launch another kernel
 _INPUT_BYTES_PER_TABLE_BYTE = 4

@@ -61,6 +61,12 @@ def pool(
     return results if plan.parts == 1 else [_combined(kind, dtype, *each) for kind, each in zip(kinds, results)]
 
 
+def store_if_costly(x: ir.TensorBox, axes: Sequence[Axis]) -> None:
+    """A kernel spells out the producer of ``x`` once for each unrolled step through a window."""
+    window = target.hint(sympy_product([axis.widest for axis in axes]))
+    neighbours.store_if_costly(x, min(window, pool_plan.UNROLL))
+
+
 def _result_dtypes(kind: type[Pool], axes: Sequence[Axis], dtype: torch.dtype) -> list[torch.dtype]:
     if kind is PieceSums:
         return [dtype, *(compute_dtype(dtype) for _ in pieces(axes))]

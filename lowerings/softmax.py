@@ -21,18 +21,33 @@ from inductor_ext.codegen.triton.softmax import NormalisedParts, PartStatistics,
 from inductor_ext.codegen.triton.tile_buffer import launch
 from inductor_ext.lowerings import neighbours
 from inductor_ext.lowerings.family import FLOAT_DTYPES, Call, Family, Stage, decide, define_op
-from inductor_ext.lowerings.ir_helpers import Index, expression, fills_no_vector, inlined, rounded, tensor, unvectorised
+from inductor_ext.lowerings.ir_helpers import (
+    Index,
+    expression,
+    fills_no_vector,
+    inlined,
+    is_computed,
+    storage_of,
+    tensor,
+    unvectorised,
+)
+from inductor_ext.lowerings.rounding import as_stored, finished, rounded
 
 aten = torch.ops.aten
 
 _NEG_INF = float("-inf")
+_MOST_READS = 16  # of the scores, in the straight-line code of a kernel
+# The operations whose result is the same in scalar and in vector code.
+_EXACT = {
+    *("constant", "index_expr", "indirect_indexing", "masked", "where", "abs", "neg", "relu", "maximum", "minimum"),
+    *("add", "sub", "mul", "truediv", "eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "logical_not", "bitwise_not"),
+}
 
 
 def _lower(x: ir.TensorBox, dim: int, dtype: torch.dtype) -> ir.TensorBox:
     if not x.get_size():
         return stock.squeeze(_lower(stock.unsqueeze(x, 0), 0, dtype))
     dim %= len(x.get_size())
-    scores, may_overflow = _scores(x, dtype)
     if not target.uses_triton(x.get_device_or_error()):
         decide("Inductor IR", "the device's code generator is not Triton")
     elif sympy_product(x.get_size()) == 1:
@@ -40,8 +55,17 @@ def _lower(x: ir.TensorBox, dim: int, dtype: torch.dtype) -> ir.TensorBox:
     elif neighbours.feeds_reduction(V.graph.current_node):
         decide("Inductor IR", "in this form it can share a kernel with the reduction that reads it")
     else:
+        neighbours.store_if_costly(x, _MOST_READS)
+        scores, may_overflow = _scores(inlined(x), dtype, is_fused=bool(neighbours.operations(x)))
         return _tiled(x, scores, dim, dtype, may_overflow)
-    return stock.to_dtype(_portable(tensor(scores), dim, dtype, may_overflow), dtype)
+    # Each pass over a row must see the same scores, or the row's maximum does not cancel. One pass may take a buffer's
+    # values from the registers of the kernel that stores them, and another from memory.
+    source = as_stored(x) if isinstance(storage_of(x), ir.ComputedBuffer) else inlined(x)
+    scores, may_overflow = _scores(source, dtype, is_fused=is_computed(x))
+    values = tensor(scores)
+    if target.generator(x.get_device_or_error()) == "cpp" and not neighbours.operations(x) <= _EXACT:
+        values.realize()  # or one pass could compute them in vectors, and another one by one
+    return stock.to_dtype(_portable(values, dim, dtype, may_overflow), dtype)
 
 
 def why_aten(x: Tensor, dim: int, dtype: torch.dtype) -> str | None:
@@ -50,11 +74,12 @@ def why_aten(x: Tensor, dim: int, dtype: torch.dtype) -> str | None:
     return "the input is empty" if guard_or_false(x.numel() == 0) else None
 
 
-def _scores(x: ir.TensorBox, dtype: torch.dtype) -> tuple[ir.Pointwise, bool]:
+def _scores(x: ir.Pointwise, dtype: torch.dtype, is_fused: bool) -> tuple[ir.Pointwise, bool]:
     """The input as eager's softmax sees it, in the type to compute in, and whether the cast to ``dtype`` narrows.
 
     Eager looks for dead rows before that cast, so a row that the cast alone takes to -inf gives NaN. Such elements
-    become the lowest value of the wider type here, which no value of ``dtype`` comes near.
+    become the lowest value of the wider type here, which no value of ``dtype`` comes near. ``is_fused`` says that the
+    same kernel may compute ``x``, whose last product must then not merge with the subtraction of the maximum.
     """
     given, load = x.get_dtype(), x.make_loader()
     narrows = given != dtype and not (given in FLOAT_DTYPES and torch.promote_types(given, dtype) == dtype)
@@ -63,7 +88,7 @@ def _scores(x: ir.TensorBox, dtype: torch.dtype) -> tuple[ir.Pointwise, bool]:
     def score(index: Index) -> Any:
         value = ops.to_dtype(load(index), wide, src_dtype=given)
         if not narrows or dtype == wide:
-            return value
+            return finished(value, wide) if is_fused and target.uses_triton(x.get_device_or_error()) else value
         cast, minus_inf = rounded(x, value, wide, dtype, wide), ops.constant(_NEG_INF, wide)
         overflowed = ops.logical_and(ops.eq(cast, minus_inf), ops.ne(value, minus_inf))
         return ops.where(overflowed, ops.constant(torch.finfo(wide).min, wide), cast)

@@ -120,6 +120,21 @@ def gpu(triton):
     return triton
 
 
+@pytest.fixture
+def assert_builds(tmp_path):
+    """Builds the tile kernels of generated code for an H100. The interpreter accepts shapes that Triton rejects."""
+    from tests import harness, sm90
+
+    def build(code):
+        files = {tmp_path / f"{number}.py": source for number, source in enumerate(sm90.tile_kernels(code))}
+        for file, source in files.items():
+            file.write_text(source)
+        if not HAS_GPU:  # which has built them already
+            harness.python("-m", "tests.sm90", *files)
+
+    return build
+
+
 @pytest.fixture(params=["cpp", "triton"])
 def target(request):
     return request.getfixturevalue(request.param)

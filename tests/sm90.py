@@ -1,4 +1,4 @@
-"""Builds the Triton kernels of generated code for an H100, with no GPU. Run it in a process with no interpreter."""
+"""Builds the Triton kernels of generated code with no GPU, by default for an H100. It needs a process with no interpreter."""
 
 import importlib.util
 import re
@@ -20,7 +20,7 @@ def tile_kernels(code):
     return [source for source in kernels(code) if "# inductor_ext:" in source]
 
 
-def build(source, folder, block=256, warps=4):
+def build(source, folder, block=256, warps=4, target=("cuda", 90, 32)):
     """``block`` and ``warps`` serve Inductor's own kernels, which leave them to autotuning."""
     import triton
     from triton.backends.compiler import GPUTarget
@@ -39,7 +39,7 @@ def build(source, folder, block=256, warps=4):
     block = min(block, 32) if list(signature.values()).count("constexpr") > 1 or "r0_numel" in signature else block
     blocks = {name: block for name, kind in signature.items() if kind == "constexpr"}
     kernel = ASTSource(getattr(module, name), signature, blocks, attrs=aligned)
-    return triton.compile(kernel, target=GPUTarget("cuda", 90, 32), options=options)
+    return triton.compile(kernel, target=GPUTarget(*target), options=options)
 
 
 if __name__ == "__main__":

@@ -325,3 +325,59 @@ def test_a_cached_graph_does_not_lend_its_line_to_the_same_code_elsewhere(cpp):
         for twin in twins:
             message = failure(cpp.compile(twin), torch.zeros(()))
             assert message == f"twin ({__file__}:{twin.__code__.co_firstlineno})"
+
+
+def test_an_assert_compiles_on_meta_tensors(cpp):
+    def fn(x):
+        assert (x * x).isfinite().all() & (x > 0).all()
+        return x + 1
+
+    assert cpp.compile(fn)(torch.empty(3, 4, dtype=torch.float16, device="meta")).shape == (3, 4)
+
+
+def test_an_assert_in_a_cond_under_vmap(target):
+    def fn(x, y):
+        def row(x):
+            return torch.cond(x.sum() > 0, lambda x, y: x * positive(y), lambda x, y: x.cos(), (x, y))
+
+        return torch.vmap(row)(x)
+
+    x = torch.randn(3, 8)
+    target.check(fn, x, torch.ones(8))
+    assert failure(target.compile(fn), *target.place(x, -torch.ones(8))).startswith("not positive")
+
+
+@pytest.mark.parametrize("options", [{"fallback_by_default": True}, torch._inductor.list_mode_options("lite")], ids=len)
+def test_asserts_outlive_fallback_by_default(target, options):
+    def fn(x):
+        assert (x * x).isfinite().all() & ~(x > 5).any(), "out of range"
+        return x + 1
+
+    if target.device != "cpu" and not options.get("use_post_grad_passes", True):
+        pytest.skip("without our passes the assert is ATen's, whose failure would end the CUDA context")
+    compiled, x = target.compile(fn, options=options), ones(target, 9).half()
+    torch.testing.assert_close(compiled(x), x + 1)
+    for bad in (6, -300):
+        assert failure(compiled, bad * x).startswith("out of range")
+
+
+@pytest.mark.parametrize("guarded", [False, True], ids=["one report", "a report for each"])
+def test_equal_layers_share_the_kernels_of_their_asserts(target, guarded):
+    def layers(count):
+        def fn(x, weight, order):
+            for _ in range(count):
+                x = (x @ weight).relu()
+                assert (x < 1000).all(), "too large"
+                x = (x @ weight)[order] if guarded else x
+            return x
+
+        return fn
+
+    def distinct_kernels(count):
+        code = target.run(layers(count), *args).code
+        return len({re.sub(r"\w*fused\w*", "", each) for each in re.findall(r"'''(.*?)'''", code, re.DOTALL)})
+
+    args = torch.ones(8, 8), torch.eye(8), torch.arange(8)
+    assert distinct_kernels(18) == distinct_kernels(4) > 0
+    growing = target.place(args[0], 2 * args[1], args[2])
+    assert failure(target.compile(layers(18)), *growing).startswith("too large")

@@ -56,16 +56,31 @@ class _EffectHandler(WrapperHandler):
         effect, kernel = self._effect, V.kernel
         if isinstance(effect, Trap):
             for slot, message in effect.messages.items():
-                _triton_trap(kernel, self._inner.load(effect.flags, sympy.Integer(slot)), message)
+                _triton_trap(kernel, self._load_flag(slot), message)
             return
         assert isinstance(effect, Check)
-        flag = f"{kernel.args.input(effect.flags)} + {effect.slot}"
+        flag = _flag_address(effect.flags, effect.slot)
         if isinstance(kernel, TritonKernel):
             _triton_check(kernel, flag, value, index)
         elif isinstance(kernel, SyclKernel):
             kernel.body.raise_flag_if(value, flag)
         else:
             _cpp_check(kernel, flag, value)
+
+    def _load_flag(self, slot: int) -> CSEVariable | str:
+        flags = self._effect.flags
+        if V.graph.get_numel(flags) == 1:  # this kernel may be the one that computes it
+            return self._inner.load(flags, sympy.S.Zero)
+        return f"tl.load({_flag_address(flags, slot)})"
+
+
+def _flag_address(flags: str, slot: int) -> str:
+    """The slot is an argument of the kernel, so that equal layers share one kernel and one build.
+
+    Inductor specialises a kernel on an integer argument that is 1 or a multiple of 16, and this one is neither.
+    """
+    args = V.kernel.args
+    return f"{args.input(flags)} + (({args.seed_offset('flag_slot', 2 * slot + 3)} - 3) >> 1)"
 
 
 def _triton_check(kernel: Any, flag: str, failed: CSEVariable, index: sympy.Expr) -> None:
@@ -87,7 +102,7 @@ def _is_large_and_flat(kernel: Any) -> bool:
     return is_plain and kernel.triton_tensor_ndim() == 1 and hint(kernel.numels["x"]) >= _LARGE
 
 
-def _triton_trap(kernel: Any, flag: CSEVariable, message: str) -> None:
+def _triton_trap(kernel: Any, flag: CSEVariable | str, message: str) -> None:
     # Triton's cache key may not cover the value of a global, so the name does.
     constant = kernel.helper_functions.add(
         f'from urllib.parse import unquote\n{{name}} = tl.constexpr(unquote("{inert(message)}"))',

@@ -17,8 +17,6 @@ from inductor_ext.codegen.triton.conv_plan import ConvPlan
 from inductor_ext.codegen.triton.loads import Padding
 from inductor_ext.codegen.triton.tile_kernel import TileKernel, TileProgram, all_of
 
-UNROLLED_TAPS = 32
-
 
 class _WindowProgram(TileProgram):
     batch: sympy.Expr
@@ -37,6 +35,7 @@ class _WindowProgram(TileProgram):
         self.plan = plan
         self.warps = plan.warps
         self.runs = ceil_div(size[2], plan.run)
+        self.stores = plan.run if plan.chunk == 1 else 1
         self.zeros = f"tl.zeros([{plan.items}, {plan.channels}], {triton_type(compute_dtype(sources[0].dtype))})"
 
     def large_indices(self) -> Sequence[sympy.Expr]:
@@ -75,8 +74,7 @@ class _WindowProgram(TileProgram):
             inside = k.let("inside", " & ".join([*filter(None, [self.live]), *tests]))
             masks = {column: inside, self.channel: self.has_channel} | dict.fromkeys(self.batch.free_symbols, self.live)
             value = k.read(source, [self.batch, channel, column + start], masks, Padding(inside, 0.0))
-            shape = f"[{self.plan.items}, {chunk * self.plan.channels}]"
-            loaded = k.let("loaded", f"tl.broadcast_to({value}, {shape})")
+            loaded = k.let("loaded", k.broadcast(value, [self.plan.items, chunk * self.plan.channels]))
             elements |= enumerate(self._unpacked(k, loaded, chunk), start)
         return elements
 
@@ -147,11 +145,12 @@ class Conv(_WindowProgram):
         self.leader = self.channel
 
     def _tap_blocks(self, k: TileKernel) -> Iterator[tuple[sympy.Expr, int]]:
-        looped = (self.filter.taps - 1) // UNROLLED_TAPS
+        size = self.plan.taps
+        looped = (self.filter.taps - 1) // size
         if looped:
             with k.loop(0, looped, 1) as counter:
-                yield k.index("block", f"{counter} + tl.zeros([1, 1], {k.index_dtype})") * UNROLLED_TAPS, UNROLLED_TAPS
-        yield sympy.Integer(looped * UNROLLED_TAPS), self.filter.taps - looped * UNROLLED_TAPS
+                yield k.index("block", f"{counter} + tl.zeros([1, 1], {k.index_dtype})") * size, size
+        yield sympy.Integer(looped * size), self.filter.taps - looped * size
 
     def _store(self, k: TileKernel, totals: list[str]) -> None:
         plan, length = self.plan, self.size[2]

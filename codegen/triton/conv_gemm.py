@@ -75,4 +75,4 @@ class ImplicitGemm(TileProgram):
     def _operand(self, k: TileKernel, value: str, mask: str | None, shape: list[int]) -> str:
         narrow = f"{value}.to({triton_type(self.sources[0].dtype)})"
         zeroed = f"tl.where({mask}, {narrow}, 0.0)" if mask else narrow
-        return k.let("operand", f"tl.broadcast_to({zeroed}, {shape})")
+        return k.let("operand", k.broadcast(zeroed, shape))

@@ -1,14 +1,19 @@
 """How a convolution kernel spreads its work over lanes, warps and programs. The constants were fitted on an H100."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from inductor_ext._filter import Filter
 from inductor_ext.codegen.target import VECTOR_BYTES, WARP, ceil_pow2
 
 SHORT_FILTER = 8  # taps
 SHARING_CHANNELS = 8  # outputs of one group, from which on a tile of them loads its inputs once
+UNROLLED_TAPS = 32
 _THREADS = 128
+# What a thread's straight-line code may hold. Triton's build time grows faster than either.
+_MOST_INPUTS = 96
+_MOST_PRODUCTS = 1024
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,20 @@ class ConvPlan:
     chunk: int = 1  # neighbouring inputs in one load
     warps: int = _THREADS // WARP
     parts: int = 1  # programs that share the sum of a weight's gradient
+    taps: int = UNROLLED_TAPS  # in straight-line code; a longer filter loops over blocks of this many
+
+    def loads(self, conv: Filter) -> int:
+        """About how many loads of the input a kernel spells out for each input channel."""
+        looped, rest = divmod(conv.taps - 1, self.taps)
+        return sum(self._loads_of_block(conv, taps) for taps in [self.taps] * bool(looped) + [rest + 1])
+
+    def _loads_of_block(self, conv: Filter, taps: int) -> int:
+        return len({conv.position(output, tap) // self.chunk for output in range(self.run) for tap in range(taps)})
+
+    def builds_quickly(self, conv: Filter) -> bool:
+        spelled_taps = conv.taps if conv.taps <= self.taps else self.taps + (conv.taps - 1) % self.taps + 1
+        products = self.run * spelled_taps * conv.group_inputs
+        return products <= _MOST_PRODUCTS and self.loads(conv) * self.chunk * conv.group_inputs <= _MOST_INPUTS
 
 
 @dataclass(frozen=True)
@@ -47,6 +66,23 @@ class GemmPlan:
 
 
 def plan_conv(shape: ConvShape) -> ConvPlan:
+    """The fastest plan that builds quickly. A large stride or dilation keeps a run from sharing its inputs."""
+    for plan in _with_shorter_runs(_fastest(shape)):
+        for taps in (UNROLLED_TAPS, 16, 8):
+            if (blocked := replace(plan, taps=taps)).builds_quickly(shape.filter):
+                return blocked
+    return blocked  # it loads each term once, and a filter with many inputs has few terms
+
+
+def _with_shorter_runs(plan: ConvPlan) -> Iterator[ConvPlan]:
+    yield plan
+    while plan.run > 1:
+        run = plan.run // 2
+        plan = replace(plan, run=run, chunk=min(plan.chunk, run))
+        yield plan
+
+
+def _fastest(shape: ConvShape) -> ConvPlan:
     vector, taps = VECTOR_BYTES // shape.itemsize, shape.filter.taps
     length, channels = ceil_pow2(shape.length), ceil_pow2(shape.channels)
     if shape.reads_channels_last and not shape.writes_channels_last and shape.filter.group_outputs == 1:
@@ -92,10 +128,14 @@ def plan_weight_gradient(shape: ConvShape) -> ConvPlan:
         run, channels = vector, 1
         items = min(ceil_pow2(math.ceil(shape.length / run)), WARP)
         chunk, warps = vector, 1
-    steps = shape.batch * math.ceil(shape.length / (items * run))
+    # Its sources have a channel for each input of a group, and it has no loop over taps.
+    single = replace(shape.filter, group_inputs=1)
+    plans = list(_with_shorter_runs(ConvPlan(items, run, channels, chunk, warps, taps=single.taps)))
+    plan = next((each for each in plans if each.builds_quickly(single)), plans[-1])
+    steps = shape.batch * math.ceil(shape.length / (items * plan.run))
     programs = (32 if shape.filter.taps <= SHORT_FILTER else 64) * shape.multiprocessors
     wanted = math.ceil(programs / math.ceil(shape.channels / channels))
-    return ConvPlan(items, run, channels, chunk, warps, parts=max(min(wanted, steps // 8), 1))
+    return replace(plan, parts=max(min(wanted, steps // 8), 1))
 
 
 def plan_gemm(shape: ConvShape) -> GemmPlan:

@@ -10,7 +10,7 @@ from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 # Lanes past the end of a tensor are masked, but the indices that their masks test must not wrap around.
 OVERHANG = 1 << 20
-SIZE_SYMBOLS = (SymT.SIZE, SymT.PRECOMPUTED_SIZE, SymT.UNBACKED_INT)
+_SIZE_SYMBOLS = (SymT.SIZE, SymT.PRECOMPUTED_SIZE, SymT.UNBACKED_INT)
 
 
 class Padding(NamedTuple):
@@ -43,4 +43,4 @@ def split_offset(index: sympy.Expr) -> tuple[sympy.Expr, list[sympy.Expr]]:
 
 
 def is_size(term: sympy.Expr) -> bool:
-    return all(symbol_is_type(symbol, SIZE_SYMBOLS) for symbol in term.free_symbols)
+    return all(symbol_is_type(symbol, _SIZE_SYMBOLS) for symbol in term.free_symbols)

@@ -252,7 +252,7 @@ class MaxPoolWithIndices(MaxPool):
         """Each iteration finds its own winner first, since iterations do not follow in row-major order."""
         first, *others = elements
         leader, at = ("leader", "leader_at") if self.loops else ("best", "found")
-        k.line(f"{leader} = tl.broadcast_to({first.padded(k, self.identity)}, {self.tile})")
+        k.line(f"{leader} = {k.broadcast(first.padded(k, self.identity), [self.plan.block, self.plan.lanes])}")
         k.line(f"{at} = tl.zeros({self.tile}, {k.index_dtype})")
         for element in others:
             value = element.padded(k, self.identity)

@@ -14,6 +14,7 @@ from inductor_ext.codegen.arithmetic import compute_dtype, unravel
 from inductor_ext.codegen.target import VECTOR_BYTES, WARP, ceil_pow2, floor_pow2, hint
 from inductor_ext.codegen.triton.tile_kernel import TileKernel, TileProgram, all_of
 
+PLANES_PER_PROGRAM = 8
 _WARPS = 4
 _SPAN_BYTES = 4096
 _SHARE_BYTES = 64  # of the channels that one program takes
@@ -63,8 +64,9 @@ class DenseGradient(_GradientProgram):
         if order[-1] < self.batch_rank and (self.size[order[-1]] / self.vector).is_integer:
             per_thread, steps = self.vector, 2  # whole vectors of channels
         else:
-            per_thread, steps = 4 if len(gradient.get_reads()) <= 2 else 2, 8
+            per_thread, steps = 4 if len(gradient.get_reads()) <= 2 else 2, PLANES_PER_PROGRAM
         self._steps = min(floor_pow2(hint(self._planes) // self._run), steps)
+        self.stores = self._steps
         self._block = min(max(ceil_pow2(hint(self._run * self._plane_size)), WARP), per_thread * WARP * _WARPS)
         self.warps = min(self._block // WARP, _WARPS)
         self._blocks = ceil_div(self._run * self._plane_size, self._block)

@@ -8,7 +8,7 @@ from inductor_ext._bins import Axis
 from inductor_ext.codegen.target import VECTOR_BYTES, WARP, ceil_pow2, floor_pow2, hint
 
 _THREADS = 128
-_UNROLL = 40
+UNROLL = 40
 _PROGRAM_BYTES = 2000
 
 
@@ -51,7 +51,7 @@ class PoolPlan:
     block: int  # windows per program
     lanes: int  # elements of a window's row that are loaded side by side
     warps: int
-    unroll: int = _UNROLL  # most steps in straight-line code
+    unroll: int = UNROLL  # most steps in straight-line code
     parts: int = 1  # pieces of each window that go to different programs
 
 
@@ -103,7 +103,7 @@ def _along_rows(shape: PoolShape) -> PoolPlan:
     # A warp whose threads each walk a long row of their own touches many cache lines with every load.
     if vector == 1 and len(shape.axes) < 3 and (wider := min(floor_pow2(shape.width // 4), 4)) > threads:
         block, threads = block * 2 // wider, wider
-    plan = PoolPlan(block, threads * vector, max(threads, _THREADS) // WARP, _UNROLL if vector == 1 else 16)
+    plan = PoolPlan(block, threads * vector, max(threads, _THREADS) // WARP, UNROLL if vector == 1 else 16)
     return replace(plan, parts=_parts(shape, plan.lanes, shape.outputs * threads))
 
 
@@ -123,7 +123,7 @@ def _across_channels(shape: PoolShape) -> PoolPlan:
     sector = max(32 // (vector * shape.itemsize), 1)
     threads = min(max(_THREADS, lanes * sector), 512)
     parts = _parts(shape, lanes, shape.outputs * lanes // vector)
-    return PoolPlan(threads // lanes * vector, lanes, threads // WARP, _UNROLL if vector <= 2 else 24, parts)
+    return PoolPlan(threads // lanes * vector, lanes, threads // WARP, UNROLL if vector <= 2 else 24, parts)
 
 
 def _parts(shape: PoolShape, lanes: int, threads: int) -> int:

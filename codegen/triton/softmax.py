@@ -41,6 +41,7 @@ class _RowProgram(TileProgram):
     def __init__(self, rows: Rows, plan: SoftmaxPlan, *others: ir.Pointwise) -> None:
         self.sources = [rows.scores, *others]
         self.warps = plan.warps
+        self.stores = plan.held + plan.unroll
         self.rows = rows
         self.plan = plan
         size = rows.scores.get_size()
@@ -85,7 +86,7 @@ class _RowProgram(TileProgram):
         masks = {self.row: self.live, chunk.column: chunk.inside}
         padding = Padding(chunk.inside, float("-inf"))
         value = k.read(self.rows.scores, self.at(chunk.column + chunk.distance), masks, padding, eviction)
-        return k.let("score", f"tl.broadcast_to({value}, [{self.plan.block}, {self.plan.lanes}])")
+        return k.let("score", k.broadcast(value, [self.plan.block, self.plan.lanes]))
 
     def store(self, k: TileKernel, chunk: _Chunk, weight: str) -> None:
         k.store_tile(k.offset(self.at(chunk.column + chunk.distance)), [f"{weight} * scale"], self.live, chunk.inside)

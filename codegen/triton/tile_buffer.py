@@ -7,9 +7,10 @@ import sympy
 import torch
 from torch._inductor import dependencies, ir
 from torch._inductor.utils import sympy_dot, sympy_product
-from torch._inductor.virtualized import ops
+from torch._inductor.virtualized import V, ops
 from torch.utils._ordered_set import OrderedSet
 
+from inductor_ext._blame import blaming
 from inductor_ext.codegen.operations import ExtraOutput
 from inductor_ext.codegen.triton.tile_kernel import TileKernel, TileProgram
 
@@ -24,6 +25,7 @@ class TileBuffer(ir.TemplateBuffer):
         super().__init__(layouts[0], [], self._make_kernel)
         self.program = program
         self._order = order
+        self._lowered = V.graph.current_node
         self._extra_outputs = [ExtraOutput(self, layout) for layout in layouts[1:]]
 
     def get_outputs(self) -> list[ir.Buffer]:
@@ -49,7 +51,7 @@ class TileBuffer(ir.TemplateBuffer):
 
     def _make_kernel(self, node: ir.Buffer, hint_override: int | None = None) -> tuple[TileKernel, Callable[[], Any]]:
         kernel = TileKernel(self.program, self.get_outputs())
-        return kernel, kernel.render_program
+        return kernel, blaming(self._lowered.target, self._lowered.stack_trace)(kernel.render_program)
 
 
 def launch(

@@ -3,6 +3,7 @@
 import abc
 import collections
 import contextlib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,15 +20,20 @@ from torch._inductor.utils import IndentedBuffer, Placeholder, sympy_dot, sympy_
 from torch._inductor.virtualized import V, ops
 from torch.utils._ordered_set import OrderedSet
 from torch.utils._sympy.functions import Identity
-from torch.utils._sympy.symbol import SymT, symbol_is_type
+from torch.utils._sympy.symbol import SymT, free_symbol_is_type
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from inductor_ext._compat import SeesSchedule
 from inductor_ext.codegen.arithmetic import compute_dtype
+from inductor_ext.codegen.target import launched_warps
 from inductor_ext.codegen.triton.in_place import overwrite_dead_input
-from inductor_ext.codegen.triton.loads import OVERHANG, SIZE_SYMBOLS, Padding, is_size, only_loads_a_float, split_offset
+from inductor_ext.codegen.triton.loads import OVERHANG, Padding, is_size, only_loads_a_float, split_offset
 
 Masks = Mapping[sympy.Symbol, str | None]
+
+# The most operations that a kernel's producers, or its consumers, may spell out. Triton's build time grows faster than
+# the length of a kernel.
+MOST_FUSED_OPERATIONS = 1024
 
 # Inductor tracks a shape for each value, in terms of its own tiling. This one broadcasts with all of them.
 _ANY_SHAPE = ("1",)
@@ -41,6 +47,7 @@ class TileProgram(abc.ABC):
     warps: int
     stages = 1
     sources: Sequence[ir.Pointwise]
+    stores = 1  # about how often the body spells out a store, each time with all the fused consumers
     stores_twice = False  # whether an element may be stored again, with another value
     divides_opaquely = False  # whether each index that its sources divide comes from ``TileKernel.opaque``
     may_overwrite_input = False  # whether it is done with each element of its first source when it stores its own
@@ -68,7 +75,7 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
             output_node=outputs[0],
             defines="",
             num_stages=program.stages,
-            num_warps=program.warps,
+            num_warps=launched_warps(program.warps, outputs[0].get_device_or_error()),
             grid_fn=None,
             meta={},
             call_sizes=(),
@@ -76,6 +83,7 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         self._program = program
         self._outputs = outputs
         self._names: collections.Counter[str] = collections.Counter()
+        self._tiles = {"arange", "zeros"}  # words that make an expression a tensor, and not a scalar
         self._bodies: dict[int, LoopBody] = {}
         self._masks: Masks = {}
         self._load_options = ""
@@ -93,9 +101,15 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
 
     def let(self, name: str, value: sympy.Expr | int | str) -> str:
         """A variable, named after ``name``, that holds ``value`` and is never assigned again."""
-        unique = self._fresh(name)
-        self.line(f"{unique} = {self.text(value)}")
+        unique, text = self._fresh(name), self.text(value)
+        self.line(f"{unique} = {text}")
+        if not self._tiles.isdisjoint(re.findall(r"\w+", text)):
+            self._tiles.add(unique)
         return unique
+
+    def broadcast(self, value: str, shape: Sequence[int]) -> str:
+        """``value`` as a tile of ``shape``. A source that does not vary over the tile may have any lower rank."""
+        return f"tl.broadcast({value}, tl.full({list(shape)}, 0, tl.int8))[0]"
 
     def condition(self, name: str, text: str) -> str:
         """Like ``let``, but a test that is already in scope is not repeated."""
@@ -177,7 +191,7 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         ]
         self.line(f"xindex = {self.text(offset)} + tl.zeros({results[0]}.shape, {self.index_dtype})")
         if mask := all_of(*masks):
-            self.line(f"xmask = {mask}")
+            self.line(f"xindex, xmask = tl.broadcast(xindex, {mask})")
         self._masks = {self.range_trees[0].index_sym(): "xmask" if mask else None}
         self._load_options = ""
         for entry in self.range_tree_nodes.values():
@@ -218,7 +232,9 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         mutates = any(each.get_mutations() for node in self.epilogue for each in node.get_outputs())
         if not is_tuned or must_repeat or mutates:
             return stock
-        configs = [{"num_warps": warps, "num_stages": self.num_stages} for warps in _warp_choices(self.num_warps)]
+        device = self._outputs[0].get_device_or_error()
+        choices = dict.fromkeys(launched_warps(warps, device) for warps in _warp_choices(self._program.warps))
+        configs = [{"num_warps": warps, "num_stages": self.num_stages} for warps in choices]
         metadata = [line for line in map(str.strip, stock.splitlines()) if line.startswith(_METADATA)]
         overwritten = [each.name for each in self.args.python_argdefs()[0] if each.name.startswith("in_out_ptr")]
         metadata[1] = metadata[1].replace("{", f"{{'mutated_arg_names': {overwritten}, ", 1)  # trials get copies
@@ -248,24 +264,23 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         index = self.prepare_indexing(index)
         text = self.index_to_str(index)
         masks: OrderedSet[Any] = OrderedSet()
-        is_tensor = False
+        is_tile = False
         for symbol in sorted(index.free_symbols, key=str):
-            root = self.range_trees[0].index_sym() if symbol in self.range_tree_nodes else symbol
-            if symbol_is_type(symbol, SymT.TMP):
-                masks |= self.cse.varname_map[symbol.name].mask_vars
-            elif mask := self._masks.get(root):
+            is_of_output = symbol in self.range_tree_nodes
+            is_tile |= is_of_output or symbol.name in self._tiles
+            if mask := self._masks.get(self.range_trees[0].index_sym() if is_of_output else symbol):
                 masks.update(mask.split(" & "))
-            is_tensor |= not symbol_is_type(symbol, (SymT.TMP, SymT.FLOAT, SymT.UNBACKED_FLOAT, *SIZE_SYMBOLS))
-        if not is_tensor:
-            text = f"{text} + tl.zeros({'xindex.shape' if dense_indexing else '[1]'}, {self.index_dtype})"
-        if dense_indexing:  # a store
-            masks.update(filter(None, self._masks.values()))
+        # An index that was computed from data holds anything in a lane that any mask turns off.
+        if dense_indexing or free_symbol_is_type(index, SymT.TMP):
+            masks.update(term for mask in self._masks.values() if mask for term in mask.split(" & "))
         if self._load_mask is not None:
             masks.add(self._load_mask)
+        if not is_tile:  # a scalar address takes no mask of lanes
+            text = f"{text} + tl.zeros({'xindex.shape' if dense_indexing else '[1]'}, {self.index_dtype})"
         return IndexingOptions(text, masks, "[1]", False, index, expand_shape=_ANY_SHAPE)
 
     def load(self, name: str, index: sympy.Expr) -> CSEVariable:
-        if not index.free_symbols:
+        if V.graph.is_unspec_arg(name) or (not index.free_symbols and self._load_mask is None):
             return super().load(name, index)
         varying, shared = split_offset(self.prepare_indexing(index))
         indexing = self.indexing(varying)

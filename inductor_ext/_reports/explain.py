@@ -1,6 +1,5 @@
 """What became of each op of ours in a function."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,14 +10,12 @@ from rich.console import RenderableType
 from torch import fx
 
 from inductor_ext import _decisions
+from inductor_ext._blame import users_line
 from inductor_ext._reports import generated
 from inductor_ext._reports.report import Report, plain, table
 from inductor_ext._reports.subject import Subject, without_graph_caches
 from inductor_ext._settings import Settings
 from inductor_ext.lowerings import FAMILIES, family_of, neighbours
-
-_FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in .*\n?(?!\s*File ")(.*)', re.MULTILINE)
-_TORCH, _OUR_FRAMES = Path(torch.__file__).parent, Path(__file__).parent
 
 
 @dataclass(frozen=True)
@@ -93,7 +90,7 @@ def explain(
 def _explained(decision: _decisions.Decision, loops: Sequence[generated.Loop]) -> ExplainedOp:
     hosts = [loop for loop in loops if decision.node in loop.nodes]
     others = [node for loop in hosts for node in loop.nodes if node is not decision.node and _computes(node)]
-    file, line, code = _users_line(decision.stack_trace)
+    file, line, code = users_line(decision.stack_trace)
     return ExplainedOp(
         str(decision.op).removesuffix(".default"),
         family_of(decision.op),
@@ -116,13 +113,3 @@ def _name(node: Any) -> str:
     """As the user knows it: ``silu``, not the ops that it decomposes into."""
     op = node.target if family_of(node.target) else node.meta.get("original_aten") or node.target
     return str(getattr(op, "overloadpacket", op)).rpartition(".")[2]
-
-
-def _users_line(stack_trace: str) -> tuple[str, int, str] | tuple[None, None, None]:
-    """The innermost frame outside torch. A model that is all ``torch.nn`` has none, and gets the innermost of all."""
-    frames = [each for each in _FRAME.findall(stack_trace) if not Path(each[0]).is_relative_to(_OUR_FRAMES)]
-    outside = [each for each in frames if not Path(each[0]).is_relative_to(_TORCH)]
-    if not frames:
-        return None, None, None
-    file, line, code = (outside or frames)[-1]
-    return file, int(line), code.strip()

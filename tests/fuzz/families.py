@@ -1,0 +1,133 @@
+"""The steps that use each family's ops. A step takes the builder and a value, and gives a value or an expression."""
+
+import math
+
+from tests.fuzz.builder import Unfit
+from tests.fuzz.program import FLOATS
+
+
+def _pool_rank(b, v):
+    ranks = [rank for rank in (1, 2, 3) if v.rank - rank in (1, 2)]
+    if not ranks:
+        raise Unfit
+    return b.pick(ranks[0], *ranks)
+
+
+def _bins(b, v, rank):
+    def count(extent):
+        return b.pick(1, 1, 2, 3, 4, 6, 7, max(extent // 2, 1), max(extent - 1, 1), extent + 2)
+
+    return tuple(map(count, v.examples[0].shape[-rank:]))
+
+
+def average_pool(b, v):
+    rank = _pool_rank(b, v)
+    halved = f"[(size + 1) // 2 for size in {v}.shape[-{rank}:]]"
+    return f"F.adaptive_avg_pool{rank}d({v}, {halved if rank > 1 and b.chance(0.15) else _bins(b, v, rank)})"
+
+
+def max_pool(b, v):
+    rank = _pool_rank(b, v)
+    call = f"F.adaptive_max_pool{rank}d({v}, {_bins(b, v, rank)}"
+    if b.chance(0.5):
+        return f"{call})"
+    b.run(f"top, where = {call}, return_indices=True)")
+    indices = b.let(b.pick("where", "where % 5"))
+    if b.chance(0.5):
+        source = b.pick(v, b.like(v, list))
+        b.let(f"{source}.flatten(-{rank}).gather(-1, {indices}.flatten(-{rank}))")
+    return "top"
+
+
+def pools_of_one_input(b, v):
+    rank = _pool_rank(b, v)
+    for bins in b.random.sample([1, 2, 2, 3, 4, 6], b.pick(2, 3)):
+        result = b.let(f"F.adaptive_{b.pick('avg', 'avg', 'max')}_pool{rank}d({v}, {bins})")
+    return result
+
+
+def global_pool(b, v):
+    if v.rank < 3:
+        raise Unfit
+    dims = b.pick(range(max(v.rank - 3, 1) + (v.rank == 4), v.rank), range(v.rank - 2, v.rank), range(1, v.rank - 1))
+    dims = [dim - v.rank * b.chance(0.5) for dim in b.random.sample(dims, len(dims))]
+    fold, keeps = b.pick("mean", "mean", "amax"), b.chance(0.5)
+    return b.pick(
+        *[f"{v}.{fold}({dims}, keepdim={keeps})"] * 3,
+        f"{v}.flatten(2).{fold}(-1, keepdim={keeps})",
+        f"{v}.{fold}(-1).{fold}(-1)",
+        f"{v} * {v}.{fold}({dims}, keepdim=True).sigmoid()",
+    )
+
+
+def softmax(b, v):
+    dim = b.pick(-1, b.dim(v)) if v.rank else 0
+    scores = b.pick(v, v, f"{v} * 0.125", f"({v} * {b.like(v, list)})")
+    if b.chance(0.4):
+        scores = f"({scores}).masked_fill({b.broadcastable(v, 'mask')}, -inf)"
+    return f"safe_softmax({scores}, {dim}{b.pick('', '', '', f', {b.pick(*FLOATS)}')})"
+
+
+def sharp_softmax(b, v):
+    """With so large a factor, the maximum of a row must cancel exactly."""
+    factor = b.like(v, lambda shape: [], "f32", 1e12)
+    scores = f"{v}.detach().to(f32){b.pick('', '.cos()', '.tanh()')} * {factor}.detach()"
+    return f"safe_softmax({scores}, {b.dim(v)})"
+
+
+def attention(b, v):
+    if v.rank < 3 or max(each.numel() * each.shape[-2] for each in v.examples) > 8 * b.most_elements:
+        raise Unfit
+    visible = b.like(v, lambda shape: [shape[-2]] * 2, "mask")
+    return f"math_attention({v}, {b.like(v, list)}, {v}, {b.pick(visible, 'is_causal=True', 'None')})"
+
+
+def conv1d(b, v):
+    if v.rank != 3 and not (v.rank == 2 and b.chance(0.3)):
+        v = b.let(f"{v}.flatten(2)" if v.rank > 3 else f"{v}[:, None]")
+    channels = v.fixed_size(-2)
+    groups = b.pick(channels, channels, 1, math.gcd(channels, 2))
+    if not groups:
+        raise Unfit
+    outputs = groups * (b.pick(1, 1, 1, 2, 3) if groups > 2 else b.pick(1, 3, 8, 16, 24))
+    taps = b.pick(1, 2, 3, 3, 4, 4, 5, 7, 10, 15, 31, 33, 65, 130)
+    stride, dilation = b.pick(*[1] * 6, 2, 2, 3, 5, 16, 160), b.pick(*[1] * 8, 2, 3, 16, 300)
+    reach = (taps - 1) * dilation
+    padding = b.pick(0, 1, reach // 2, reach // 2, reach)
+    size = [outputs, channels // groups, taps]
+    if max(each.numel() + 2 * padding * math.prod(each.shape[:-1]) for each in v.examples) > 8 * b.most_elements:
+        raise Unfit
+    weight = b.like(v, lambda shape: size, scale=round(math.prod(size[1:]) ** -0.5, 2) or 0.01)
+    bias = b.like(v, lambda shape: [outputs]) if b.chance(0.5) else None
+    x = b.pick(v, v, v, f"F.pad({v}, ({reach}, 0))", f"F.pad({v}, (2, 3))")
+    weight = b.pick(*[weight] * 4, f"{weight} * {b.like(v, lambda shape: [outputs, 1, 1])}", f"{weight}.flip(2)")
+    kept = b.pick("", "", "", f"[..., : {v}.shape[-1]]", "[..., 1:]")
+    return f"F.conv1d({x}, {weight}, {bias}, {stride}, {padding}, {dilation}, {groups}){kept}"
+
+
+def true_assert(b, v):
+    """Each condition holds by the meaning of its ops, and not by the luck of one rounding."""
+    dim = b.dim(v) if v.rank else 0
+    top = f"{v}{b.pick('', '.float()', '.double()')}.amax({dim}, keepdim=True)"
+    condition = b.pick(
+        f"{v}.isfinite().all()",
+        f"{v}.float().isfinite().all()",
+        f"~{v}.isnan().any()",
+        f"({v}.abs() >= 0).all() & ({v} < 1e4).all()",
+        f"({v} <= {top}).all()",
+        f"({v} - {top} <= 0).all()",
+        f"({v}.double() == {v}).all()",
+        f"({v}.clamp(max=0.3) <= 0.3).all()",
+        f"{v}.float().square().sum() >= 0",
+        f"{v}.amax() >= {v}.amin()",
+    )
+    b.run(b.pick(f"assert {condition}, 'a true assert failed'", f"torch._assert_async({condition})"))
+    return v
+
+
+STEPS = {
+    "pool": [average_pool, average_pool, max_pool, max_pool, pools_of_one_input, global_pool],
+    "softmax": [softmax, softmax, softmax, softmax, sharp_softmax, attention],
+    "conv1d": [conv1d],
+    "assert": [true_assert],
+}

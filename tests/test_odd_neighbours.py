@@ -1,0 +1,87 @@
+"""Neighbours that reach our lowerings in an unusual form: plain-int sizes, constants, gathers, casts, empty tensors."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.harness import avg_pool, conv_operands, indexed_max_pool, safe_softmax
+
+
+def every_op(x, weight):
+    """``x`` is (2, 4, rows, columns). Each op gets a tile kernel."""
+    rows = x.flatten(2)
+    return (
+        avg_pool(x, (2, 3)),
+        *indexed_max_pool(x, (2, 3)),
+        safe_softmax(x, -1),
+        F.conv1d(rows, weight[:4], groups=4),
+        F.conv1d(rows[:, :1], weight, stride=5),
+    )
+
+
+SOURCES = {
+    "int sizes after a replicated pad": lambda x, gain: F.pad(x, (1, 1, 0, 2), mode="replicate"),
+    "int sizes after a roll": lambda x, gain: x.roll(2, 1)[..., 1::2] * 0.5,
+    "one value for each sample": lambda x, gain: x * gain,
+    "one scalar": lambda x, gain: gain[0, 0, 0, 0].expand_as(x),
+    "a constant": lambda x, gain: torch.full_like(x, 0.75),
+    "a scalar inside a concatenation": lambda x, gain: torch.cat([x, gain[0].expand(2, 4, 7, 1)], -1),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_any_form_of_source_builds_and_is_right(triton, source, assert_builds):
+    def fn(x, gain, weight):
+        return every_op(SOURCES[source](x, gain), weight)
+
+    run = triton.check(fn, torch.randn(2, 4, 7, 19), torch.randn(2, 1, 1, 1), torch.randn(16, 1, 3))
+    assert len(run.tile_kernels) >= 3  # stock folds the softmax of a constant
+    assert_builds(run.code)
+
+
+def test_a_gather_by_the_indices_of_a_pool_ignores_idle_lanes(triton):
+    def fn(x, table):
+        return table[indexed_max_pool(x, (2, 3))[1]], table[(safe_softmax(x, -1) * 50).long()]
+
+    run = triton.check(fn, torch.randn(1, 3, 7, 9).double(), torch.randn(63))
+    assert run.kernels == [2]
+    checks = [line for line in run.code.splitlines() if "tl.device_assert(" in line]
+    assert checks
+    assert all("xmask" in line for line in checks)
+
+
+def test_a_scatter_into_zeros_keeps_its_cast(target):
+    def fn(x, weight):
+        return F.conv1d(torch.slice_scatter(weight.new_zeros(2, 4, 12), x, 2, 2, 10), weight, groups=4)
+
+    target.check(fn, torch.randn(2, 4, 8).half(), torch.randn(4, 1, 3))
+
+
+def test_a_filter_over_nothing_but_padding(target):
+    target.check(
+        lambda x, *rest: F.conv1d(F.pad(x, (3, 2)), *rest, groups=4), *conv_operands((2, 4, 0), (4, 1, 3)), grad=True
+    )
+
+
+@pytest.mark.parametrize("consumer", [torch.clone, lambda y: y.sum(1)], ids=["alone", "reduced"])
+def test_the_maximum_of_a_row_cancels_under_a_huge_scale(any_target, consumer):
+    def fn(x, scale):
+        column = safe_softmax(x[:, 1, None].cos() * scale, 0)
+        return consumer(column), consumer(safe_softmax(x.tanh() * scale, 0))
+
+    run = any_target.check(fn, torch.randn(43, 3), torch.tensor([3.0e12]))
+    # The interpreter merges no product into a sum, so only the code can show that a GPU would not.
+    assert any_target.name != "triton" or "tl.full([1], 0.0, tl.float32)" in run.code or "= 0.0" in run.code
+
+
+def test_a_reshape_reads_the_strides_that_its_buffer_has(target):
+    """Inductor pads strides of over 1024 elements on a GPU, and here it is told to do so on a CPU too."""
+    options = {"disable_padding_cpu": False}
+    target.check(lambda x: avg_pool(x, (7, 7)).flatten(1).sum(1), torch.randn(4, 23, 8, 8), options=options)
+
+
+def test_a_flat_arg_reduction_of_a_permuted_tensor_needs_no_op_of_ours(target):
+    def fn(x):
+        return (x.mT * 3).argmin(), x.permute(2, 0, 1).sin().argmax(keepdim=True), x.movedim(0, -1).argmax()
+
+    target.check(fn, torch.randn(3, 5, 9))
