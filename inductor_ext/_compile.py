@@ -14,7 +14,7 @@ from inductor_ext._errors import naming_untested_torch
 from inductor_ext._passes import DecompositionTable, corrects_stock, graph_passes, prepare
 from inductor_ext._settings import OPTION_PREFIX, Settings
 from inductor_ext.codegen.fusion import Fusion
-from inductor_ext.lowerings import FAMILIES, viewed_layouts
+from inductor_ext.lowerings import FAMILIES, stock_faults
 
 
 def read_options(mode: str | None, options: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
@@ -46,7 +46,7 @@ def compile_graph(settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
         naming_untested_torch(),
         listing_suspects(args[0].graph),
         settings.in_force(),
-        viewed_layouts.fixed(corrects_stock(settings)),
+        stock_faults.mended(corrects_stock(settings)),
         V.set_choices_handler(Fusion(V.choices)),  # type: ignore[arg-type]
     ):
         return compile_fx_inner(*args, **kwargs)

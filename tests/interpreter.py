@@ -100,7 +100,21 @@ def _map_libdevice(interpreter):
 
         return call
 
-    same_names = ("exp", "expm1", "log1p", "sqrt", "tanh", "isnan", "isinf", "trunc", "floor", "ceil")
+    same_names = (
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "sqrt",
+        "sin",
+        "cos",
+        "tanh",
+        "isnan",
+        "isinf",
+        "trunc",
+        "floor",
+        "ceil",
+    )
     functions = {name: getattr(np, name) for name in same_names}
     functions |= {"pow": np.power, "erf": np.vectorize(math.erf), "rsqrt": lambda x: 1 / np.sqrt(x)}
     for name, function in functions.items():

@@ -80,6 +80,13 @@ def test_a_reshape_reads_the_strides_that_its_buffer_has(target):
     target.check(lambda x: avg_pool(x, (7, 7)).flatten(1).sum(1), torch.randn(4, 23, 8, 8), options=options)
 
 
+def test_a_reduction_fuses_with_a_consumer_whose_symbolic_size_is_spelled_otherwise(triton):
+    def fn(x, gain):
+        return F.pad(x, (0, 0, 1, 0)).sum(-1) * gain[:, :, None]
+
+    triton.check(fn, torch.randn(4, 8, 12, 20), torch.randn(8, 4).mT, dynamic=True)
+
+
 def test_a_flat_arg_reduction_of_a_permuted_tensor_needs_no_op_of_ours(target):
     def fn(x):
         return (x.mT * 3).argmin(), x.permute(2, 0, 1).sin().argmax(keepdim=True), x.movedim(0, -1).argmax()

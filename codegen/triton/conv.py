@@ -145,12 +145,13 @@ class Conv(_WindowProgram):
         self.leader = self.channel
 
     def _tap_blocks(self, k: TileKernel) -> Iterator[tuple[sympy.Expr, int]]:
-        size = self.plan.taps
-        looped = (self.filter.taps - 1) // size
+        size, taps = self.plan.taps, self.filter.taps
+        looped = taps // size if taps > size else 0
         if looped:
             with k.loop(0, looped, 1) as counter:
                 yield k.index("block", f"{counter} + tl.zeros([1, 1], {k.index_dtype})") * size, size
-        yield sympy.Integer(looped * size), self.filter.taps - looped * size
+        if rest := taps - looped * size:
+            yield sympy.Integer(looped * size), rest
 
     def _store(self, k: TileKernel, totals: list[str]) -> None:
         plan, length = self.plan, self.size[2]

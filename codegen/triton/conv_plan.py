@@ -11,9 +11,10 @@ SHORT_FILTER = 8  # taps
 SHARING_CHANNELS = 8  # outputs of one group, from which on a tile of them loads its inputs once
 UNROLLED_TAPS = 32
 _THREADS = 128
-# What a thread's straight-line code may hold. Triton's build time grows faster than either.
+_SHORTEST_BLOCK = 6  # taps; in shorter blocks a run shares too few inputs
+# What a thread's straight-line code may hold. Triton's build time grows with loads and stores times operations.
 _MOST_INPUTS = 96
-_MOST_PRODUCTS = 1024
+_MOST_GRADIENT_PRODUCTS = 512
 
 
 @dataclass(frozen=True)
@@ -42,18 +43,20 @@ class ConvPlan:
     parts: int = 1  # programs that share the sum of a weight's gradient
     taps: int = UNROLLED_TAPS  # in straight-line code; a longer filter loops over blocks of this many
 
+    def blocks(self, conv: Filter) -> list[int]:
+        """How many taps the loop's body spells out, if there is a loop, and how many are left after it."""
+        return [conv.taps] if conv.taps <= self.taps else list(filter(None, [self.taps, conv.taps % self.taps]))
+
     def loads(self, conv: Filter) -> int:
         """About how many loads of the input a kernel spells out for each input channel."""
-        looped, rest = divmod(conv.taps - 1, self.taps)
-        return sum(self._loads_of_block(conv, taps) for taps in [self.taps] * bool(looped) + [rest + 1])
+        outputs = range(self.run)
+        return sum(
+            len({conv.position(output, tap) // self.chunk for output in outputs for tap in range(taps)})
+            for taps in self.blocks(conv)
+        )
 
-    def _loads_of_block(self, conv: Filter, taps: int) -> int:
-        return len({conv.position(output, tap) // self.chunk for output in range(self.run) for tap in range(taps)})
-
-    def builds_quickly(self, conv: Filter) -> bool:
-        spelled_taps = conv.taps if conv.taps <= self.taps else self.taps + (conv.taps - 1) % self.taps + 1
-        products = self.run * spelled_taps * conv.group_inputs
-        return products <= _MOST_PRODUCTS and self.loads(conv) * self.chunk * conv.group_inputs <= _MOST_INPUTS
+    def has_few_inputs(self, conv: Filter) -> bool:
+        return self.loads(conv) * self.chunk * conv.group_inputs <= _MOST_INPUTS
 
 
 @dataclass(frozen=True)
@@ -68,8 +71,9 @@ class GemmPlan:
 def plan_conv(shape: ConvShape) -> ConvPlan:
     """The fastest plan that builds quickly. A large stride or dilation keeps a run from sharing its inputs."""
     for plan in _with_shorter_runs(_fastest(shape)):
-        for taps in (UNROLLED_TAPS, 16, 8):
-            if (blocked := replace(plan, taps=taps)).builds_quickly(shape.filter):
+        for taps in range(UNROLLED_TAPS, _SHORTEST_BLOCK - 1, -1):
+            blocked = replace(plan, taps=taps)
+            if sum(blocked.blocks(shape.filter)) <= UNROLLED_TAPS and blocked.has_few_inputs(shape.filter):
                 return blocked
     return blocked  # it loads each term once, and a filter with many inputs has few terms
 
@@ -131,7 +135,8 @@ def plan_weight_gradient(shape: ConvShape) -> ConvPlan:
     # Its sources have a channel for each input of a group, and it has no loop over taps.
     single = replace(shape.filter, group_inputs=1)
     plans = list(_with_shorter_runs(ConvPlan(items, run, channels, chunk, warps, taps=single.taps)))
-    plan = next((each for each in plans if each.builds_quickly(single)), plans[-1])
+    short = (each for each in plans if each.has_few_inputs(single) and each.run * each.taps <= _MOST_GRADIENT_PRODUCTS)
+    plan = next(short, plans[-1])
     steps = shape.batch * math.ceil(shape.length / (items * plan.run))
     programs = (32 if shape.filter.taps <= SHORT_FILTER else 64) * shape.multiprocessors
     wanted = math.ceil(programs / math.ceil(shape.channels / channels))

@@ -110,11 +110,13 @@ def main(argv=None):
     for name in args.target or ["cpp", "sycl", "gpu" if torch.cuda.is_available() else "interpreter"]:
         print(f"# {name}: {len(seeds)} programs" + f", from seed {args.start}" * (not replays), flush=True)
         verdicts, longest = collections.defaultdict(list), 0
-        for seed, finding in _findings(args, name, seeds):
+        for done, (seed, finding) in enumerate(_findings(args, name, seeds), 1):
             verdicts[finding.verdict].append(seed)
             longest = max(longest, finding.ours.compile_seconds)
             if replays or finding.verdict != PASSED:
                 _report(f"{name}: {seed}", finding, in_full=replays)
+            if done % 25 == 0:
+                print(f"# {name}: {done} done; the longest compile so far took {longest:.0f} s", flush=True)
         passed = len(verdicts.pop(PASSED, []))
         print(f"# {name}: {passed} {PASSED}; the longest compile took {longest:.0f} s")
         for verdict, found in verdicts.items():

@@ -6,7 +6,7 @@ import re
 
 from tests.fuzz import families, neighbours
 from tests.fuzz.builder import Builder
-from tests.fuzz.program import FLOATS
+from tests.fuzz.program import FLOATS, Program
 
 _CHANNELS = (1, 2, 3, 4, 8, 8, 16, 23, 24, 64)
 _ATTEMPTS = 20  # at each step
@@ -25,11 +25,10 @@ def draw(seed, most_elements, family_names=tuple(families.STEPS)):
     text = "\n".join(b.statements)
     outputs = [each.name for each in b.values if len(re.findall(rf"\b{each}\b", text)) == 1 or b.chance(0.1)]
     outputs = list(dict.fromkeys([*outputs, latest.name if b.values else "x0 + 1"]))
-    # Eager has no gradient for some ops on empty tensors, nor for a leaf that is written to.
-    grad = b.chance(0.4) and all(each.numel() for value in [first, *b.values] for each in value.examples)
+    used = [number for number in range(len(b.inputs)) if not number or re.search(rf"\bx{number}\b", text)]
+    grad, dynamic = b.chance(0.4), b.pick(True, True, None) if b.calls > 1 else b.chance(0.1)
     if not grad and b.chance(0.15):
         b.statements.append(b.pick("x0.mul_(2)", "x0[..., :1] = 3"))
-    used = [number for number in range(len(b.inputs)) if not number or re.search(rf"\bx{number}\b", text)]
     lines = [
         f"def program({', '.join(f'x{number}' for number in used)}):",
         *(f"    {statement}" for statement in b.statements),
@@ -37,14 +36,29 @@ def draw(seed, most_elements, family_names=tuple(families.STEPS)):
         "CALLS = [",
         *(f"    {list(call)}," for call in zip(*(b.inputs[number] for number in used))),
         "]",
-        f"GRAD, DYNAMIC = {grad}, {b.pick(True, True, None) if b.calls > 1 else b.chance(0.1)}",
+        f"DYNAMIC = {dynamic}\n",
     ]
-    return "\n".join(lines) + "\n"
+    source = "\n".join(lines)
+    return f"{source}GRAD = {grad and _has_gradient(source)}\n"
+
+
+def _has_gradient(source):
+    """Eager has none for some ops on empty tensors, and for some casts inside a softmax."""
+    program = Program(f"{source}GRAD = True")
+    try:
+        for call in program.calls:
+            program.results(program.function, program.arguments(call))
+    except RuntimeError:
+        return False
+    return True
 
 
 def _first_shapes(b):
     """The channels are the same in every call. The other axes range from empty to as long as the limit allows."""
-    axes, channels = b.pick(0, 1, 1, 1, 2, 2, 2, 3), b.pick(*(each for each in _CHANNELS if each**2.6 < b.most_elements))
+    axes, channels = (
+        b.pick(0, 1, 1, 1, 2, 2, 2, 3),
+        b.pick(*(each for each in _CHANNELS if each**2.6 < b.most_elements)),
+    )
     shapes = []
     for _ in range(b.calls):
         batch = b.pick(1, 2, 2, 3, 4, 5)

@@ -131,7 +131,8 @@ def write_in_place(b, v):
     target = b.let(b.pick(f"{v}.clone()", f"{v} * 2", f"{v}.new_zeros({v}.shape, dtype={b.pick(*FLOATS)})"))
     if b.chance(0.2):
         index = b.indices(v, dim, lambda shape: [shape[dim]])
-        b.run(f"{target}.index_add_({dim}, {index}, {v})")
+        # Adding v itself would show only a fault of stock's, which drops the clone and reads v while it writes to it.
+        b.run(f"{target}.index_add_({dim}, {index}, {b.like(target, list)})")
     else:
         b.run(b.pick(f"{target}{part} = {v}{part}", f"{target}{part} += 1", f"{target}.mul_({v})", f"{target}.relu_()"))
     return target

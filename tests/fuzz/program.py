@@ -55,9 +55,9 @@ def namespace(dtypes=FLOATS):
 class Program:
     """``dtypes`` says what the names of the float types stand for, so that the same source can run in float64."""
 
-    def __init__(self, source, dtypes=FLOATS, asserts=True):
+    def __init__(self, source, dtypes=FLOATS):
         names = namespace(dtypes)
-        exec(compile(source, "fuzzed.py", "exec", optimize=int(not asserts)), names)
+        exec(compile(source, "fuzzed.py", "exec"), names)
         self.function, self.calls = names["program"], names["CALLS"]
         self.grad, self.dynamic = names["GRAD"], names["DYNAMIC"]
         self._dtypes = dtypes

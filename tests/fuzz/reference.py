@@ -6,6 +6,7 @@ The tolerance is measured instead: the program runs again with each op rounded i
 
 import itertools
 import random
+import re
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,6 +16,7 @@ from tests.fuzz.program import FLOATS, Program
 
 _MARGIN = 6  # times the largest deviation among the rounded runs
 _MOST_RUNS = 24
+_ASSERT = re.compile(r"^ +(assert |torch\._assert_async\().*\n", re.MULTILINE)
 # The significant bits that operands keep. The rest stand for the error of a long sum in that type.
 _TRUSTED_BITS = {torch.float32: 19, torch.float64: 44}
 
@@ -27,8 +29,6 @@ class _OtherRounding(TorchDispatchMode):
         self._shift = random.Random(seed).uniform(-1, 1)
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.overloadpacket is torch.ops.aten._assert_async:
-            return None
         results = op(*args, **(kwargs or {}))
         if op.is_view or op._schema.is_mutable or not any(map(_is_float, tree_leaves(args))):
             return results
@@ -77,8 +77,8 @@ def _last_place(got, exact):
 
 def why_wrong(source, call, results):
     """What is wrong with the ``results`` of one call of the program, or None."""
-    program = Program(source, asserts=False)  # under another rounding they need not hold
-    wide = Program(source, dict.fromkeys(FLOATS, torch.float64), asserts=False)
+    source = _ASSERT.sub("", source)  # under another rounding they need not hold
+    program, wide = Program(source), Program(source, dict.fromkeys(FLOATS, torch.float64))
     exact = wide.results(wide.function, wide.arguments(call))
     eager = program.results(program.function, program.arguments(call))
     if results.keys() != eager.keys():

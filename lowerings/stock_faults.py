@@ -1,0 +1,72 @@
+"""Mends faults of stock Inductor that our ops run into, in functions for which it has no hook.
+
+Each such function is wrapped once for the whole process. Outside our own compiles the wrappers change nothing.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import sympy
+from torch._inductor import ir, tiling_utils
+from torch._inductor.utils import sympy_product
+from torch._inductor.virtualized import V
+
+from inductor_ext.lowerings.ir_helpers import storage_of
+
+_is_on = ContextVar("inductor_ext mends stock", default=False)
+
+
+@contextlib.contextmanager
+def mended(is_on: bool) -> Iterator[None]:
+    """Turns the wrappers on or off for this thread."""
+    _install()
+    outer = _is_on.set(is_on)
+    try:
+        yield
+    finally:
+        _is_on.reset(outer)
+
+
+def _reshape_with_fixed_strides(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> ir.IRNode:
+    """Makes a buffer keep the strides that it has when it is reshaped.
+
+    Stock works out a reshape's strides from a layout that it has padded but not yet fixed. It may then give the buffer
+    other strides, and the reshape reads the wrong elements. A pool, a flatten and a sum show it with torch 2.11.
+    """
+    view = stock(*args, **kwargs)
+    buffer = storage_of(view)
+    if (
+        isinstance(view, ir.ReinterpretView)
+        and isinstance(buffer, ir.Buffer)
+        and isinstance(buffer.layout, ir.FlexibleLayout)
+    ):
+        buffer.freeze_layout_with_exact_strides(buffer.layout.stride)
+    return view
+
+
+def _split_by_value(stock: Callable[..., Any], node: Any, rows: sympy.Expr, *args: Any, **kwargs: Any) -> Any:
+    """Lets the tiling of a fused reduction see that a node has one element for each row.
+
+    Stock compares the two counts by their spelling, and fails an assertion if one is ``t*(s + 1)`` and one ``s*t + t``.
+    """
+    elements = sympy_product(node._body.sizes[0])
+    is_same = V.graph.sizevars.simplify(elements) == V.graph.sizevars.simplify(rows)
+    return stock(node, elements if is_same else rows, *args, **kwargs)
+
+
+def _wrapped(stock: Callable[..., Any], mend: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return mend(stock, *args, **kwargs) if _is_on.get() else stock(*args, **kwargs)
+
+    return wrapper
+
+
+@functools.cache
+def _install() -> None:
+    create = _wrapped(vars(ir.View)["create"].__func__, _reshape_with_fixed_strides)
+    ir.View.create = classmethod(create)  # type: ignore[method-assign,assignment]
+    tiling_utils.get_pw_red_splits = _wrapped(tiling_utils.get_pw_red_splits, _split_by_value)
