@@ -28,6 +28,8 @@ class Fusion:
         if isinstance(tile, LoopBuffer):
             return False
         if isinstance(tile, TileBuffer):
+            if second.is_foreach():
+                return False  # stock would judge by one member, and then fuse them all, whatever their sizes
             reads = second.read_writes.reads
             if not any(dep.name in first.get_buffer_names() for dep in reads) and not _checks_input(first, second):
                 return False

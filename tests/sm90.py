@@ -1,4 +1,4 @@
-"""Builds the Triton kernels of generated code with no GPU, by default for an H100. It needs a process with no interpreter."""
+"""Builds generated Triton kernels with no GPU, by default for an H100. Run it in a process with no interpreter."""
 
 import importlib.util
 import re

@@ -1,4 +1,4 @@
-"""No kernel grows without bound with its filter or its neighbours. Build time follows size, so size is what is tested."""
+"""No kernel grows without bound with its filter or its neighbours. Size stands in for build time, which follows it."""
 
 import ast
 import itertools

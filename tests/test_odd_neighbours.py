@@ -50,6 +50,13 @@ def test_a_gather_by_the_indices_of_a_pool_ignores_idle_lanes(triton):
     assert all("xmask" in line for line in checks)
 
 
+def test_a_foreach_op_of_several_sizes_after_tile_kernels(triton):
+    def fn(x):
+        return torch._foreach_add([safe_softmax(x, -1), avg_pool(x, (3,))], 1.0)
+
+    triton.check(fn, torch.randn(3, 40))
+
+
 def test_a_scatter_into_zeros_keeps_its_cast(target):
     def fn(x, weight):
         return F.conv1d(torch.slice_scatter(weight.new_zeros(2, 4, 12), x, 2, 2, 10), weight, groups=4)

@@ -87,7 +87,7 @@ def conv1d(b, v):
         v = b.let(f"{v}.flatten(2)" if v.rank > 3 else f"{v}[:, None]")
     channels = v.fixed_size(-2)
     groups = b.pick(channels, channels, 1, math.gcd(channels, 2))
-    if not groups:
+    if not channels:
         raise Unfit
     outputs = groups * (b.pick(1, 1, 1, 2, 3) if groups > 2 else b.pick(1, 3, 8, 16, 24))
     taps = b.pick(1, 2, 3, 3, 4, 4, 5, 7, 10, 15, 31, 33, 65, 130)

@@ -162,7 +162,38 @@ def product(b, v):
     return f"{v} @ {b.like(v, lambda shape: [shape[-1], columns], scale=0.25)}"
 
 
+def window(b, v):
+    """Stock's own window ops, of which a convolution may change the layout of all that is near it."""
+    if b.chance(0.5):
+        channels = v.fixed_size(-3)
+        weight = b.like(v, lambda shape: [3, channels, 3, 3], scale=0.1)
+        return f"F.conv2d({v}, {weight}, padding=1)"
+    return b.pick(
+        f"F.max_pool2d({v}, 3, 2, 1)", f"F.avg_pool2d({v}, 2)", f"F.interpolate({v}, scale_factor=2, mode='bilinear')"
+    )
+
+
+def several_results(b, v):
+    dim = b.dim(v)
+    call = b.pick(
+        f"torch._foreach_mul([{v}, {b.broadcastable(v)}], 2)",
+        f"{v}.chunk(2, {dim})",
+        f"torch.var_mean({v}, {dim}, correction=0)",
+        f"{v}.max({dim})",
+        f"cond({b.like(v, lambda shape: [], 'mask')}, lambda x: (x * 2, x.sin()), lambda x: (-x, x + 1), [{v}])",
+        f"{v}.sort(dim={dim}, stable=True)",
+    )
+    b.run(f"first, second = {call}")
+    b.let("second")
+    return "first"
+
+
+def scatter(b, v):
+    dim = b.dim(v)
+    return f"torch.zeros_like({v}).scatter_add({dim}, {b.indices(v, dim, list)}, {v})"
+
+
 STEPS = [
     *(permute, slice_, reshape, expand, reorder, pad, pad, cat, cast, gather, normalise, constant),
-    *(unary, binary, binary, write_in_place, reduce, find_extreme, product),
+    *(unary, binary, binary, write_in_place, reduce, find_extreme, product, window, several_results, scatter),
 ]

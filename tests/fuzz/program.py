@@ -46,9 +46,21 @@ def math_attention(*args, **kwargs):
         return F.scaled_dot_product_attention(*args, **kwargs)
 
 
+def cond(flag, if_true, if_false, operands):
+    """In eager, ``torch.cond`` would compile its branches."""
+    if torch.compiler.is_compiling():
+        return torch.cond(flag, if_true, if_false, operands)
+    return (if_true if flag else if_false)(*operands)
+
+
 def namespace(dtypes=FLOATS):
     """The names that a program may use."""
-    helpers = {"Input": Input, "math_attention": math_attention, "safe_softmax": torch.ops.aten._safe_softmax}
+    helpers = {
+        "Input": Input,
+        "cond": cond,
+        "math_attention": math_attention,
+        "safe_softmax": torch.ops.aten._safe_softmax,
+    }
     return {"__name__": __name__, "torch": torch, "F": F, "inf": math.inf, **helpers, **dtypes}
 
 

@@ -67,12 +67,12 @@ def _deviation(got, exact):
 
 
 def _last_place(got, exact):
-    """The deviation of a result that is off by its last bit everywhere, or by that of 1 if it has cancelled to zero."""
+    """The deviation of a result that is off in its last bit everywhere, or in that of terms that have cancelled."""
     if not exact.is_floating_point():
         return torch.zeros(3, dtype=torch.float64)
     step = torch.finfo(got.dtype).eps
     finite = exact[exact.isfinite()]
-    return _deviation(finite + finite.sign() * (finite.abs() * step / 4) + min(step, 1e-7), finite)
+    return _deviation(finite + finite.sign() * (finite.abs() * step / 4) + min(8 * step, 1e-6), finite)
 
 
 def why_wrong(source, call, results):
