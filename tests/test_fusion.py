@@ -16,7 +16,7 @@ OPS = {
 @pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["dense", "nhwc"])
 @pytest.mark.parametrize("pool", POOLS)
 @pytest.mark.sampled(cpp="indexed")
-def test_pointwise_neighbours_make_one_kernel(target, pool, layout):
+def test_pointwise_neighbours_fuse(target, pool, layout):
     def fn(x, scale, shift):
         pooled = pool((x * scale + shift).relu(), (3, 4))
         values, *indices = pooled if isinstance(pooled, tuple) else (pooled,)

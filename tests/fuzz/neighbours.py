@@ -189,6 +189,8 @@ def several_results(b, v):
 
 
 def scatter(b, v):
+    if v.kind in ("f16", "bf16"):
+        raise Unfit  # eager and stock both round such sums at each step, which the reference does not model
     dim = b.dim(v)
     return f"torch.zeros_like({v}).scatter_add({dim}, {b.indices(v, dim, list)}, {v})"
 
