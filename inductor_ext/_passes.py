@@ -75,7 +75,8 @@ class Retarget(_compat.GraphPass):
                     elif call:
                         _retarget(node, call.op, call.args)
             if self._stage in family.passes and name not in self._settings.disabled:
-                family.passes[self._stage](graph)
+                with blaming(family.ops[0], None):
+                    family.passes[self._stage](graph)
         if self._stage is Stage.POST_GRAD and corrects_stock(self._settings):
             arg_reductions.flatten(graph)
 

@@ -55,7 +55,7 @@ def test_dtypes(any_target):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.sampled(cpp="static-nlc", sycl="dynamic-dense")
-def test_mambas_causal_filter_with_its_gate_is_one_kernel(any_target, layout, dynamic):
+def test_mambas_causal_filter_fuses_with_its_gate(any_target, layout, dynamic):
     def sliced(x, weight, bias):
         return F.silu(conv(x, weight, bias, padding=3)[..., : x.shape[2]]) * x
 

@@ -40,7 +40,7 @@ def test_rows_of_any_length_with_nan_and_infinities(target, dtype):
     weights = [conv_operands((), (7, 1, taps), dtype)[1] for taps, *_ in FILTERS]
     counters.clear()
     with _decisions.collecting() as decisions:
-        for length in (40, 25, 31, 32, 33, 257, 1024, 1025, 2049, 9001):
+        for length in (1024, 40, 25, 31, 32, 33, 257, 1025, 2049, 9001):
             x, _, bias = conv_operands((4, 7, length), (7, 1, 1), dtype)
             args = with_specials(x, 0.01), weights, bias
             target.compare(compiled(*args), fn, args)

@@ -63,7 +63,7 @@ first_2 = 5*((window % 2)) + depth_2
 inside = depth_2 < 5
 value0 = tl.load(in_ptr0 + (first_2 + 10*first + 80*(window // 8)), inside & live)
 value1 = tl.load(in_ptr0 + (first_2 + 10*first + 80*(window // 8)) + (10), inside & live)
-best = tl.broadcast_to(value0, [16, 8])
+best = tl.broadcast(value0, tl.full([16, 8], 0, tl.int8))[0]
 found = tl.zeros([16, 8], tl.int32)
 better = (value1 > best) | (value1 != value1)
 best = tl.where(better, value1, best)
@@ -71,7 +71,8 @@ found = tl.where(better, 10, found)
 found += first_2 + 10*first
 top = tl.max(tl.where(inside, best, float("-inf")), 1, keep_dims=True)
 rank = tl.where(best != best, found, tl.where(best == top, -1 - found, -2147483647))
-rank = tl.max(tl.where(inside, rank, -2147483647), 1, keep_dims=True)""",
+rank = tl.max(tl.where(inside, rank, -2147483647), 1, keep_dims=True)
+xindex, xmask = tl.broadcast(xindex, live)""",
     )
 
 
@@ -88,14 +89,16 @@ lane = tl.arange(0, 128)[None, :]
 lowest = tl.full([4, 1], -3.4028234663852886e+38, tl.float32)
 inside = lane < 72
 value0 = tl.load(in_ptr0 + (lane + 200*row), live)
-score = tl.broadcast_to(value1, [4, 128])
+score = tl.broadcast(value1, tl.full([4, 128], 0, tl.int8))[0]
 value2 = tl.load(in_ptr0 + (lane + 200*row) + (128), inside & live, other=float("-inf"))
-score_2 = tl.broadcast_to(value3, [4, 128])
+score_2 = tl.broadcast(value3, tl.full([4, 128], 0, tl.int8))[0]
 top = tl.maximum(tl.max(tl.maximum(score, score_2), 1, keep_dims=True), lowest)
 weight = tl.exp(score - top)
 weight_2 = tl.exp(score_2 - top)
 total = tl.sum(weight + weight_2, 1, keep_dims=True)
-scale = tl.where(total == 0.0, 0.0, 1.0 / total)""",
+scale = tl.where(total == 0.0, 0.0, 1.0 / total)
+xindex, xmask = tl.broadcast(xindex, live)
+xindex, xmask = tl.broadcast(xindex, live & inside)""",
     )
 
 
@@ -115,7 +118,7 @@ def test_fused_check_and_its_trap(triton):
     assert_expected_inline(
         re.sub(r"message_\w+", "message", re.sub(r" \(/.*:\d+\)", " (file:line)", text)),
         """\
-tl.store(in_ptr1 + 0, 1, tl.sum(tl.where(xmask, value.to(tl.int32), 0) + tl.zeros([1], tl.int32)) != 0)
+tl.store(in_ptr1 + ((flag_slot - 3) >> 1), 1, tl.sum(tl.where(xmask, value.to(tl.int32), 0) + tl.zeros([1], tl.int32)) != 0)
 tl.store(out_ptr0 + (x0), value, xmask)
 message = tl.constexpr(unquote("need %22x%22 %3E 0 (file:line)"))
 tl.device_assert((tl.max(value + tl.zeros([1], tl.int32)) == 0) | (tl.arange(0, 1024) != 0), message)""",
@@ -217,7 +220,7 @@ void kernel(...) {
     float v0 = in_ptr0[x0];
     bool v1 = v0 > 0.0f;
     bool v2 = !v1;
-    ext::require(!v2, in_ptr1 + 0, 1);
+    ext::require(!v2, in_ptr1 + ((flag_slot - 3) >> 1), 1);
     float v3 = sycl::log(v0);
     out[x0] = v3;
 }""",

@@ -99,7 +99,7 @@ def test_the_result_overwrites_scores_that_nothing_else_needs(triton, name):
 
 
 @pytest.mark.parametrize("length", [37, 3000])
-def test_backward_is_one_kernel_and_zero_for_dead_rows(target, length):
+def test_backward_fuses_and_is_zero_for_dead_rows(target, length):
     run = target.check(lambda x: safe_softmax(x, -1), special_rows(length), grad=True)
     assert run.outputs[1][0].count_nonzero() == 0
     # In C++ each pass over these few long rows is a loop nest of its own.

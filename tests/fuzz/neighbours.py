@@ -27,7 +27,7 @@ def reshape(b, v):
         f"{v}.unsqueeze({b.dim(v)})",
         f"{v}.unflatten({b.dim(v)}, ({b.pick(2, 3)}, -1))",
         f"{v}.mT.reshape({v}.shape)",
-        f"{v}.unfold({b.dim(v)}, 3, 2)",
+        f"{v}.detach().unfold({b.dim(v)}, 3, 2)",  # AOTAutograd gets the gradient of an overlapping output wrong
     )
 
 
