@@ -8,8 +8,10 @@ from torch._inductor.scheduler import BaseSchedulerNode, Scheduler
 
 from inductor_ext.codegen.asserts.nodes import Check, KernelEffect, Trap
 from inductor_ext.codegen.cpp.loop_buffer import LoopBuffer
+from inductor_ext.codegen.triton.build_cost import ACCESS, BuildCost
 from inductor_ext.codegen.triton.tile_buffer import TileBuffer
-from inductor_ext.codegen.triton.tile_kernel import MOST_FUSED_OPERATIONS
+
+_OWN_STEP = BuildCost(3, 20)  # about what a tile kernel itself spells out for each of its stores
 
 
 class Fusion:
@@ -35,7 +37,7 @@ class Fusion:
                 return False
             if tile.program.stores_twice and any(isinstance(dep, MemoryDep) and dep.is_indirect() for dep in reads):
                 return False  # a bounds check could fire on the value that is later replaced
-            if tile.program.stores > 1 and tile.program.stores * _operations(first, second) > MOST_FUSED_OPERATIONS:
+            if tile.program.stores > 1 and not _builds_quickly(tile.program.stores, first, second):
                 return False
             # Stock may see no shared data, since our write is flat and the consumer's loops are not merged yet.
             score = max(score, 1)
@@ -47,10 +49,13 @@ class Fusion:
         return _checks_input(first, second) or self._stock.can_fuse_horizontal(scheduler, first, second, score)
 
 
-def _operations(*fused: BaseSchedulerNode) -> int:
-    """How many operations the pointwise nodes among ``fused`` spell out."""
-    nodes = [node.node for each in fused for node in each.get_nodes()]
-    return sum(node.data.inner_fn_opcount().num_ops for node in nodes if isinstance(node, ir.ComputedBuffer))
+def _builds_quickly(stores: int, *fused: BaseSchedulerNode) -> bool:
+    """Whether a tile kernel can spell out the pointwise nodes among ``fused`` at each of its ``stores``."""
+    nodes = [node for each in fused for node in each.get_nodes() if isinstance(node.node, ir.ComputedBuffer)]
+    written = {name for each in fused for name in each.get_buffer_names()}
+    loads = {dep for node in nodes for dep in node.read_writes.reads if dep.name not in written}
+    operations = sum(node.node.data.inner_fn_opcount().num_ops for node in nodes)  # type: ignore[union-attr]
+    return ((_OWN_STEP + ACCESS * len(loads) + BuildCost(0, operations)) * stores).is_affordable
 
 
 def _can_host_effects(host: BaseSchedulerNode, guest: BaseSchedulerNode) -> bool:

@@ -14,6 +14,7 @@ from inductor_ext._filter import Filter
 from inductor_ext.codegen import target
 from inductor_ext.codegen.arithmetic import compute_dtype
 from inductor_ext.codegen.triton import conv_plan
+from inductor_ext.codegen.triton.build_cost import ACCESS, BuildCost
 from inductor_ext.codegen.triton.conv import Conv, WeightGradient
 from inductor_ext.codegen.triton.conv_gemm import ImplicitGemm
 from inductor_ext.codegen.triton.tile_buffer import launch
@@ -50,18 +51,31 @@ def convolution(
     if not target.uses_triton(x.get_device_or_error()):
         decide("Inductor IR", _NOT_TRITON)
         return conv_portable.convolution(_inlined(x, weight, bias), size, conv, _is_channels_last(x))
-    if is_direct:
-        neighbours.store_if_costly(weight, conv.group_inputs * min(taps, conv_plan.UNROLLED_TAPS))
-        neighbours.store_if_costly(x, conv_plan.plan_conv(_forward_shape(x, conv, size)).loads(conv) * group_inputs)
+    plan = _direct_plan(x, weight, conv, size) if is_direct else None
     sources, shape = _inlined(x, weight, bias), _forward_shape(x, conv, size)
     writes_last = shape.writes_channels_last
-    if is_direct:
-        plan = conv_plan.plan_conv(shape)
+    if plan:
         decide("Triton tile kernel", f"each thread computes a run of outputs; {plan}")
         return launch(Conv(sources, size, conv, plan), size, _ORDERS[writes_last], [x.get_dtype()])[0]
     gemm = conv_plan.plan_gemm(shape)
     decide("Triton tile kernel", f"an implicit matrix product needs no transposes, and takes in its consumers; {gemm}")
     return launch(ImplicitGemm(sources, size, conv, gemm), size, _ORDERS[writes_last], [x.get_dtype()])[0]
+
+
+def _direct_plan(x: ir.TensorBox, weight: ir.TensorBox, conv: Filter, size: Sequence[sympy.Expr]) -> conv_plan.ConvPlan:
+    """If a fused producer would make the kernel slow to build, a long run is halved, or else the producer is stored."""
+    plan, read = (
+        conv_plan.plan_conv(_forward_shape(x, conv, size)),
+        neighbours.read_cost(x, [1, 2] if conv.group_inputs > 1 else [2]),
+    )
+    if neighbours.operation_count(x) and not plan.cost(conv, read).is_affordable:
+        if plan.run >= conv_plan.LONG_RUN and plan.with_half_the_run().cost(conv, read).is_affordable:
+            plan = plan.with_half_the_run()
+        else:
+            x.realize()
+            plan, read = conv_plan.plan_conv(_forward_shape(x, conv, size)), ACCESS
+    neighbours.store_if_costly(weight, [1, 2], sum(plan.blocks(conv)) * conv.group_inputs, plan.cost(conv, read))
+    return plan
 
 
 def _inlined(*operands: ir.TensorBox | None) -> list[ir.Pointwise]:
@@ -119,8 +133,11 @@ def weight_gradient(
         return conv_plan.plan_weight_gradient(_shape(x, conv, size, reads_last, reads_last))
 
     if has_kernel:
-        neighbours.store_if_costly(x, planned().loads(conv))
-        neighbours.store_if_costly(grad, planned().run // planned().chunk)
+        plan = planned()
+        sums = (ACCESS + BuildCost(0, plan.run + 2)) * taps  # each is added to, and stored
+        neighbours.store_if_costly(x, [2], plan.loads(conv), sums)
+        rest = sums + neighbours.read_cost(x, [2]) * plan.loads(conv)
+        neighbours.store_if_costly(grad, [2], plan.run // plan.chunk, rest)
     load_x, load_grad, dtype = x.make_loader(), grad.make_loader(), x.get_dtype()
 
     # Both get a channel for each pair of an output channel and an input of its group.

@@ -13,13 +13,12 @@ from torch._inductor.virtualized import V
 from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from inductor_ext.codegen.triton.tile_kernel import MOST_FUSED_OPERATIONS
+from inductor_ext.codegen.triton.build_cost import ACCESS, BuildCost
 from inductor_ext.lowerings.ir_helpers import storage_of
 
 aten = torch.ops.aten
 
 _REDUCTIONS = (aten.sum, aten.mean, aten.amax, aten.amin, aten.max, aten.min, aten.argmax, aten.argmin, aten.var_mean)
-_MOST_LOADS = 128  # that a fused producer may add to a kernel
 
 
 def is_pointwise(node: fx.Node) -> bool:
@@ -94,13 +93,20 @@ def operations(x: ir.IRNode) -> set[str]:
     return set(source.inner_fn_opcount().used_ops) - {"load", "to_dtype"} if isinstance(source, ir.Pointwise) else set()
 
 
-def store_if_costly(x: ir.TensorBox, reads: int) -> None:
-    """Gives ``x`` a buffer of its own if a kernel that spells out ``reads`` reads of it would be slow to build."""
-    source = storage_of(x)
-    if not isinstance(source, ir.Pointwise):
-        return
-    count = source.inner_fn_opcount()
-    if reads * (count.num_ops - 1) > MOST_FUSED_OPERATIONS or reads * (count.nontrivial_read_count - 1) > _MOST_LOADS:
+def read_cost(x: ir.TensorBox, dims: Sequence[int]) -> BuildCost:
+    """What a kernel spells out for each read of ``x`` as it walks along ``dims``. Other loads are shared."""
+    if not operation_count(x):
+        return ACCESS
+    with mock.patch.object(ir.FlexibleLayout, "allow_indexing", True):
+        accesses = dependencies.extract_read_writes(x.make_loader(), x.get_size())
+    walked = [variable for dim in dims for variable in (accesses.range_vars or [])[dim].free_symbols]
+    reads = [dep for dep in accesses.reads if isinstance(dep, dependencies.MemoryDep)]
+    return ACCESS * sum(dep.is_indirect() or dep.index.has(*walked) for dep in reads) + BuildCost(0, operation_count(x))
+
+
+def store_if_costly(x: ir.TensorBox, dims: Sequence[int], reads: int, rest: BuildCost = ACCESS) -> None:
+    """Gives ``x`` a buffer of its own if ``reads`` reads of it would make a kernel slow to build, with its ``rest``."""
+    if operation_count(x) and not (rest + read_cost(x, dims) * reads).is_affordable:
         x.realize()
 
 

@@ -110,7 +110,8 @@ def _store_if_costly(grad: ir.TensorBox, axes: Sequence[Axis]) -> None:
     if not target.uses_triton(grad.get_device_or_error()):
         return
     if _shrinks(axes):
-        neighbours.store_if_costly(grad, PLANES_PER_PROGRAM * 2 ** sum(not axis.is_even for axis in axes))
+        reads = PLANES_PER_PROGRAM * 2 ** sum(not axis.is_even for axis in axes)
+        neighbours.store_if_costly(grad, range(len(grad.get_size())), reads)
     else:
         pool_tiled.store_if_costly(grad, [axis.transposed() for axis in axes])
 

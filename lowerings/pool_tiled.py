@@ -64,7 +64,7 @@ def pool(
 def store_if_costly(x: ir.TensorBox, axes: Sequence[Axis]) -> None:
     """A kernel spells out the producer of ``x`` once for each unrolled step through a window."""
     window = target.hint(sympy_product([axis.widest for axis in axes]))
-    neighbours.store_if_costly(x, min(window, pool_plan.UNROLL))
+    neighbours.store_if_costly(x, range(-len(axes), 0), min(window, pool_plan.UNROLL))
 
 
 def _result_dtypes(kind: type[Pool], axes: Sequence[Axis], dtype: torch.dtype) -> list[torch.dtype]:

@@ -55,7 +55,7 @@ def _lower(x: ir.TensorBox, dim: int, dtype: torch.dtype) -> ir.TensorBox:
     elif neighbours.feeds_reduction(V.graph.current_node):
         decide("Inductor IR", "in this form it can share a kernel with the reduction that reads it")
     else:
-        neighbours.store_if_costly(x, _MOST_READS)
+        neighbours.store_if_costly(x, [dim], _MOST_READS)
         scores, may_overflow = _scores(inlined(x), dtype, is_fused=bool(neighbours.operations(x)))
         return _tiled(x, scores, dim, dtype, may_overflow)
     # Each pass over a row must see the same scores, or the row's maximum does not cancel. One pass may take a buffer's

@@ -22,7 +22,7 @@ def model(x, weight):
         (conv_choice, "suits_direct", "aten.convolution", 1, "conv1d"),
         (pool_choice, "forward", "inductor_ext.adaptive_avg_pool", 2, "pool"),
         (Softmax, "write", "inductor_ext.safe_softmax", 3, "softmax"),
-        (fusion, "_operations", "inductor_ext.safe_softmax", 3, "softmax"),
+        (fusion, "_builds_quickly", "inductor_ext.safe_softmax", 3, "softmax"),
     ],
     ids=["decomposition", "lowering", "kernel", "scheduling"],
 )

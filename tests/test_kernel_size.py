@@ -38,6 +38,24 @@ def test_long_strided_filters_make_short_kernels(triton, taps, stride, dilation,
     assert longest_kernel(triton.check(fn, layout(x), *rest, grad=True)) < 1300
 
 
+def test_a_long_run_with_a_gate_before_it_and_a_norm_after_it_stays_one_small_kernel(triton):
+    def fn(x, weight, bias, gate, scale):
+        return (F.conv1d(x * gate, weight, bias, padding=15, groups=3) * scale + gate).relu()
+
+    x, *rest = conv_operands((2, 3, 45), (3, 1, 31))
+    run = triton.check(fn, channels_last(x), *rest, channels_last(x.flip(2)), torch.randn(3, 1).sign())
+    assert run.kernels == [1]
+    assert (run.code.count("tl.load(") + run.code.count("tl.store(")) * longest_kernel(run) < 150_000
+
+
+def test_a_norm_and_a_residual_still_fuse_into_a_global_pool(triton):
+    def fn(x, residual, *statistics):
+        return (F.batch_norm(x, *statistics) + residual).relu().mean((2, 3))
+
+    statistics = [torch.rand(6) + 0.5 for _ in range(4)]
+    assert triton.check(fn, torch.randn(2, 6, 7, 7), torch.randn(2, 6, 7, 7), *statistics).kernels == [1]
+
+
 def test_long_neighbours_are_not_spelled_out_for_each_step(triton):
     def chain(x):
         for number in range(9):

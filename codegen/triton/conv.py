@@ -13,7 +13,7 @@ from torch._inductor.utils import sympy_product, triton_type
 from inductor_ext._bins import ceil_div
 from inductor_ext._filter import Filter
 from inductor_ext.codegen.arithmetic import compute_dtype, unravel
-from inductor_ext.codegen.triton.conv_plan import ConvPlan
+from inductor_ext.codegen.triton.conv_plan import LONG_RUN, ConvPlan
 from inductor_ext.codegen.triton.loads import Padding
 from inductor_ext.codegen.triton.tile_kernel import TileKernel, TileProgram, all_of
 
@@ -35,7 +35,7 @@ class _WindowProgram(TileProgram):
         self.plan = plan
         self.warps = plan.warps
         self.runs = ceil_div(size[2], plan.run)
-        self.stores = plan.run if plan.chunk == 1 else 1
+        self.stores = plan.run if plan.chunk == 1 and plan.run < LONG_RUN else 1
         self.zeros = f"tl.zeros([{plan.items}, {plan.channels}], {triton_type(compute_dtype(sources[0].dtype))})"
 
     def large_indices(self) -> Sequence[sympy.Expr]:
@@ -156,7 +156,10 @@ class Conv(_WindowProgram):
     def _store(self, k: TileKernel, totals: list[str]) -> None:
         plan, length = self.plan, self.size[2]
         if plan.chunk == 1 and plan.run > 1 and k.output_node.get_stride()[2] == 1:
-            self._store_transposed(k, totals)
+            self._store_together(k, totals, position_axis=1)
+            return
+        if plan.chunk == 1 and plan.run >= LONG_RUN and k.epilogue:  # or each output would spell out the consumers
+            self._store_together(k, totals, position_axis=0)
             return
         if plan.chunk > 1:
             pieces = [(k.arange(plan.run, 1, 2), k.let("result", _packed(totals, [plan.items])))]
@@ -167,14 +170,17 @@ class Conv(_WindowProgram):
             offset = k.offset([self.batch, self.channel, position])
             k.store_tile(offset, [value], self.live, self.has_channel, k.below("exists", position, length, plan.run))
 
-    def _store_transposed(self, k: TileKernel, totals: list[str]) -> None:
-        """Stores the runs of neighbouring channels as whole rows."""
+    def _store_together(self, k: TileKernel, totals: list[str], position_axis: int) -> None:
+        """Stores all the runs as one tile, whose other axis is the channels."""
         plan, width = self.plan, self.plan.items * self.plan.run
-        runs = f"tl.permute({_packed(totals, [plan.items, plan.channels])}, [1, 0, 2])"
-        rows = k.let("rows", f"tl.reshape({runs}, [{plan.channels}, {width}])")
+        order, shape = ([1, 0, 2], [plan.channels, width]) if position_axis else ([0, 2, 1], [width, plan.channels])
+        rows = k.let(
+            "rows", f"tl.reshape(tl.permute({_packed(totals, [plan.items, plan.channels])}, {order}), {shape})"
+        )
         _, block, channels = self._blocks
-        channel = k.index("channel", f"{k.text(channels * plan.channels)} + {k.arange(plan.channels, 0, 2)}")
-        position = k.index("position", f"{k.text(block * width)} + {k.arange(width, 1, 2)}")
+        lanes = k.arange(plan.channels, 1 - position_axis, 2)
+        channel = k.index("channel", f"{k.text(channels * plan.channels)} + {lanes}")
+        position = k.index("position", f"{k.text(block * width)} + {k.arange(width, position_axis, 2)}")
         has_channel = k.below("has_channel", channel, self.size[1], plan.channels)
         exists = k.below("exists", position, self.size[2], width)
         k.store_tile(k.offset([self.batch, channel, position]), [rows], has_channel, exists)

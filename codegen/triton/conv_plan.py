@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 
 from inductor_ext._filter import Filter
 from inductor_ext.codegen.target import VECTOR_BYTES, WARP, ceil_pow2
+from inductor_ext.codegen.triton.build_cost import ACCESS, BuildCost
 
+LONG_RUN = 16  # outputs
 SHORT_FILTER = 8  # taps
 SHARING_CHANNELS = 8  # outputs of one group, from which on a tile of them loads its inputs once
 UNROLLED_TAPS = 32
@@ -55,6 +57,15 @@ class ConvPlan:
             for taps in self.blocks(conv)
         )
 
+    def cost(self, conv: Filter, read: BuildCost = ACCESS) -> BuildCost:
+        """That of the forward kernel, if each load of the input costs ``read``."""
+        tap = ACCESS + BuildCost(0, self.run)
+        loads = (read + BuildCost(0, self.chunk - 1)) * self.loads(conv)
+        return (tap * sum(self.blocks(conv)) + loads) * conv.group_inputs
+
+    def with_half_the_run(self) -> "ConvPlan":
+        return replace(self, run=self.run // 2, chunk=min(self.chunk, self.run // 2))
+
     def has_few_inputs(self, conv: Filter) -> bool:
         return self.loads(conv) * self.chunk * conv.group_inputs <= _MOST_INPUTS
 
@@ -81,9 +92,7 @@ def plan_conv(shape: ConvShape) -> ConvPlan:
 def _with_shorter_runs(plan: ConvPlan) -> Iterator[ConvPlan]:
     yield plan
     while plan.run > 1:
-        run = plan.run // 2
-        plan = replace(plan, run=run, chunk=min(plan.chunk, run))
-        yield plan
+        yield (plan := plan.with_half_the_run())
 
 
 def _fastest(shape: ConvShape) -> ConvPlan:

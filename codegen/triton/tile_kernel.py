@@ -31,10 +31,6 @@ from inductor_ext.codegen.triton.loads import OVERHANG, Padding, is_size, only_l
 
 Masks = Mapping[sympy.Symbol, str | None]
 
-# The most operations that a kernel's producers, or its consumers, may spell out. Triton's build time grows faster than
-# the length of a kernel.
-MOST_FUSED_OPERATIONS = 1024
-
 # Inductor tracks a shape for each value, in terms of its own tiling. This one broadcasts with all of them.
 _ANY_SHAPE = ("1",)
 _METADATA = ("triton_meta=", "inductor_meta=")
