@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._inductor import ir
-from torch._inductor.virtualized import ops
+from torch._inductor.virtualized import V
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
@@ -19,13 +19,14 @@ from inductor_ext.codegen.target import uses_triton
 from inductor_ext.lowerings import neighbours
 from inductor_ext.lowerings.assert_conditions import nan_unless_finite
 from inductor_ext.lowerings.family import FLOAT_DTYPES, call_beside, define_op
-from inductor_ext.lowerings.ir_helpers import Index, expression, is_computed, storage_of, tensor
-from inductor_ext.lowerings.rounding import finished, with_rounding
+from inductor_ext.lowerings.ir_helpers import is_computed, storage_of, tensor
+from inductor_ext.lowerings.rounding import unmerged, with_rounding
 
 aten = torch.ops.aten
 
 _CAST = torch.ops.prims.convert_element_type.default
 _HALVES = (torch.float16, torch.bfloat16)
+_PRODUCTS = (aten.mul, aten.div, aten.pow, _CAST.overloadpacket)
 _COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
 # These only move or select elements, so their results need no rounding unless they also cast.
 _EXACT = (
@@ -42,14 +43,10 @@ def _lower(x: ir.TensorBox, is_shared: bool) -> ir.TensorBox:
     if not is_computed(x) and not isinstance(storage_of(x), ir.TemplateBuffer):
         return x  # it is read from memory
     dtype, has_triton = x.get_dtype(), uses_triton(x.get_device_or_error())
-    values = with_rounding(x)
-
-    def settled(index: Index) -> Any:
-        value = values.inner_fn(index)
-        return ops.where(ops.eq(value, ops.constant(0, dtype)), value, finished(value, dtype))
-
-    merges_products = is_shared and has_triton and dtype not in _HALVES
-    result = tensor(expression(x, x.get_size(), settled, dtype) if merges_products else values)
+    # LLVM turns a product that is rounded to half precision into a half-precision product, and merges that into a sum.
+    may_be_half_product = dtype in _HALVES and _packet(V.graph.current_node.all_input_nodes[0]) in _PRODUCTS
+    may_merge = has_triton and (is_shared or may_be_half_product)
+    result = tensor(with_rounding(unmerged(x) if may_merge else x))
     if is_shared and not has_triton:
         result.realize()  # on a CPU, the scalar and the vector form of a function such as cos differ in the last bit
     return result

@@ -12,7 +12,7 @@ from torch._inductor.virtualized import ops
 
 from inductor_ext.codegen.arithmetic import compute_dtype
 from inductor_ext.codegen.target import generator
-from inductor_ext.lowerings.ir_helpers import expression, inlined, is_computed
+from inductor_ext.lowerings.ir_helpers import Index, expression, inlined, is_computed
 
 _HEADROOM = 2.0**20  # large values are divided by this first, so that no step of the rounding overflows
 
@@ -62,10 +62,23 @@ def as_stored(x: ir.TensorBox) -> ir.Pointwise:
     return with_rounding(x) if is_computed(x) else inlined(x)
 
 
-def finished(value: Any, dtype: torch.dtype) -> Any:
-    """``value``, which no later sum can merge with the product that it may be. A negative zero becomes positive.
+def nearly_unmerged(value: Any, dtype: torch.dtype) -> Any:
+    """``value`` plus the smallest normal number, so that no later sum can merge with the product that it may be.
 
-    A GPU computes ``a * b - c`` with one rounding, which is not zero when ``c`` is the rounded product. Adding zero
-    takes the place of that subtraction in the multiply-add, and so costs no instruction.
+    A GPU computes ``a * b - c`` with one rounding, which is not zero when ``c`` is the rounded product. This addition
+    takes the place of that subtraction in the multiply-add, and so costs no instruction. Adding zero would not do,
+    since LLVM drops it from a value that cannot be negative.
     """
-    return ops.add(value, ops.constant(0.0, dtype))
+    return ops.add(value, ops.constant(torch.finfo(dtype).tiny, dtype))
+
+
+def unmerged(x: ir.IRNode) -> ir.Pointwise:
+    """The same for ``x``, with no change to any element. Each passes a test that LLVM does not know to be false."""
+    dtype, load = x.get_dtype(), x.make_loader()
+
+    def element(index: Index) -> Any:
+        value = load(index)
+        lower = ops.sub(value, ops.constant(1, dtype))
+        return ops.where(ops.lt(value, lower), lower, value)
+
+    return expression(x, x.get_size(), element, dtype)

@@ -31,7 +31,7 @@ from inductor_ext.lowerings.ir_helpers import (
     tensor,
     unvectorised,
 )
-from inductor_ext.lowerings.rounding import as_stored, finished, rounded
+from inductor_ext.lowerings.rounding import as_stored, nearly_unmerged, rounded
 
 aten = torch.ops.aten
 
@@ -88,7 +88,7 @@ def _scores(x: ir.Pointwise, dtype: torch.dtype, is_fused: bool) -> tuple[ir.Poi
     def score(index: Index) -> Any:
         value = ops.to_dtype(load(index), wide, src_dtype=given)
         if not narrows or dtype == wide:
-            return finished(value, wide) if is_fused and target.uses_triton(x.get_device_or_error()) else value
+            return nearly_unmerged(value, wide) if is_fused and target.uses_triton(x.get_device_or_error()) else value
         cast, minus_inf = rounded(x, value, wide, dtype, wide), ops.constant(_NEG_INF, wide)
         overflowed = ops.logical_and(ops.eq(cast, minus_inf), ops.ne(value, minus_inf))
         return ops.where(overflowed, ops.constant(torch.finfo(wide).min, wide), cast)

@@ -129,8 +129,7 @@ def assert_builds(tmp_path):
         files = {tmp_path / f"{number}.py": source for number, source in enumerate(sm90.tile_kernels(code))}
         for file, source in files.items():
             file.write_text(source)
-        if not HAS_GPU:  # which has built them already
-            harness.python("-m", "tests.sm90", *files)
+        harness.python("-m", "tests.sm90", *files)
 
     return build
 

@@ -3,11 +3,14 @@
 PYTEST_DONT_REWRITE, or Dynamo would not know the assert statements.
 """
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness import INF, NAN, safe_softmax
+from tests import sm90
+from tests.harness import INF, NAN, python, safe_softmax
 from tests.test_asserts import failure, target  # noqa: F401 (a fixture)
 
 WIDENINGS = [
@@ -69,6 +72,24 @@ def test_a_true_assert_holds(target, dtype):  # noqa: F811
 
     args = target.place(torch.randn(16, 64).to(dtype), torch.randn(16, 64).to(dtype), torch.tensor(0.3))
     torch.testing.assert_close(target.compile(fn)(*args), fn(*args))
+
+
+def test_a_gpu_merges_no_half_precision_product_into_a_sum(triton, tmp_path):
+    def fn(x, w, half):
+        y = x * w
+        assert (y - y.amax(-1, keepdim=True) <= 0).all()
+        assert (half * half - half.flip(0)).isfinite().all()
+        return x + 1
+
+    x = torch.randn(16, 64)
+    run = triton.run(fn, x.bfloat16(), x.flip(0).bfloat16(), x.half(), options={"ext.asserts": "raise"})
+    files = {tmp_path / f"{number}.py": source for number, source in enumerate(sm90.kernels(run.code))}
+    for file, source in files.items():
+        file.write_text(source)
+    python("-m", "tests.sm90", *files)
+    ptx = "".join(file.with_suffix(".ptx").read_text() for file in files)
+    assert "bf16" in ptx
+    assert not re.search(r"(fma|mul)(\.rn)?\.b?f16", ptx)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

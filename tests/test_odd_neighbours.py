@@ -1,5 +1,7 @@
 """Neighbours that reach our lowerings in an unusual form: plain-int sizes, constants, gathers, casts, empty tensors."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -76,9 +78,14 @@ def test_the_maximum_of_a_row_cancels_under_a_huge_scale(any_target, consumer):
         column = safe_softmax(x[:, 1, None].cos() * scale, 0)
         return consumer(column), consumer(safe_softmax(x.tanh() * scale, 0))
 
-    run = any_target.check(fn, torch.randn(43, 3), torch.tensor([3.0e12]))
-    # The interpreter merges no product into a sum, so only the code can show that a GPU would not.
-    assert any_target.name != "triton" or "tl.full([1], 0.0, tl.float32)" in run.code or "= 0.0" in run.code
+    any_target.check(fn, torch.randn(43, 3), torch.tensor([3.0e12]))
+
+
+def test_a_gpu_merges_no_product_into_the_subtraction_of_the_maximum(triton, assert_builds, tmp_path):
+    """The interpreter merges nothing. In the PTX, each square must have its own multiply-add with a tiny addend."""
+    assert_builds(triton.check(lambda x: safe_softmax(x * x, -1), torch.randn(8, 32) * 1e9).code)
+    ptx = (tmp_path / "0.ptx").read_text()
+    assert {addend for _, addend in re.findall(r"fma\.rn\.f32\s+%\w+, (%\w+), \1, (\S+);", ptx)} == {"0f00800000"}
 
 
 def test_a_reshape_reads_the_strides_that_its_buffer_has(target):
