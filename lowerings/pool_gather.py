@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 import torch
 from torch._inductor import ir
-from torch._inductor.virtualized import ops
+from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import FloorDiv, Identity
 
 from inductor_ext._bins import Axis
@@ -32,22 +32,28 @@ def _covering(like: ir.IRNode, axis: Axis, position: sympy.Expr) -> tuple[sympy.
         return (FloorDiv(position, axis.widest),) * 2
     first = position * axis.bins
     if needs_wide_division(like, axis):
-        return _wide_quotient(first, axis.size), _wide_quotient(first + axis.bins - 1, axis.size)
+        divide = functools.partial(_wide_quotient, like, axis)
+        return divide(first, axis.size), divide(first + axis.bins - 1, axis.size)
     return axis.transposed().start(position), axis.transposed().end(position) - 1
 
 
 def _bins_of_stretch(like: ir.IRNode, axis: Axis, stretch: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
     if axis.is_even:
         return stretch, stretch
-    halve = _wide_quotient if target.uses_triton(like.get_device_or_error()) else FloorDiv
+    is_triton = target.uses_triton(like.get_device_or_error())
+    halve = functools.partial(_wide_quotient, like, axis) if is_triton else FloorDiv
     return halve(stretch, sympy.Integer(2)), halve(stretch + 1, sympy.Integer(2))
 
 
-def _wide_quotient(dividend: sympy.Expr, divisor: sympy.Expr) -> sympy.Expr:
+def _wide_quotient(like: ir.IRNode, axis: Axis, dividend: sympy.Expr, divisor: sympy.Expr) -> sympy.Expr:
+    """A bin of ``axis``, which is then multiplied by the size of the axis or by a stride of ``like``."""
     if dividend.is_number:
         return FloorDiv(dividend, divisor)
     bias = wide_bias(divisor)
-    return FloorDiv(dividend + Identity(bias * divisor), divisor) - bias  # sympy would cancel a plain number
+    quotient = FloorDiv(dividend + Identity(bias * divisor), divisor) - bias  # sympy would cancel a plain number
+    # Sympy multiplies the bias out, and Triton rejects a product that does not fit its indices.
+    fits = all(V.graph.sizevars.statically_known_lt(bias * factor, 2**31) for factor in (axis.size, like.get_numel()))
+    return quotient if fits else Identity(quotient)
 
 
 def _input_size(grad: ir.TensorBox, axes: Sequence[Axis]) -> list[sympy.Expr]:

@@ -129,3 +129,12 @@ def test_autocast(target):
         assert got.dtype == want.dtype
         # Eager rounds to bfloat16 after each step, so the two agree to about one bfloat16 step overall.
         assert (got - want).float().norm() <= 2**-7 * want.float().norm()
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "consumer"),
+    [((1, 2, 70_000), (6,), torch.clone), ((1, 1, 3, 330, 330), (2, 330, 330), torch.sin)],
+    ids=["a long axis", "a long stride, inlined"],
+)
+def test_the_bias_of_a_division_does_not_overflow(triton, shape, size, consumer):
+    triton.check(lambda x: avg_pool(consumer(x), size), torch.randn(shape), grad=True)
