@@ -47,8 +47,10 @@ def _lower(x: ir.TensorBox, is_shared: bool) -> ir.TensorBox:
     may_be_half_product = dtype in _HALVES and _packet(V.graph.current_node.all_input_nodes[0]) in _PRODUCTS
     may_merge = has_triton and (is_shared or may_be_half_product)
     result = tensor(with_rounding(unmerged(x) if may_merge else x))
-    if is_shared and not has_triton:
-        result.realize()  # on a CPU, the scalar and the vector form of a function such as cos differ in the last bit
+    # On a CPU, the scalar and the vector form of a function such as cos differ in the last bit. One element is always
+    # computed as a scalar, and to store it would make a GPU's graph wait for the C++ compiler.
+    if is_shared and not has_triton and x.get_numel() != 1:
+        result.realize()
     return result
 
 

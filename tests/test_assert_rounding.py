@@ -74,6 +74,15 @@ def test_a_true_assert_holds(target, dtype):  # noqa: F811
     torch.testing.assert_close(target.compile(fn)(*args), fn(*args))
 
 
+def test_a_scalar_that_a_condition_reads_twice_gets_no_buffer(cpp):
+    def fn(x):
+        gain = torch.full((), 1.5)
+        assert (x * gain <= x.abs() * gain).all()
+        return x + 1
+
+    assert "empty_strided_cpu((), ()" not in cpp.check(fn, torch.randn(40)).code
+
+
 def test_a_gpu_merges_no_half_precision_product_into_a_sum(triton, tmp_path):
     def fn(x, w, half):
         y = x * w
