@@ -10,7 +10,9 @@ from contextvars import ContextVar
 from typing import Any
 
 import sympy
+import torch
 from torch._inductor import ir, tiling_utils
+from torch._inductor.lowering import lowerings
 from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import V
 
@@ -57,6 +59,23 @@ def _split_by_value(stock: Callable[..., Any], node: Any, rows: sympy.Expr, *arg
     return stock(node, elements if is_same else rows, *args, **kwargs)
 
 
+def _branch_with_traced_strides(stock: Callable[..., Any], *args: Any) -> Any:
+    """Gives each operand of a ``cond`` or a ``switch`` the strides with which its branches were traced.
+
+    Stock compiles the branches for those strides, but passes an operand as it lies. A kernel of ours that writes
+    channels last, or a buffer whose strides are padded, then fails the branch's check.
+    """
+    *selector_and_branches, operands = args
+    traced: Any = V.graph.current_node.args[-1]
+    laid_out = [
+        ir.ExternKernel.require_exact_strides(operand, node.meta["val"].stride(), allow_padding=False)
+        if isinstance(operand, ir.TensorBox)
+        else operand
+        for operand, node in zip(operands, traced, strict=True)
+    ]
+    return stock(*selector_and_branches, laid_out)
+
+
 def _wrapped(stock: Callable[..., Any], mend: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -70,3 +89,6 @@ def _install() -> None:
     create = _wrapped(vars(ir.View)["create"].__func__, _reshape_with_fixed_strides)
     ir.View.create = classmethod(create)  # type: ignore[method-assign,assignment]
     tiling_utils.get_pw_red_splits = _wrapped(tiling_utils.get_pw_red_splits, _split_by_value)
+    for op in [op for op in lowerings if isinstance(op, torch._ops.HigherOrderOperator)]:
+        if op.name() in ("cond", "switch"):  # torch 2.11 has no switch
+            lowerings[op] = _wrapped(lowerings[op], _branch_with_traced_strides)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness import avg_pool, conv_operands, indexed_max_pool, safe_softmax
+from tests.harness import avg_pool, channels_last, conv_operands, indexed_max_pool, safe_softmax
 
 
 def every_op(x, weight):
@@ -92,6 +92,23 @@ def test_a_reshape_reads_the_strides_that_its_buffer_has(target):
     """Inductor pads strides of over 1024 elements on a GPU, and here it is told to do so on a CPU too."""
     options = {"disable_padding_cpu": False}
     target.check(lambda x: avg_pool(x, (7, 7)).flatten(1).sum(1), torch.randn(4, 23, 8, 8), options=options)
+
+
+def test_a_branch_gets_its_operand_with_the_strides_that_it_was_traced_with(triton):
+    """Our filter writes the gradient of its input with channels last, and the backward of the branch receives it."""
+
+    def fn(flag, x, weight):
+        y = torch.cond(flag, torch.sin, torch.cos, (x,))
+        return F.conv1d(channels_last(y), weight, stride=160, padding=2, groups=2)
+
+    triton.check(fn, torch.tensor(True), torch.randn(2, 24, 80).double(), torch.randn(16, 12, 5).double(), grad=True)
+
+
+def test_a_branch_gets_no_operand_with_padded_strides(target):
+    def fn(flag, x):
+        return torch.cond(flag, torch.sin, torch.cos, (avg_pool(x, (7, 7)),))
+
+    target.check(fn, torch.tensor(True), torch.randn(4, 23, 8, 8), options={"disable_padding_cpu": False})
 
 
 def test_a_reduction_fuses_with_a_consumer_whose_symbolic_size_is_spelled_otherwise(triton):
