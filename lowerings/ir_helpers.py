@@ -106,7 +106,7 @@ def unvectorised(value: Any) -> Any:
 def wide_bias(divisor: sympy.Expr) -> int:
     """A quotient to add to a small static division in Triton, as a multiple of ``divisor``, and to take off after it.
 
-    LLVM divides in 16 bits what it knows to be small, which ptxas 12.8 may miscompile: see ``TileKernel.opaque``.
+    LLVM divides in 16 bits what it knows to be small, which ptxas may miscompile: see ``index_printer``.
     """
     return (1 << 16) // int(divisor) + 1
 

@@ -106,6 +106,22 @@ def test_gradients_inlined_in_stocks_kernels_build_without_it_too(triton, tmp_pa
     build_for_sm90(triton.check(fn, torch.randn(2, 3, 20, 30), torch.randn(8, 3, 21, 29), grad=True), tmp_path)
 
 
+def test_producers_that_divide_a_small_index_build_without_it_too(triton, tmp_path):
+    def fn(x):
+        repeated = F.pad(x.repeat_interleave(3, -1), (2, 3)).roll(7, -1)
+        return safe_softmax(repeated, -1), safe_softmax(F.pad(x[:, :50], (2, 3)).repeat(1, 3), -1)
+
+    build_for_sm90(triton.check(fn, torch.randn(4, 61)), tmp_path)
+
+
+def test_the_gradient_of_a_strided_filter_builds_without_it_too(triton, tmp_path):
+    def fn(x, weight):
+        y = F.conv1d(x[0, 0, 0].expand_as(x), weight, stride=5, padding=2, groups=16)
+        return y, y.mean(-1)
+
+    build_for_sm90(triton.run(fn, torch.randn(2, 16, 606), torch.randn(16, 1, 5), grad=True), tmp_path)
+
+
 def build_for_sm90(run, tmp_path):
     sources = [each for each in sm90.kernels(run.code) if "# inductor_ext" in each or "adaptive" in each]
     files = [tmp_path / f"{number}.py" for number in range(len(sources))]
@@ -115,6 +131,4 @@ def build_for_sm90(run, tmp_path):
     python("-m", "tests.sm90", *files)
     for file in files:
         assert file.with_suffix(".cubin").stat().st_size > 0
-        ptx = file.with_suffix(".ptx").read_text()
-        if re.search(r"^\.version 8\.", ptx, re.MULTILINE):  # for ptxas 12, in which the fault was found
-            assert not re.search(r"\.[su]16x2", ptx)
+        assert not re.search(r"\.[su]16x2", file.with_suffix(".ptx").read_text())

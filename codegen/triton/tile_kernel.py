@@ -27,6 +27,7 @@ from inductor_ext._compat import SeesSchedule
 from inductor_ext.codegen.arithmetic import compute_dtype
 from inductor_ext.codegen.target import launched_warps
 from inductor_ext.codegen.triton.in_place import overwrite_dead_input
+from inductor_ext.codegen.triton.index_printer import HIDDEN_ZERO, IndexPrinter
 from inductor_ext.codegen.triton.loads import OVERHANG, Padding, is_size, only_loads_a_float, split_offset
 
 Masks = Mapping[sympy.Symbol, str | None]
@@ -80,6 +81,8 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         self._outputs = outputs
         self._names: collections.Counter[str] = collections.Counter()
         self._tiles = {"arange", "zeros"}  # words that make an expression a tensor, and not a scalar
+        self._printer = IndexPrinter(self._is_tile)
+        self.kexpr = self._printer.doprint
         self._bodies: dict[int, LoopBody] = {}
         self._masks: Masks = {}
         self._load_options = ""
@@ -101,6 +104,7 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         self.line(f"{unique} = {text}")
         if not self._tiles.isdisjoint(re.findall(r"\w+", text)):
             self._tiles.add(unique)
+        self._printer.note_variable(unique, text)
         return unique
 
     def broadcast(self, value: str, shape: Sequence[int]) -> str:
@@ -119,13 +123,9 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         assert not name.startswith(("s", "u", "ps", "tmp", "x", "y", "z")), "Inductor reads meaning into this prefix"
         return sympy.Symbol(self.let(name, value), integer=True, nonnegative=True)
 
-    def opaque(self, name: str, value: sympy.Expr) -> sympy.Symbol:
-        """Like ``index``, for a small value that is to be divided. It adds a zero that the compiler cannot see.
-
-        LLVM does the arithmetic on values that it knows to be small in 16 bits. That takes more instructions, and
-        ptxas 12.8 miscompiles it when two such values share a register. The factor keeps what is known of alignment.
-        """
-        return self.index(name, f"{self.text(value)} + 16 * tl.program_id(1)")
+    def opaque(self, name: str, value: sympy.Expr | str) -> sympy.Symbol:
+        """Like ``index``, but it hides from the compiler how small the value is, as ``index_printer`` explains."""
+        return self.index(name, f"{self.text(value)} + {HIDDEN_ZERO}")
 
     def add_where(self, mask: str | None, total: str, term: str) -> None:
         self.line(f"{total} = tl.where({mask}, {total} + {term}, {total})" if mask else f"{total} += {term}")
@@ -260,10 +260,8 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         index = self.prepare_indexing(index)
         text = self.index_to_str(index)
         masks: OrderedSet[Any] = OrderedSet()
-        is_tile = False
         for symbol in sorted(index.free_symbols, key=str):
             is_of_output = symbol in self.range_tree_nodes
-            is_tile |= is_of_output or symbol.name in self._tiles
             if mask := self._masks.get(self.range_trees[0].index_sym() if is_of_output else symbol):
                 masks.update(mask.split(" & "))
         # An index that was computed from data holds anything in a lane that any mask turns off.
@@ -271,7 +269,7 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
             masks.update(term for mask in self._masks.values() if mask for term in mask.split(" & "))
         if self._load_mask is not None:
             masks.add(self._load_mask)
-        if not is_tile:  # a scalar address takes no mask of lanes
+        if not any(map(self._is_tile, index.free_symbols)):  # a scalar address takes no mask of lanes
             text = f"{text} + tl.zeros({'xindex.shape' if dense_indexing else '[1]'}, {self.index_dtype})"
         return IndexingOptions(text, masks, "[1]", False, index, expand_shape=_ANY_SHAPE)
 
@@ -291,6 +289,9 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         value = self.cse.generate(self.body, line, dtype=dtype, shape=_ANY_SHAPE)
         value.mask_vars = indexing.mask_vars
         return value
+
+    def _is_tile(self, symbol: sympy.Symbol) -> bool:
+        return symbol in self.range_tree_nodes or symbol.name in self._tiles
 
     def _fits_int32(self) -> bool:
         names = OrderedSet(name for source in self._program.sources for name in source.get_read_names())
