@@ -90,6 +90,19 @@ def test_a_worker_that_crashes_or_hangs_is_replaced():
         worker.call(time.sleep, 600, timeout=1)
 
 
+def test_a_run_goes_on_after_eager_hangs_in_a_draw(monkeypatch, capsys):
+    def call(self, function, first, *args, timeout):
+        if function is draw and first == 2:
+            raise Lost("it had not finished")
+        return "" if function is draw else Outcome(None)
+
+    monkeypatch.setattr(Worker, "call", call)
+    assert command.main(["--target", "cpp", "--start", "1", "--count", "3"]) == 0
+    printed = capsys.readouterr().out
+    assert "cpp: 2 passed" in printed
+    assert f"cpp: 1 {command.EAGER_FAILS}: 2" in printed
+
+
 def test_a_replay_prints_its_program(triton, capsys):
     assert command.main(["--target", "interpreter", "--seed", "8", "--family", "softmax", "--jobs", "1"]) == 0
     printed = capsys.readouterr().out

@@ -20,12 +20,13 @@ from tests.fuzz.worker import Lost, Worker
 
 PASSED, OURS, SLOW = "passed", "failed with our backend alone", "compiled slowly"
 BOTH_WRONG, BOTH_FAIL = "gave a wrong value, and stock fails too", "did not run, and stock fails too"
+EAGER_FAILS = "could not be drawn, as eager crashed or hung"
 
 
 class Finding(NamedTuple):
     verdict: str
     source: str
-    ours: Outcome
+    ours: Outcome | None  # nothing compiles a program that could not be drawn
     stock: Outcome | None  # stock compiles only the programs that did not pass
 
 
@@ -65,6 +66,15 @@ def examine(worker, source, target, slow):
     return Finding(verdict, source, ours, stock)
 
 
+def examine_seed(worker, seed, families, target, slow):
+    """Drawing runs each statement in eager, whose libraries have faults of their own."""
+    try:
+        source = worker.call(draw, seed, target.most_elements, families, timeout=4 * slow + 30)
+    except Lost as loss:
+        return Finding(EAGER_FAILS, f"# {loss}", None, None)
+    return examine(worker, source, target, slow)
+
+
 def _findings(args, name, seeds):
     """Each seed with its finding, as soon as that is known."""
     target, idle = TARGETS[name], queue.SimpleQueue()
@@ -76,10 +86,8 @@ def _findings(args, name, seeds):
         worker = idle.get()
         try:
             if args.file:
-                source = args.file.read_text(encoding="utf-8-sig")
-            else:
-                source = worker.call(draw, seed, target.most_elements, args.family, timeout=600)
-            return seed, examine(worker, source, target, args.slow)
+                return seed, examine(worker, args.file.read_text(encoding="utf-8-sig"), target, args.slow)
+            return seed, examine_seed(worker, seed, args.family, target, args.slow)
         finally:
             idle.put(worker)
 
@@ -112,7 +120,7 @@ def main(argv=None):
         verdicts, longest = collections.defaultdict(list), 0
         for done, (seed, finding) in enumerate(_findings(args, name, seeds), 1):
             verdicts[finding.verdict].append(seed)
-            longest = max(longest, finding.ours.compile_seconds)
+            longest = max(longest, finding.ours.compile_seconds if finding.ours else 0)
             if replays or finding.verdict != PASSED:
                 _report(f"{name}: {seed}", finding, in_full=replays)
             if done % 25 == 0:
@@ -122,7 +130,7 @@ def main(argv=None):
         for verdict, found in verdicts.items():
             print(f"# {name}: {len(found)} {verdict}: {' '.join(map(str, sorted(found)))}", flush=True)
         # If nothing passes, the likely cause is a broken toolchain, which stops stock too.
-        failed |= bool(verdicts.keys() - {BOTH_FAIL}) or not passed
+        failed |= bool(verdicts.keys() - {BOTH_FAIL, EAGER_FAILS}) or not passed
     return int(failed)
 
 
