@@ -70,6 +70,8 @@ def test_eager_is_right_and_a_spoilt_result_is_not(kind, name, spoil):
         (Outcome(None, 61), Outcome(None), command.SLOW),
         (Outcome("raised"), Outcome(None), command.OURS),
         (Outcome("raised"), Outcome("raised"), command.BOTH_FAIL),
+        (Outcome("raised"), Outcome("wrong", is_wrong_value=True), command.OURS),
+        (Outcome("wrong", is_wrong_value=True), Outcome(None), command.OURS),
         (Outcome("wrong", is_wrong_value=True), Outcome("raised"), command.BOTH_WRONG),
     ],
 )

@@ -47,7 +47,7 @@ def _arguments(argv):
 
 def _outcome(worker, source, target, backend, slow):
     try:
-        outcome = worker.call(check, source, target, backend, slow, timeout=4 * slow + 30)
+        outcome = worker.call(check, source, target, backend, slow, timeout=4 * slow + target.run_seconds)
     except Lost as loss:
         return Outcome(str(loss))
     if outcome.fault and target.device != "cpu":
@@ -62,14 +62,17 @@ def examine(worker, source, target, slow):
     stock = _outcome(worker, source, target, "inductor", slow)
     if not ours.fault:
         return Finding(SLOW, source, ours, stock)
-    verdict = OURS if not stock.fault else BOTH_WRONG if ours.is_wrong_value else BOTH_FAIL
+    if ours.is_wrong_value:
+        verdict = BOTH_WRONG if stock.fault else OURS
+    else:  # a wrong value from stock is no excuse for a program that does not run
+        verdict = BOTH_FAIL if stock.fault and not stock.is_wrong_value else OURS
     return Finding(verdict, source, ours, stock)
 
 
 def examine_seed(worker, seed, families, target, slow):
     """Drawing runs each statement in eager, whose libraries have faults of their own."""
     try:
-        source = worker.call(draw, seed, target.most_elements, families, timeout=4 * slow + 30)
+        source = worker.call(draw, seed, target.most_elements, families, timeout=240)
     except Lost as loss:
         return Finding(EAGER_FAILS, f"# {loss}", None, None)
     return examine(worker, source, target, slow)

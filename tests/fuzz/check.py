@@ -16,13 +16,14 @@ class Target:
     device: str
     most_elements: int  # of an input
     options: dict = field(default_factory=dict)
+    run_seconds: int = 30  # that a program gets beyond its compiles, before it counts as hung
 
 
 TARGETS = {
     "cpp": Target("cpu", 400_000),
     "sycl": Target("cpu", 400_000, {"ext.target": "sycl"}),
     # Inductor pads strides on a GPU alone, unless it is told otherwise.
-    "interpreter": Target("cpu", 5_000, {"cpu_backend": "triton", "disable_padding_cpu": False}),
+    "interpreter": Target("cpu", 5_000, {"cpu_backend": "triton", "disable_padding_cpu": False}, run_seconds=1200),
     "gpu": Target("cuda", 1_000_000),
 }
 
