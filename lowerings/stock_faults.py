@@ -5,6 +5,7 @@ Each such function is wrapped once for the whole process. Outside our own compil
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -12,12 +13,17 @@ from typing import Any
 import sympy
 import torch
 from torch._inductor import ir, tiling_utils
+from torch._inductor.bounds import ValueRangeAnalysis
+from torch._inductor.codegen import cpp
 from torch._inductor.lowering import lowerings
-from torch._inductor.utils import sympy_product
+from torch._inductor.utils import sympy_product, sympy_subs
 from torch._inductor.virtualized import V
+from torch.utils._sympy.functions import FloorDiv, Mod, ModularIndexing, PythonMod
+from torch.utils._sympy.value_ranges import ValueRanges
 
 from inductor_ext.lowerings.ir_helpers import storage_of
 
+_DIVISIONS = (FloorDiv, Mod, ModularIndexing, PythonMod)
 _is_on = ContextVar("inductor_ext mends stock", default=False)
 
 
@@ -76,6 +82,43 @@ def _branch_with_traced_strides(stock: Callable[..., Any], *args: Any) -> Any:
     return stock(*selector_and_branches, laid_out)
 
 
+def _range_of_sum(stock: Callable[..., Any], a: Any, b: Any) -> Any:
+    """Lets the analysis of value ranges add opposite infinities, on which stock fails an assertion.
+
+    Our rounding subtracts one multiple of a value from another, and that value may be the -inf of a ``masked_fill``.
+    """
+    a, b = ValueRanges.wrap(a), ValueRanges.wrap(b)
+    is_undefined = {sympy.oo, -sympy.oo} in ({a.lower, b.lower}, {a.upper, b.upper})
+    return ValueRanges.unknown() if is_undefined else stock(a, b)
+
+
+def _stride_in_a_loop(
+    stock: Callable[..., Any], index: sympy.Expr, variable: sympy.Symbol, vector_length: int | None = None
+) -> sympy.Expr:
+    """Finds how far an index moves in one step of a C++ loop, as stock does, but gives ``sympy.simplify`` less to do.
+
+    Stock simplifies the whole index, which takes minutes for a flattened roll of a permuted tensor with symbolic sizes.
+    Terms without the variable cancel, and a term that divides the variable by a size has no constant stride to find.
+    """
+    if index.is_Add:
+        index = index.as_independent(variable, as_Add=True)[1]
+    if vector_length and _divides_by_a_size(index, variable):
+        # Some quotients, such as ``variable // 16``, are constant within one vector.
+        within_vector = importlib.import_module(stock.__module__).simplify_index_in_vec_range
+        innermost = [each for each in index.atoms(*_DIVISIONS) if each.args[0] == variable]
+        index = index.xreplace({each: within_vector(each, variable, vector_length) for each in innermost})
+    if _divides_by_a_size(index, variable):
+        return sympy_subs(index, {variable: variable + 1}) - index
+    return stock(index, variable, vector_length)
+
+
+def _divides_by_a_size(index: sympy.Expr, variable: sympy.Symbol) -> bool:
+    return any(
+        each.args[0].has(variable) and not all(divisor.is_number for divisor in each.args[1:])
+        for each in index.atoms(*_DIVISIONS)
+    )
+
+
 def _wrapped(stock: Callable[..., Any], mend: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -89,6 +132,8 @@ def _install() -> None:
     create = _wrapped(vars(ir.View)["create"].__func__, _reshape_with_fixed_strides)
     ir.View.create = classmethod(create)  # type: ignore[method-assign,assignment]
     tiling_utils.get_pw_red_splits = _wrapped(tiling_utils.get_pw_red_splits, _split_by_value)
+    ValueRangeAnalysis.add = staticmethod(_wrapped(ValueRangeAnalysis.add, _range_of_sum))  # type: ignore[method-assign]
+    cpp.stride_at_vec_range = _wrapped(cpp.stride_at_vec_range, _stride_in_a_loop)  # type: ignore[assignment]
     for op in [op for op in lowerings if isinstance(op, torch._ops.HigherOrderOperator)]:
         if op.name() in ("cond", "switch"):  # torch 2.11 has no switch
             lowerings[op] = _wrapped(lowerings[op], _branch_with_traced_strides)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness import avg_pool, channels_last, conv_operands, indexed_max_pool, safe_softmax
+from tests.harness import INF, avg_pool, channels_last, conv_operands, indexed_max_pool, safe_softmax
 
 
 def every_op(x, weight):
@@ -86,6 +86,15 @@ def test_a_gpu_merges_no_product_into_the_subtraction_of_the_maximum(triton, ass
     assert_builds(triton.check(lambda x: safe_softmax(x * x, -1), torch.randn(8, 32) * 1e9).code)
     ptx = (tmp_path / "0.ptx").read_text()
     assert {addend for _, addend in re.findall(r"fma\.rn\.f32\s+%\w+, (%\w+), \1, (\S+);", ptx)} == {"0f00800000"}
+
+
+def test_an_assert_on_scores_that_are_masked_with_infinity(any_target):
+    def fn(x, mask):
+        scores = x.masked_fill(mask, -INF)
+        torch._assert_async((scores < 1e4).all())
+        return scores
+
+    any_target.check(fn, torch.randn(4, 20).bfloat16(), torch.rand(4, 20) < 0.5)
 
 
 def test_a_reshape_reads_the_strides_that_its_buffer_has(target):
