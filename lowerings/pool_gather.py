@@ -33,7 +33,9 @@ def _covering(like: ir.IRNode, axis: Axis, position: sympy.Expr) -> tuple[sympy.
     first = position * axis.bins
     if needs_wide_division(like, axis):
         divide = functools.partial(_wide_quotient, like, axis)
-        return divide(first, axis.size), divide(first + axis.bins - 1, axis.size)
+        # Torch 2.16 cancels the bias of a dividend that has no other constant, so a small one is doubled and made odd.
+        fraction = (2 * first + 1, 2 * axis.size) if axis.largest_product < 2**16 else (first, axis.size)
+        return divide(*fraction), divide(first + axis.bins - 1, axis.size)
     return axis.transposed().start(position), axis.transposed().end(position) - 1
 
 
