@@ -33,7 +33,8 @@ def _covering(like: ir.IRNode, axis: Axis, position: sympy.Expr) -> tuple[sympy.
     first = position * axis.bins
     if needs_wide_division(like, axis):
         divide = functools.partial(_wide_quotient, like, axis)
-        # Torch 2.16 cancels the bias of a dividend that has no other constant, so a small one is doubled and made odd.
+        # Torch 2.16 cancels the bias when the dividend has no constant of its own. (2a + 1) // 2d equals a // d and has
+        # one. Larger dividends need no bias, and doubling them could overflow.
         fraction = (2 * first + 1, 2 * axis.size) if axis.largest_product < 2**16 else (first, axis.size)
         return divide(*fraction), divide(first + axis.bins - 1, axis.size)
     return axis.transposed().start(position), axis.transposed().end(position) - 1

@@ -12,8 +12,9 @@ import sympy
 from torch._inductor.codegen.triton import TritonPrinter
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
-_SECOND_AXIS = sympy.Symbol("tl.program_id(1)", integer=True, nonnegative=True)  # of a grid that has only one
-HIDDEN_ZERO = 16 * _SECOND_AXIS  # the factor keeps what Triton knows of alignment
+# A tile kernel's grid has one axis, so the position on the second is always zero, which the compiler does not know.
+_SECOND_AXIS = sympy.Symbol("tl.program_id(1)", integer=True, nonnegative=True)
+HIDDEN_ZERO = 16 * _SECOND_AXIS  # adding a multiple of 16 keeps what Triton knows of an index's alignment
 
 
 class IndexPrinter(TritonPrinter):
@@ -25,6 +26,7 @@ class IndexPrinter(TritonPrinter):
         self._large = {"program", str(_SECOND_AXIS)}  # names that may exceed 16 bits, for all that the compiler knows
 
     def note_variable(self, name: str, definition: str) -> None:
+        """Records whether the compiler must assume that a new variable is large, so that it needs no hidden zero."""
         is_undivided = not re.search(r"%|//|div_floor|remainder", definition)
         has_large_term = is_undivided and not self._large.isdisjoint(re.findall(r"\w+", definition))
         if has_large_term or definition.endswith(str(_SECOND_AXIS)):

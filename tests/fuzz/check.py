@@ -16,7 +16,7 @@ class Target:
     device: str
     most_elements: int  # of an input
     options: dict = field(default_factory=dict)
-    run_seconds: int = 30  # that a program gets beyond its compiles, before it counts as hung
+    run_seconds: int = 30  # a program counts as hung once it takes this long on top of the time allowed for compiles
 
 
 TARGETS = {
