@@ -19,10 +19,11 @@ from inductor_ext._blame import blaming
 from inductor_ext._settings import Settings
 from inductor_ext.codegen.asserts.schedule import order_asserts
 from inductor_ext.codegen.sycl.scheduling import claim_nodes
-from inductor_ext.lowerings import FAMILIES, arg_reductions
+from inductor_ext.lowerings import FAMILIES, arg_reductions, extreme_gradients
 from inductor_ext.lowerings.family import LEAVE_TO_STOCK, Family, Stage, erase_unused
 
 _DISABLED = "its family is disabled"
+_CORRECTIONS = {Stage.EARLY_JOINT: extreme_gradients.store_compared_elements, Stage.POST_GRAD: arg_reductions.flatten}
 
 
 class DecompositionTable(dict[Any, Callable[..., Any]]):
@@ -77,8 +78,8 @@ class Retarget(_compat.GraphPass):
             if self._stage in family.passes and name not in self._settings.disabled:
                 with blaming(family.ops[0], None):
                     family.passes[self._stage](graph)
-        if self._stage is Stage.POST_GRAD and corrects_stock(self._settings):
-            arg_reductions.flatten(graph)
+        if self._stage in _CORRECTIONS and corrects_stock(self._settings):
+            _CORRECTIONS[self._stage](graph)
 
     def uuid(self) -> Any:
         return _cache_key(self._settings, self._user_passes)
