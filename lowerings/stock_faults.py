@@ -18,6 +18,7 @@ from torch._inductor.codegen import cpp
 from torch._inductor.lowering import lowerings
 from torch._inductor.utils import sympy_product, sympy_subs
 from torch._inductor.virtualized import V
+from torch.fx.experimental.sym_node import magic_methods, method_to_operator
 from torch.utils._sympy.functions import FloorDiv, Mod, ModularIndexing, PythonMod
 from torch.utils._sympy.value_ranges import ValueRanges
 
@@ -82,6 +83,17 @@ def _branch_with_traced_strides(stock: Callable[..., Any], *args: Any) -> Any:
     return stock(*selector_and_branches, laid_out)
 
 
+def _arithmetic_on_sizes(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Takes the traced result of arithmetic on sizes if that result is a plain number.
+
+    Our convolution fixes its number of channels after earlier ops have computed with that size as a symbol. The size
+    then reaches stock's lowerings as a Python int, and some of them, such as that of ``%``, take only sympy's numbers.
+    """
+    node = V.graph.current_node
+    traced = node.meta.get("val") if node else None
+    return traced if isinstance(traced, int | float) else stock(*args, **kwargs)
+
+
 def _range_of_sum(stock: Callable[..., Any], a: Any, b: Any) -> Any:
     """Lets the analysis of value ranges add opposite infinities, on which stock fails an assertion.
 
@@ -134,6 +146,8 @@ def _install() -> None:
     tiling_utils.get_pw_red_splits = _wrapped(tiling_utils.get_pw_red_splits, _split_by_value)
     ValueRangeAnalysis.add = staticmethod(_wrapped(ValueRangeAnalysis.add, _range_of_sum))  # type: ignore[method-assign]
     cpp.stride_at_vec_range = _wrapped(cpp.stride_at_vec_range, _stride_in_a_loop)  # type: ignore[assignment]
+    for arithmetic in set(map(method_to_operator, magic_methods)):
+        lowerings[arithmetic] = _wrapped(lowerings[arithmetic], _arithmetic_on_sizes)
     for op in [op for op in lowerings if isinstance(op, torch._ops.HigherOrderOperator)]:
         if op.name() in ("cond", "switch"):  # torch 2.11 has no switch
             lowerings[op] = _wrapped(lowerings[op], _branch_with_traced_strides)

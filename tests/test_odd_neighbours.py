@@ -127,6 +127,14 @@ def test_a_reduction_fuses_with_a_consumer_whose_symbolic_size_is_spelled_otherw
     triton.check(fn, torch.randn(4, 8, 12, 20), torch.randn(8, 4).mT, dynamic=True)
 
 
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_roll_computes_with_a_symbolic_size_that_the_convolution_then_fixes(target, grad):
+    def fn(x, weight, bias):
+        return F.conv1d(x.roll(2, 1), weight, bias, groups=2)
+
+    target.check(fn, torch.randn(4, 16, 5), torch.randn(32, 8, 3), torch.randn(32), dynamic=True, grad=grad)
+
+
 def test_a_flat_arg_reduction_of_a_permuted_tensor_needs_no_op_of_ours(target):
     def fn(x):
         return (x.mT * 3).argmin(), x.permute(2, 0, 1).sin().argmax(keepdim=True), x.movedim(0, -1).argmax()
