@@ -25,6 +25,7 @@ def install():
     _allow_runtime_loop_bounds(interpreter)
     _allow_bool_arguments(interpreter)
     _round_to_bfloat16(interpreter)
+    _multiply_bfloat16_matrices(interpreter)
     _map_libdevice(interpreter)
     _check_memory(interpreter)
     _patch_once_per_launch(interpreter)
@@ -83,6 +84,19 @@ def _round_to_bfloat16(interpreter):
         return interpreter.TensorHandle(bits.numpy(), tl.bfloat16)
 
     interpreter.InterpreterBuilder.cast_impl = cast
+
+
+def _multiply_bfloat16_matrices(interpreter):
+    """The interpreter's ``tl.dot`` multiplies the bits of bfloat16 values as integers."""
+    import triton.language as tl
+
+    stock_dot = interpreter.InterpreterBuilder.create_dot
+
+    def dot(self, a, b, *rest):
+        a, b = (self.cast_impl(each, tl.float32) if each.dtype.scalar == tl.bfloat16 else each for each in (a, b))
+        return stock_dot(self, a, b, *rest)
+
+    interpreter.InterpreterBuilder.create_dot = dot
 
 
 def _map_libdevice(interpreter):

@@ -135,7 +135,7 @@ def test_a_dense_half_precision_filter_is_a_matrix_product_with_its_activation(t
 
 
 def test_a_long_grouped_filter_is_a_matrix_product(triton):
-    x, *rest = conv_operands((1, 66, 9), (32, 33, 128), torch.float16)  # the interpreter has no bfloat16 dot
+    x, *rest = conv_operands((1, 66, 9), (32, 33, 128), torch.bfloat16)
     run = triton.check(lambda *args: conv(*args, padding=64), channels_last(x), *rest)
     assert run.tile_kernels == ["conv1d as a matrix product"]
 
