@@ -134,8 +134,9 @@ def test_a_dense_half_precision_filter_is_a_matrix_product_with_its_activation(t
     assert (run.tile_kernels, run.kernels) == (["conv1d as a matrix product"], [1])
 
 
-def test_a_long_grouped_filter_is_a_matrix_product(triton):
-    x, *rest = conv_operands((1, 66, 9), (32, 33, 128), torch.bfloat16)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["f16", "bf16"])
+def test_a_long_grouped_filter_is_a_matrix_product(triton, dtype):
+    x, *rest = conv_operands((1, 66, 9), (32, 33, 128), dtype)
     run = triton.check(lambda *args: conv(*args, padding=64), channels_last(x), *rest)
     assert run.tile_kernels == ["conv1d as a matrix product"]
 
