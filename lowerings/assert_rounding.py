@@ -12,13 +12,14 @@ from torch._inductor import ir
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+from inductor_ext.codegen.arithmetic import HALF_DTYPES
 from inductor_ext.codegen.target import uses_triton
 from inductor_ext.lowerings import neighbours
 from inductor_ext.lowerings.assert_conditions import nan_unless_finite
-from inductor_ext.lowerings.family import FLOAT_DTYPES, call_beside, define_op
+from inductor_ext.lowerings.family import FLOAT_DTYPES, call_beside, define_op, pass_through
 from inductor_ext.lowerings.ir_helpers import is_computed, storage_of, tensor
 from inductor_ext.lowerings.provenance import (
-    HALF_DTYPES,
+    CAST,
     ancestors,
     dtype_of,
     is_computation,
@@ -30,8 +31,7 @@ from inductor_ext.lowerings.rounding import unmerged, with_rounding
 
 aten = torch.ops.aten
 
-_CAST = torch.ops.prims.convert_element_type.default
-_PRODUCTS = (aten.mul, aten.div, aten.pow, _CAST.overloadpacket)
+_PRODUCTS = (aten.mul, aten.div, aten.pow, CAST.overloadpacket)
 _COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
 _HIDDEN = "inductor_ext_hidden_cast"
 
@@ -74,10 +74,7 @@ def round_operands(conditions: list[fx.Node]) -> None:
             continue
         is_shared = node in near and _paths(node, near) > 1
         if is_shared or (dtype_of(node) in HALF_DTYPES and not is_exact(node)):
-            users = list(node.users)
-            rounding = call_beside(node, round_as_stored, node, is_shared)
-            for user in users:
-                user.replace_input_with(node, rounding)
+            pass_through(node, round_as_stored, is_shared)
 
 
 def hide_casts(joint: fx.Graph) -> None:
@@ -86,9 +83,9 @@ def hide_casts(joint: fx.Graph) -> None:
     node: Any
     for node in ancestors(asserts):
         is_narrowing = (
-            node.target is _CAST and node.args[1] in FLOAT_DTYPES[:3] and dtype_of(node.args[0]) != node.args[1]
+            node.target is CAST and node.args[1] in FLOAT_DTYPES[:3] and dtype_of(node.args[0]) != node.args[1]
         )
-        if is_narrowing and any(user.target is _CAST for user in node.users):
+        if is_narrowing and any(user.target is CAST for user in node.users):
             node.target, node.args, node.kwargs = aten._to_copy.default, node.args[:1], {"dtype": node.args[1]}
             node.meta[_HIDDEN] = True
 
@@ -96,7 +93,7 @@ def hide_casts(joint: fx.Graph) -> None:
 def restore_casts(joint: fx.Graph) -> None:
     for node in joint.nodes:
         if node.meta.pop(_HIDDEN, False) and node.target is aten._to_copy.default:
-            node.target, node.args, node.kwargs = _CAST, (*node.args, node.kwargs["dtype"]), {}
+            node.target, node.args, node.kwargs = CAST, (*node.args, node.kwargs["dtype"]), {}
 
 
 def _paths(node: fx.Node, among: dict[fx.Node, None]) -> int:
@@ -114,6 +111,6 @@ def _compare_in_common_type(node: Any) -> None:
 
 def _converted(operand: Any, dtype: torch.dtype, user: fx.Node) -> Any:
     if isinstance(operand, fx.Node):
-        return operand if dtype_of(operand) in (dtype, None) else call_beside(user, _CAST, operand, dtype)
+        return operand if dtype_of(operand) in (dtype, None) else call_beside(user, CAST, operand, dtype)
     with unset_fake_temporarily():
         return torch.tensor(operand, dtype=torch.float64, device="cpu").to(dtype).item()

@@ -6,6 +6,7 @@ import torch
 
 from inductor_ext._filter import Filter
 from inductor_ext.codegen import target
+from inductor_ext.codegen.arithmetic import HALF_DTYPES
 from inductor_ext.codegen.triton.conv_plan import SHARING_CHANNELS
 
 _MOST_DIRECT_TERMS = 64
@@ -56,7 +57,7 @@ def why_not_gemm(conv: Filter, groups: int, dtype: torch.dtype, device: torch.de
         return "only Triton has matrix instructions"
     if not target.has_matrix_units(device):
         return "Triton has no matrix instructions for this GPU"
-    if dtype not in (torch.float16, torch.bfloat16):
+    if dtype not in HALF_DTYPES:
         return f"in {dtype} the library follows the TF32 settings at each call"
     if min(conv.group_outputs, conv.terms - 1) < _MATRIX_SIDE:
         return "it is too narrow for matrix instructions"

@@ -10,11 +10,12 @@ import torch
 from torch import fx
 from torch._inductor import ir
 
+from inductor_ext.codegen.arithmetic import HALF_DTYPES
 from inductor_ext.lowerings import neighbours
-from inductor_ext.lowerings.family import call_beside, define_op
+from inductor_ext.lowerings.family import define_op, pass_through
 from inductor_ext.lowerings.ir_helpers import is_computed, realized, tensor
 from inductor_ext.lowerings.provenance import (
-    HALF_DTYPES,
+    CAST,
     ancestors,
     dtype_of,
     is_computation,
@@ -27,7 +28,7 @@ from inductor_ext.lowerings.rounding import with_rounding
 aten = torch.ops.aten
 
 _PICKS = (aten.amax, aten.amin, aten.max, aten.min, aten.median, aten.nanmedian)
-# With these tags, a stored tensor stays in the forward pass, and activation checkpointing may still drop it.
+# A stored tensor takes these tags from its source, to stay in the forward pass and to obey activation checkpointing.
 _PARTITIONER_TAGS = ("partitioner_tag", "recompute", "ac_graph_id")
 
 
@@ -48,6 +49,7 @@ store_rounded = define_op(
 
 
 def store_compared_elements(joint: fx.Graph) -> None:
+    """Finds each ``elements == pick(elements)`` in the backward pass, and stores the values that both sides share."""
     for comparison in joint.find_nodes(op="call_function", target=aten.eq.Tensor):
         if comparison.meta.get("partitioner_tag") != "is_backward" or len(comparison.all_input_nodes) != 2:
             continue
@@ -65,8 +67,7 @@ def _sources(node: fx.Node) -> dict[fx.Node, None]:
 
 
 def _only_selects(node: fx.Node) -> bool:
-    is_cast = node.target is torch.ops.prims.convert_element_type.default
-    widens = is_cast and dtype_of(node) in (torch.float32, torch.float64)
+    widens = node.target is CAST and dtype_of(node) in (torch.float32, torch.float64)
     is_view = neighbours.is_view(node) and not is_computation(node)  # a part of an op's result also counts as a view
     return widens or is_view or is_exact(node) or packet_of(node) in _PICKS
 
@@ -79,8 +80,5 @@ def _may_be_unrounded(node: fx.Node) -> bool:
 
 
 def _store(node: fx.Node) -> None:
-    users = list(node.users)
-    stored = call_beside(node, store_rounded, node)
+    stored = pass_through(node, store_rounded)
     stored.meta |= {key: node.meta[key] for key in _PARTITIONER_TAGS if key in node.meta}
-    for user in users:
-        user.replace_input_with(node, stored)

@@ -112,6 +112,15 @@ def call_beside(node: fx.Node, op: Callable[..., Any], *args: Any) -> fx.Node:
     return call
 
 
+def pass_through(node: fx.Node, op: Callable[..., Any], *args: Any) -> fx.Node:
+    """Makes every user of ``node`` read ``op(node, *args)`` in its place, and returns that new node."""
+    users = list(node.users)
+    call = call_beside(node, op, node, *args)
+    for user in users:
+        user.replace_input_with(node, call)
+    return call
+
+
 def decide(choice: str, reason: str) -> None:
     """Logs what the op that is being lowered becomes."""
     _decisions.record_node(V.graph.current_node, choice, reason)

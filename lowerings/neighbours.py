@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from inductor_ext.codegen.triton.build_cost import ACCESS, BuildCost
 from inductor_ext.lowerings.ir_helpers import storage_of
+from inductor_ext.lowerings.provenance import CAST, packet_of
 
 aten = torch.ops.aten
 
@@ -23,9 +24,7 @@ _REDUCTIONS = (aten.sum, aten.mean, aten.amax, aten.amin, aten.max, aten.min, at
 
 def is_pointwise(node: fx.Node) -> bool:
     op = node.target
-    return isinstance(op, OpOverload) and (
-        torch.Tag.pointwise in op.tags or op is torch.ops.prims.convert_element_type.default
-    )
+    return isinstance(op, OpOverload) and (torch.Tag.pointwise in op.tags or op is CAST)
 
 
 def is_view(node: fx.Node) -> bool:
@@ -33,7 +32,7 @@ def is_view(node: fx.Node) -> bool:
 
 
 def is_reduction(node: fx.Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target.overloadpacket in _REDUCTIONS
+    return packet_of(node) in _REDUCTIONS
 
 
 def readers(node: fx.Node) -> Iterator[fx.Node]:

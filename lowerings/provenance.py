@@ -12,7 +12,7 @@ from inductor_ext.lowerings.family import FLOAT_DTYPES
 
 aten = torch.ops.aten
 
-HALF_DTYPES = (torch.float16, torch.bfloat16)
+CAST = torch.ops.prims.convert_element_type.default
 # These only move or select elements, so their results need no rounding unless they also cast.
 _EXACT = (
     *(aten.abs, aten.neg, aten.relu, aten.where, aten.maximum, aten.minimum, aten.amax, aten.amin),
@@ -55,5 +55,5 @@ def is_exact(node: fx.Node) -> bool:
 
 
 def is_fusible(node: fx.Node) -> bool:
-    """No exact relation between two values survives a matrix product or a convolution."""
+    """Whether ``node`` is neither a matrix product nor a convolution. Those keep no exact relation between values."""
     return packet_of(node) not in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.convolution)
