@@ -81,6 +81,14 @@ def test_the_maximum_of_a_row_cancels_under_a_huge_scale(any_target, consumer):
     any_target.check(fn, torch.randn(43, 3), torch.tensor([3.0e12]))
 
 
+def test_a_softmax_less_itself_is_zero(any_target):
+    def fn(x):
+        probabilities = safe_softmax(x, -1)
+        return probabilities - probabilities.detach()
+
+    assert not any_target.run(fn, torch.randn(66, 60)).outputs[0].any()
+
+
 def test_a_gpu_merges_no_product_into_the_subtraction_of_the_maximum(triton, assert_builds, tmp_path):
     """The interpreter merges nothing. In the PTX, each square must have its own multiply-add with a tiny addend."""
     assert_builds(triton.check(lambda x: safe_softmax(x * x, -1), torch.randn(8, 32) * 1e9).code)

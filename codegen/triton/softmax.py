@@ -89,7 +89,9 @@ class _RowProgram(TileProgram):
         return k.let("score", k.broadcast(value, [self.plan.block, self.plan.lanes]))
 
     def store(self, k: TileKernel, chunk: _Chunk, weight: str) -> None:
-        k.store_tile(k.offset(self.at(chunk.column + chunk.distance)), [f"{weight} * scale"], self.live, chunk.inside)
+        # A plain product could merge, unrounded, with a consumer's subtraction, and ``p - p`` would not be zero.
+        probability = f"tl.fma({weight}, scale, 0.0)"
+        k.store_tile(k.offset(self.at(chunk.column + chunk.distance)), [probability], self.live, chunk.inside)
 
     def scan(self, k: TileKernel, start: int, stop: sympy.Expr) -> None:
         """Leaves each lane's maximum in ``lane_top``, and the sum of exponentials below it in ``lane_total``."""
