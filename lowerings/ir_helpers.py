@@ -103,14 +103,6 @@ def unvectorised(value: Any) -> Any:
     return ops.where(either, value, value)
 
 
-def wide_bias(divisor: sympy.Expr) -> int:
-    """A quotient to add to a small static division in Triton, as a multiple of ``divisor``, and to take off after it.
-
-    LLVM divides in 16 bits what it knows to be small, which ptxas may miscompile: see ``index_printer``.
-    """
-    return (1 << 16) // int(divisor) + 1
-
-
 def storage_of(x: ir.IRNode) -> ir.IRNode:
     """The buffer or the expression that ``x`` is, or is a view of."""
     while isinstance(x, (ir.MutableBox, ir.BaseView)):

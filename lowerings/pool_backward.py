@@ -49,7 +49,7 @@ def average(grad: ir.TensorBox, plane: Sequence[sympy.Expr], channels_last: bool
 
     def share(index: Index, position: Index) -> Any:
         value = ops.to_dtype(load(index), wide, src_dtype=grad.get_dtype())
-        return ops.mul(value, inverse_area(grad, axes, index[-len(axes) :], wide))
+        return ops.mul(value, inverse_area(axes, index[-len(axes) :], wide))
 
     if not _shrinks(axes):
         return _gather_from_many(grad, axes, share)

@@ -8,14 +8,12 @@ from typing import Any
 import sympy
 import torch
 from torch._inductor import ir
-from torch._inductor.virtualized import V, ops
-from torch.utils._sympy.functions import FloorDiv, Identity
+from torch._inductor.virtualized import ops
+from torch.utils._sympy.functions import FloorDiv
 
 from inductor_ext._bins import Axis
-from inductor_ext.codegen import target
 from inductor_ext.codegen.arithmetic import compute_dtype
-from inductor_ext.lowerings.ir_helpers import Index, expression, wide_bias
-from inductor_ext.lowerings.pool_portable import needs_wide_division
+from inductor_ext.lowerings.ir_helpers import Index, expression
 
 # What the bin at an index of the output adds to the element at a position of its plane.
 Share = Callable[[Index, Index], Any]
@@ -26,37 +24,17 @@ def stretches(axis: Axis) -> sympy.Expr:
     return axis.bins if axis.is_even else 2 * axis.bins - 1
 
 
-def _covering(like: ir.IRNode, axis: Axis, position: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
+def _covering(axis: Axis, position: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
     """The first and the last bin that cover ``position``. On a shrinking axis there is none between them."""
     if axis.is_even:
         return (FloorDiv(position, axis.widest),) * 2
-    first = position * axis.bins
-    if needs_wide_division(like, axis):
-        divide = functools.partial(_wide_quotient, like, axis)
-        # Torch 2.16 cancels the bias when the dividend has no constant of its own. (2a + 1) // 2d equals a // d and has
-        # one. Larger dividends need no bias, and doubling them could overflow.
-        fraction = (2 * first + 1, 2 * axis.size) if axis.largest_product < 2**16 else (first, axis.size)
-        return divide(*fraction), divide(first + axis.bins - 1, axis.size)
     return axis.transposed().start(position), axis.transposed().end(position) - 1
 
 
-def _bins_of_stretch(like: ir.IRNode, axis: Axis, stretch: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
+def _bins_of_stretch(axis: Axis, stretch: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
     if axis.is_even:
         return stretch, stretch
-    is_triton = target.uses_triton(like.get_device_or_error())
-    halve = functools.partial(_wide_quotient, like, axis) if is_triton else FloorDiv
-    return halve(stretch, sympy.Integer(2)), halve(stretch + 1, sympy.Integer(2))
-
-
-def _wide_quotient(like: ir.IRNode, axis: Axis, dividend: sympy.Expr, divisor: sympy.Expr) -> sympy.Expr:
-    """A bin of ``axis``, which is then multiplied by the size of the axis or by a stride of ``like``."""
-    if dividend.is_number:
-        return FloorDiv(dividend, divisor)
-    bias = wide_bias(divisor)
-    quotient = FloorDiv(dividend + Identity(bias * divisor), divisor) - bias  # sympy would cancel a plain number
-    # Sympy multiplies the bias out, and Triton rejects a product that does not fit its indices.
-    fits = all(V.graph.sizevars.statically_known_lt(bias * factor, 2**31) for factor in (axis.size, like.get_numel()))
-    return quotient if fits else Identity(quotient)
+    return FloorDiv(stretch, 2), FloorDiv(stretch + 1, 2)
 
 
 def _input_size(grad: ir.TensorBox, axes: Sequence[Axis]) -> list[sympy.Expr]:
@@ -81,7 +59,7 @@ def from_bins(grad: ir.TensorBox, axes: Sequence[Axis], share: Share) -> ir.Poin
     def gather(index: Index) -> Any:
         batch, position = index[: -len(axes)], index[-len(axes) :]
         return _sum_of_shares(
-            grad.get_dtype(), share, batch, position, [_covering(grad, *each) for each in zip(axes, position)]
+            grad.get_dtype(), share, batch, position, [_covering(*each) for each in zip(axes, position)]
         )
 
     return expression(grad, _input_size(grad, axes), gather, grad.get_dtype())
@@ -91,7 +69,7 @@ def stretch_table(grad: ir.TensorBox, axes: Sequence[Axis], share: Share) -> ir.
     """An average's gradient is constant over each stretch, so a small table leaves one load per element."""
 
     def entry(index: Index) -> Any:
-        covers = [_bins_of_stretch(grad, *each) for each in zip(axes, index[-len(axes) :])]
+        covers = [_bins_of_stretch(*each) for each in zip(axes, index[-len(axes) :])]
         return _sum_of_shares(grad.get_dtype(), share, index[: -len(axes)], (), covers)
 
     return expression(grad, [*grad.get_size()[: -len(axes)], *map(stretches, axes)], entry, grad.get_dtype())
@@ -106,7 +84,7 @@ def look_up(table: ir.TensorBox, axes: Mapping[int, Axis]) -> ir.Pointwise:
     def gather(index: Index) -> Any:
         entry = list(index)
         for dim, axis in axes.items():
-            first, last = _covering(table, axis, index[dim])
+            first, last = _covering(axis, index[dim])
             entry[dim] = first if axis.is_even else first + last
         return load(entry)
 

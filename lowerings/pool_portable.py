@@ -16,7 +16,7 @@ from inductor_ext._bins import Axis, ceil_div
 from inductor_ext.codegen.arithmetic import compute_dtype
 from inductor_ext.codegen.cpp.loop_buffer import is_worth_a_loop
 from inductor_ext.codegen.target import generator, hint, uses_triton
-from inductor_ext.lowerings.ir_helpers import Index, Loader, expression, inlined, realized, reduce, tensor, wide_bias
+from inductor_ext.lowerings.ir_helpers import Index, Loader, expression, inlined, realized, reduce, tensor
 from inductor_ext.lowerings.neighbours import memory_strides, operation_count
 
 _TALL = 8  # rows; the folded columns then take at most a quarter of the input's bytes
@@ -40,7 +40,7 @@ class Windows:
 
     def read(self, load: Loader, index: Index, inner: Index, padding: float) -> Any:
         tests = [
-            ops.lt(_integer(axis, step * axis.bins), _reach(self._x, axis, each))
+            ops.lt(_integer(axis, step * axis.bins), _reach(axis, each))
             for axis, each, step in zip(self.axes, index[self.batch_rank :], map(sympy.sympify, inner))
             if not axis.is_uniform and not (step.is_number and step < axis.narrowest)
         ]
@@ -68,7 +68,7 @@ class _InsetWindows(Windows):
             element.append(origin + step)
             if not axis.is_uniform:
                 depth = ops.sub(_integer(axis, sympy.sympify(step)), _integer(axis, start - origin))
-                tests.append(ops.lt(ops.mul(depth, _integer(axis, axis.bins)), _reach(self._x, axis, each)))
+                tests.append(ops.lt(ops.mul(depth, _integer(axis, axis.bins)), _reach(axis, each)))
                 tests += [] if fits else [ops.ge(depth, _integer(axis, sympy.S.Zero))]
         if not tests:
             return load(element)
@@ -79,20 +79,7 @@ def _integer(axis: Axis, value: sympy.Expr) -> Any:
     return ops.index_expr(value, torch.int32 if axis.fits_int32 else torch.int64)
 
 
-def needs_wide_division(like: ir.IRNode, axis: Axis) -> bool:
-    return uses_triton(like.get_device_or_error()) and axis.is_static and bool(axis.largest_product < 2**30)
-
-
-def _quotient(like: ir.IRNode, axis: Axis, dividend: Any) -> Any:
-    """``dividend // axis.bins``, for a static axis."""
-    if not needs_wide_division(like, axis):
-        return ops.truncdiv(dividend, _integer(axis, axis.bins))
-    bias = sympy.Integer(wide_bias(axis.bins))
-    biased = ops.add(dividend, _integer(axis, bias * axis.bins))
-    return ops.sub(ops.truncdiv(biased, _integer(axis, axis.bins)), _integer(axis, bias))
-
-
-def _reach(like: ir.IRNode, axis: Axis, index: sympy.Expr) -> Any:
+def _reach(axis: Axis, index: sympy.Expr) -> Any:
     """``Axis.reach``, kept out of sympy where it is computed in int32.
 
     Inductor evaluates an index expression that repeats along a dimension on the flat index of the whole tensor, where
@@ -101,34 +88,34 @@ def _reach(like: ir.IRNode, axis: Axis, index: sympy.Expr) -> Any:
     if not axis.is_static:
         return _integer(axis, axis.reach(index))
     product, bins = _integer(axis, index * axis.size), _integer(axis, axis.bins)
-    return ops.add(ops.sub(product, ops.mul(_quotient(like, axis, product), bins)), _integer(axis, axis.size))
+    return ops.add(ops.sub(product, ops.mul(ops.truncdiv(product, bins), bins)), _integer(axis, axis.size))
 
 
-def overlaps_previous(like: ir.IRNode, axis: Axis, index: sympy.Expr) -> Any:
+def overlaps_previous(axis: Axis, index: sympy.Expr) -> Any:
     """Whether the first element of bin ``index`` is also the last of the bin before it."""
-    return ops.ne(_reach(like, axis, index), _integer(axis, axis.size))
+    return ops.ne(_reach(axis, index), _integer(axis, axis.size))
 
 
-def area(like: ir.IRNode, axes: Sequence[Axis], bins: Index, dtype: torch.dtype) -> Any:
+def area(axes: Sequence[Axis], bins: Index, dtype: torch.dtype) -> Any:
     """The number of elements in a window."""
     factors = [ops.index_expr(sympy_product([axis.widest for axis in axes if axis.is_uniform]), dtype)]
     for axis, index in zip(axes, bins):
         if not axis.is_uniform and not axis.is_static:
             factors.append(ops.index_expr(ceil_div(axis.reach(index), axis.bins), dtype))
         elif not axis.is_uniform:
-            rounded_up = ops.add(_reach(like, axis, index), _integer(axis, axis.bins - 1))
-            factors.append(ops.to_dtype(_quotient(like, axis, rounded_up), dtype))
+            rounded_up = ops.add(_reach(axis, index), _integer(axis, axis.bins - 1))
+            factors.append(ops.to_dtype(ops.truncdiv(rounded_up, _integer(axis, axis.bins)), dtype))
     return functools.reduce(ops.mul, factors)
 
 
-def inverse_area(like: ir.IRNode, axes: Sequence[Axis], bins: Index, dtype: torch.dtype) -> Any:
+def inverse_area(axes: Sequence[Axis], bins: Index, dtype: torch.dtype) -> Any:
     """A static axis has bins of at most two widths, so it needs no division."""
     if not all(axis.is_static for axis in axes):
-        return ops.reciprocal(area(like, axes, bins, dtype))
+        return ops.reciprocal(area(axes, bins, dtype))
     factors = [ops.constant(1 / math.prod(axis.narrowest for axis in axes if axis.is_uniform), dtype)]
     for axis, index in zip(axes, bins):
         if not axis.is_uniform:
-            is_wide = ops.gt(_reach(like, axis, index), _integer(axis, axis.narrowest * axis.bins))
+            is_wide = ops.gt(_reach(axis, index), _integer(axis, axis.narrowest * axis.bins))
             wide, narrow = (ops.constant(1 / int(width), dtype) for width in (axis.widest, axis.narrowest))
             factors.append(ops.where(is_wide, wide, narrow))
     return functools.reduce(ops.mul, factors)
@@ -182,7 +169,7 @@ def means(totals: ir.TensorBox, axes: Sequence[Axis], dtype: torch.dtype) -> ir.
     total, wide = totals.make_loader(), totals.get_dtype()
 
     def mean(index: Index) -> Any:
-        quotient = ops.truediv(total(index), area(totals, axes, index[-len(axes) :], wide))
+        quotient = ops.truediv(total(index), area(axes, index[-len(axes) :], wide))
         return ops.to_dtype(quotient, dtype, src_dtype=wide)
 
     return tensor(expression(totals, totals.get_size(), mean, dtype))

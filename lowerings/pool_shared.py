@@ -123,7 +123,7 @@ class _Merge:
                 for axis, is_head, position, step in zip(self._fine, piece, window[-self._rank :], inner):
                     if is_head:
                         follows = ops.ne(ops.index_expr(step, torch.int32), ops.constant(0, torch.int32))
-                        is_counted = ops.and_(follows, pool_portable.overlaps_previous(each, axis, position))
+                        is_counted = ops.and_(follows, pool_portable.overlaps_previous(axis, position))
                         term = ops.where(is_counted, ops.constant(0, wide), term)
                 terms.append(term)
             return functools.reduce(ops.add, terms)

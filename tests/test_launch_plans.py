@@ -106,14 +106,6 @@ def test_gradients_inlined_in_stocks_kernels_build_without_it_too(triton, tmp_pa
     build_for_sm90(triton.check(fn, torch.randn(2, 3, 20, 30), torch.randn(8, 3, 21, 29), grad=True), tmp_path)
 
 
-def test_producers_that_divide_a_small_index_build_without_packed_adds(triton, tmp_path):
-    def fn(x):
-        repeated = F.pad(x.repeat_interleave(3, -1), (2, 3)).roll(7, -1)
-        return safe_softmax(repeated, -1), safe_softmax(F.pad(x[:, :50], (2, 3)).repeat(1, 3), -1)
-
-    build_for_sm90(triton.check(fn, torch.randn(4, 61)), tmp_path)
-
-
 def test_the_gradient_of_a_strided_filter_builds_without_packed_adds(triton, tmp_path):
     def fn(x, weight):
         y = F.conv1d(x[0, 0, 0].expand_as(x), weight, stride=5, padding=2, groups=16)

@@ -32,10 +32,10 @@ tl.assume(program < 131072)
 window = program * 32 + tl.arange(0, 32)[:, None]
 depth = tl.arange(0, 1)[None, :]
 first = 2*(((window // 4) % 4)) + depth
-bin = (window % 4) + 16*tl.program_id(1)
+bin = (window % 4) + 16 * tl.program_id(1)
 depth_2 = tl.arange(0, 4)[None, :]
 first_2 = (11*bin) // 4 + depth_2
-reach = 11 + (((11*bin) % 4)) + 16*tl.program_id(1)
+reach = 11 + (((11*bin) % 4)) + 16 * tl.program_id(1)
 room = reach - depth_2 * (4)
 inside = 0 < room
 total = tl.zeros([32, 4], tl.float32)

@@ -139,8 +139,7 @@ class Conv(_WindowProgram):
         self.live = self.has_channel = k.below("live", flat, sympy_product(work), self.plan.items)
         self.batch, channel, item = unravel(flat, work, range(3))
         self.channel = k.index("channel", channel if channel != 0 else f"{flat} * 0")
-        # In a short row, LLVM would test the positions of a window against the ends in 16 bits.
-        self.item = k.opaque("item", item if item != 0 else f"{flat} * 0")
+        self.item = k.index("item", item if item != 0 else f"{flat} * 0")
         self.leader = self.channel
 
     def _tap_blocks(self, k: TileKernel) -> Iterator[tuple[sympy.Expr, int]]:

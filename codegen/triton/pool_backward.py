@@ -23,7 +23,6 @@ _SECTOR_BYTES = 32
 
 class _GradientProgram(TileProgram):
     warps = _WARPS
-    divides_opaquely = True
 
     def __init__(self, gradient: ir.Pointwise, axes: Sequence[Axis]) -> None:
         self.sources = [gradient]

@@ -19,7 +19,6 @@ from torch._inductor.select_algorithm import PartialRender, TritonTemplateKernel
 from torch._inductor.utils import IndentedBuffer, Placeholder, sympy_dot, sympy_product, triton_type
 from torch._inductor.virtualized import V, ops
 from torch.utils._ordered_set import OrderedSet
-from torch.utils._sympy.functions import Identity
 from torch.utils._sympy.symbol import SymT, free_symbol_is_type
 from torch.utils._sympy.value_ranges import ValueRanges
 
@@ -27,7 +26,6 @@ from inductor_ext._compat import SeesSchedule
 from inductor_ext.codegen.arithmetic import compute_dtype
 from inductor_ext.codegen.target import launched_warps
 from inductor_ext.codegen.triton.in_place import overwrite_dead_input
-from inductor_ext.codegen.triton.index_printer import HIDDEN_ZERO, IndexPrinter
 from inductor_ext.codegen.triton.loads import OVERHANG, Padding, is_size, only_loads_a_float, split_offset
 
 Masks = Mapping[sympy.Symbol, str | None]
@@ -46,7 +44,6 @@ class TileProgram(abc.ABC):
     sources: Sequence[ir.Pointwise]
     stores = 1  # about how often the body spells out a store, each time with all the fused consumers
     stores_twice = False  # whether an element may be stored again, with another value
-    divides_opaquely = False  # whether each index that its sources divide comes from ``TileKernel.opaque``
     may_overwrite_input = False  # whether it is done with each element of its first source when it stores its own
     helpers = ""  # Triton functions that the body calls
 
@@ -81,8 +78,6 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         self._outputs = outputs
         self._names: collections.Counter[str] = collections.Counter()
         self._tiles = {"arange", "zeros"}  # words that make an expression a tensor, and not a scalar
-        self._printer = IndexPrinter(self._is_tile)
-        self.kexpr = self._printer.doprint
         self._bodies: dict[int, LoopBody] = {}
         self._masks: Masks = {}
         self._load_options = ""
@@ -104,7 +99,6 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         self.line(f"{unique} = {text}")
         if not self._tiles.isdisjoint(re.findall(r"\w+", text)):
             self._tiles.add(unique)
-        self._printer.note_variable(unique, text)
         return unique
 
     def broadcast(self, value: str, shape: Sequence[int]) -> str:
@@ -123,9 +117,13 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         assert not name.startswith(("s", "u", "ps", "tmp", "x", "y", "z")), "Inductor reads meaning into this prefix"
         return sympy.Symbol(self.let(name, value), integer=True, nonnegative=True)
 
-    def opaque(self, name: str, value: sympy.Expr | str) -> sympy.Symbol:
-        """Like ``index``, but it hides from the compiler how small the value is, as ``index_printer`` explains."""
-        return self.index(name, f"{self.text(value)} + {HIDDEN_ZERO}")
+    def opaque(self, name: str, value: sympy.Expr) -> sympy.Symbol:
+        """Like ``index``, for a small value that is to be divided. It adds a zero that the compiler cannot see.
+
+        LLVM divides a value that it knows to be small in 16 bits, which takes more instructions. The zero is the
+        position on the grid's unused second axis, and its factor keeps what Triton knows of the value's alignment.
+        """
+        return self.index(name, f"{self.text(value)} + 16 * tl.program_id(1)")
 
     def add_where(self, mask: str | None, total: str, term: str) -> None:
         self.line(f"{total} = tl.where({mask}, {total} + {term}, {total})" if mask else f"{total} += {term}")
@@ -246,8 +244,6 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
 
     def prepare_indexing(self, index: sympy.Expr) -> sympy.Expr:
         """Leaves to the host whatever depends on sizes alone and costs more than a multiplication."""
-        if self._program.divides_opaquely:  # a ``wide_bias`` would only cost instructions
-            index = index.xreplace({each: each.args[0] for each in index.atoms(Identity) if each.args[0].is_Integer})
         index = super().prepare_indexing(index)
         on_host = {
             term: V.graph.sizevars.lookup_precomputed_size(term)

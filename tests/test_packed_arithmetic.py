@@ -1,0 +1,96 @@
+"""ptxas miscompiles packed 16-bit instructions, so the Triton kernels of our graphs are built without them."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.utils import Placeholder, get_code
+
+from inductor_ext.codegen.triton import packed_arithmetic
+from tests import sm90
+from tests.harness import conv_operands, python
+
+PACKED = re.compile(r"\.[su]16x2")
+OPERATIONS = {"add": torch.add, "min": torch.minimum, "max": torch.maximum}
+
+
+def packing_kernel(instruction, is_marked):
+    """A kernel that applies one packed instruction, whatever LLVM would choose."""
+    source = f"""
+import triton
+import triton.language as tl
+
+@triton.jit
+def {Placeholder.KERNEL_NAME}(a, b, out):
+    at = tl.arange(0, 256)
+    operands = [tl.load(a + at), tl.load(b + at)]
+    tl.store(out + at, tl.inline_asm_elementwise("{instruction} $0, $1, $2;", "=r,r,r", operands, tl.int32, True, 1))
+"""
+    source = packed_arithmetic.marked(source) if is_marked else source
+    return source.replace(str(Placeholder.KERNEL_NAME), "kernel")
+
+
+def dilated_filter_of_a_triangle():
+    """Each tap compares its position with the channel plus a constant, and LLVM adds those constants in pairs."""
+
+    def fn(x, weight, bias):
+        return F.conv1d(x.tril(), weight, bias, stride=2, padding=4202, dilation=300, groups=16)
+
+    return fn, *conv_operands((2, 16, 988), (32, 1, 15), torch.float64)
+
+
+def ptx_of(sources, folder):
+    """Builds all the kernels in one process, in order."""
+    files = [folder / f"{number}.py" for number in range(len(sources))]
+    for file, source in zip(files, sources, strict=True):
+        file.write_text(source)
+    python("-m", "tests.sm90", *files, TRITON_CACHE_DIR=folder)
+    return [file.with_suffix(".ptx").read_text() for file in files]
+
+
+def test_only_a_marked_kernel_is_unpacked(triton, tmp_path):
+    settings = "@triton_heuristics.template(\n{'signature': {'a': '*i32', 'b': '*i32', 'out': '*i32'}}\n)\n@triton.jit"
+    sources = [packing_kernel("add.s16x2", is_marked).replace("@triton.jit", settings) for is_marked in (True, False)]
+    assert [bool(PACKED.search(ptx)) for ptx in ptx_of(sources, tmp_path)] == [False, True]
+
+
+@pytest.mark.parametrize("backend", ["inductor_ext", "inductor"])
+def test_inductors_own_kernels_are_marked_in_our_graphs_alone(triton, backend):
+    (source,) = sm90.kernels(triton.check(torch.sin, torch.randn(5), backend=backend).code)
+    assert ("without packed 16-bit arithmetic" in source) == (backend == "inductor_ext")
+
+
+def test_the_indices_of_a_fused_producer_are_unpacked(triton, tmp_path):
+    fn, *operands = dilated_filter_of_a_triangle()
+    code = "\n".join(get_code(triton.compile(fn), *triton.place(*operands)))
+    (ptx,) = ptx_of(sm90.tile_kernels(code), tmp_path)
+    assert not PACKED.search(ptx)
+
+
+@pytest.mark.parametrize("kind", ["s16", "u16"])
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_an_unpacked_instruction_gives_the_same_values(gpu, operation, kind):
+    low = -(2**15) if kind == "s16" else 0
+    a, b = torch.randint(low, low + 2**16, (2, 512), device="cuda")
+    out = torch.empty(512, dtype=torch.int16, device="cuda")
+    kernel = PyCodeCache.load(packing_kernel(f"{operation}.{kind}x2", is_marked=True)).kernel
+    built = kernel[(1,)](*(each.view(torch.int32) for each in (a.short(), b.short(), out)))
+    assert not PACKED.search(built.asm["ptx"])
+    assert torch.equal(out, OPERATIONS[operation](a, b).short())
+
+
+def test_a_kernel_from_one_of_inductors_worker_processes_is_unpacked_and_right(gpu, tmp_path):
+    program = """
+        from torch._inductor.async_compile import AsyncCompile
+        from tests.harness import Target
+        from tests.test_packed_arithmetic import dilated_filter_of_a_triangle
+
+        AsyncCompile.wait_pool_ready()
+        assert AsyncCompile.use_process_pool()
+        Target("triton", "cuda").check(*dilated_filter_of_a_triangle())
+    """
+    python(program, TORCHINDUCTOR_COMPILE_THREADS=2, TORCHINDUCTOR_CACHE_DIR=tmp_path, TRITON_CACHE_DIR=tmp_path)
+    built = [file.read_text() for file in tmp_path.rglob("*.ptx")]
+    assert built and not any(map(PACKED.search, built))
