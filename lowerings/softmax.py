@@ -31,7 +31,7 @@ from inductor_ext.lowerings.ir_helpers import (
     tensor,
     unvectorised,
 )
-from inductor_ext.lowerings.rounding import as_stored, nearly_unmerged, rounded
+from inductor_ext.lowerings.rounding import as_stored, nearly_unmerged, rounded, unmerged
 
 aten = torch.ops.aten
 
@@ -121,7 +121,9 @@ def _portable(scores: ir.TensorBox, dim: int, dtype: torch.dtype, lowest_is_over
     if keeps_steps:
         weights.mark_reuse(2)
     scale = stock.make_pointwise(invert)(stock.sum_(terms(weights), dim, keepdims=True), top)
-    return stock.mul(weights, scale)
+    probabilities = stock.mul(weights, scale)
+    # On a GPU the product could merge, unrounded, with a consumer's subtraction, and ``p - p`` would not be zero.
+    return tensor(unmerged(probabilities)) if target.uses_triton(scores.get_device_or_error()) else probabilities
 
 
 def _keeps_steps(scores: ir.TensorBox, dim: int) -> bool:

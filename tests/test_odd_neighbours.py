@@ -81,10 +81,11 @@ def test_the_maximum_of_a_row_cancels_under_a_huge_scale(any_target, consumer):
     any_target.check(fn, torch.randn(43, 3), torch.tensor([3.0e12]))
 
 
-def test_a_softmax_less_itself_is_zero(any_target):
+@pytest.mark.parametrize("consumer", [torch.abs, lambda y: y.argmax(1)], ids=["alone", "reduced"])
+def test_a_softmax_less_itself_is_zero(any_target, consumer):
     def fn(x):
         probabilities = safe_softmax(x, -1)
-        return probabilities - probabilities.detach()
+        return consumer(probabilities - probabilities.detach())
 
     assert not any_target.run(fn, torch.randn(66, 60)).outputs[0].any()
 
