@@ -100,6 +100,13 @@ def test_reductions_in_each_mapping(mapped, request, dynamic):
     assert ("One work-group for each row" in code) == ("xpu" in request.node.name)
 
 
+def test_each_lane_counts_its_own_trips_through_nested_loops(mapped):
+    def fn(x):
+        return torch.var_mean(x, (0, 2)), x[:, :, :1].expand(x.shape).sum((0, 2))
+
+    check_all_in_sycl(mapped, fn, torch.randn(40, 3, 300, dtype=torch.float64))
+
+
 def test_complements_of_integer_extremes_in_a_partial_group(sycl):
     """Intel's CPU driver has a pass that miscompiles these with AVX-512. See ``cpu_builder``."""
 
