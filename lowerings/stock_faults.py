@@ -6,7 +6,7 @@ Each such function is wrapped once for the whole process. Outside our own compil
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -96,6 +96,16 @@ def _arithmetic_on_sizes(stock: Callable[..., Any], *args: Any, **kwargs: Any) -
     return traced if isinstance(traced, int | float) else stock(*args, **kwargs)
 
 
+def _order_of_symbolic_strides(stock: Callable[..., Any], strides: Sequence[Any], shape_env: Any = None) -> Any:
+    """Orders symbolic strides by their example values, where stock would ask sympy which of two is larger.
+
+    Sympy cannot tell, and raises. Stock asks when it makes a view channels last for a conv2d, such as a slice of our
+    conv1d's result.
+    """
+    is_symbolic = any(isinstance(stride, sympy.Expr) and stride.free_symbols for stride in strides)
+    return stock(strides, shape_env or (V.graph.sizevars.shape_env if is_symbolic else None))
+
+
 def _range_of_sum(stock: Callable[..., Any], a: Any, b: Any) -> Any:
     """Lets the analysis of value ranges add opposite infinities, on which stock fails an assertion.
 
@@ -150,6 +160,7 @@ def _wrapped(stock: Callable[..., Any], mend: Callable[..., Any]) -> Callable[..
 def _install() -> None:
     create = _wrapped(vars(ir.View)["create"].__func__, _reshape_with_fixed_strides)
     ir.View.create = classmethod(create)  # type: ignore[method-assign,assignment]
+    ir.get_stride_order = _wrapped(ir.get_stride_order, _order_of_symbolic_strides)
     tiling_utils.get_pw_red_splits = _wrapped(tiling_utils.get_pw_red_splits, _split_by_value)
     ValueRangeAnalysis.add = staticmethod(_wrapped(ValueRangeAnalysis.add, _range_of_sum))  # type: ignore[method-assign]
     cpp.stride_at_vec_range = _wrapped(cpp.stride_at_vec_range, _stride_in_a_loop)  # type: ignore[assignment]

@@ -49,6 +49,15 @@ def test_area_resize_by_a_factor(target, scale):
     assert graphs_for(target, lambda x: F.interpolate(x, scale_factor=scale, mode="area"), inputs, dynamic=True) == 1
 
 
+def test_a_slice_of_a_strided_filter_that_training_saves_for_a_conv2d(cpp):
+    def fn(x, weight, kernel):
+        filtered = F.conv1d(F.pad(x, (2, 3)), weight, None, 160, 15, groups=8)
+        return F.conv2d(filtered[..., : x.shape[-1]], kernel, padding=1)
+
+    operands = torch.randn(5, 8, 16), torch.randn(8, 1, 31), torch.randn(3, 5, 3, 3)
+    cpp.check(fn, *(each.double() for each in operands), grad=True, dynamic=True)
+
+
 def test_rows_far_longer_than_the_first(target):
     inputs = [torch.randn(3, length) for length in (20, 5, 700, 4000)]
     assert graphs_for(target, lambda x: safe_softmax(x, -1), inputs, dynamic=True) == 1
