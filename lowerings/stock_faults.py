@@ -23,7 +23,7 @@ from torch.fx.experimental.sym_node import magic_methods, method_to_operator
 from torch.utils._sympy.functions import FloorDiv, Mod, ModularIndexing, PythonMod
 from torch.utils._sympy.value_ranges import ValueRanges
 
-from inductor_ext.codegen.triton import packed_arithmetic
+from inductor_ext.codegen.triton import builds
 from inductor_ext.lowerings.ir_helpers import storage_of
 
 _DIVISIONS = (FloorDiv, Mod, ModularIndexing, PythonMod)
@@ -143,9 +143,9 @@ def _divides_by_a_size(index: sympy.Expr, variable: sympy.Symbol) -> bool:
     )
 
 
-def _kernel_without_packing(stock: Callable[..., Any], scheduling: Any, source: str, *rest: Any) -> str:
-    """Has each Triton kernel built without the instructions that ptxas miscompiles: see ``packed_arithmetic``."""
-    return stock(scheduling, packed_arithmetic.marked(source), *rest)
+def _marked_kernel(stock: Callable[..., Any], scheduling: Any, source: str, *rest: Any) -> str:
+    """Has each Triton kernel built around the faults of Triton and ptxas that ``builds`` describes."""
+    return stock(scheduling, builds.marked(source), *rest)
 
 
 def _wrapped(stock: Callable[..., Any], mend: Callable[..., Any]) -> Callable[..., Any]:
@@ -164,7 +164,7 @@ def _install() -> None:
     tiling_utils.get_pw_red_splits = _wrapped(tiling_utils.get_pw_red_splits, _split_by_value)
     ValueRangeAnalysis.add = staticmethod(_wrapped(ValueRangeAnalysis.add, _range_of_sum))  # type: ignore[method-assign]
     cpp.stride_at_vec_range = _wrapped(cpp.stride_at_vec_range, _stride_in_a_loop)  # type: ignore[assignment]
-    TritonScheduling.define_kernel = _wrapped(TritonScheduling.define_kernel, _kernel_without_packing)  # type: ignore[method-assign]
+    TritonScheduling.define_kernel = _wrapped(TritonScheduling.define_kernel, _marked_kernel)  # type: ignore[method-assign]
     for arithmetic in set(map(method_to_operator, magic_methods)):
         lowerings[arithmetic] = _wrapped(lowerings[arithmetic], _arithmetic_on_sizes)
     for op in [op for op in lowerings if isinstance(op, torch._ops.HigherOrderOperator)]:

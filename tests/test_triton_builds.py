@@ -1,4 +1,4 @@
-"""ptxas miscompiles packed 16-bit instructions, so the Triton kernels of our graphs are built without them."""
+"""The Triton kernels of our graphs are built around faults of ptxas and of Triton, and no other kernel is."""
 
 import re
 
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.utils import Placeholder, get_code
 
-from inductor_ext.codegen.triton import packed_arithmetic
+from inductor_ext.codegen.triton import builds
 from tests import sm90
 from tests.harness import conv_operands, python
 
@@ -28,7 +28,7 @@ def {Placeholder.KERNEL_NAME}(a, b, out):
     operands = [tl.load(a + at), tl.load(b + at)]
     tl.store(out + at, tl.inline_asm_elementwise("{instruction} $0, $1, $2;", "=r,r,r", operands, tl.int32, True, 1))
 """
-    source = packed_arithmetic.marked(source) if is_marked else source
+    source = builds.marked(source) if is_marked else source
     return source.replace(str(Placeholder.KERNEL_NAME), "kernel")
 
 
@@ -50,16 +50,50 @@ def ptx_of(sources, folder):
     return [file.with_suffix(".ptx").read_text() for file in files]
 
 
-def test_only_a_marked_kernel_is_unpacked(triton, tmp_path):
+def marked_and_unmarked():
     settings = "@triton_heuristics.template(\n{'signature': {'a': '*i32', 'b': '*i32', 'out': '*i32'}}\n)\n@triton.jit"
-    sources = [packing_kernel("add.s16x2", is_marked).replace("@triton.jit", settings) for is_marked in (True, False)]
-    assert [bool(PACKED.search(ptx)) for ptx in ptx_of(sources, tmp_path)] == [False, True]
+    return [packing_kernel("add.s16x2", is_marked).replace("@triton.jit", settings) for is_marked in (True, False)]
+
+
+def test_only_a_marked_kernel_is_unpacked(triton, tmp_path):
+    assert [bool(PACKED.search(ptx)) for ptx in ptx_of(marked_and_unmarked(), tmp_path)] == [False, True]
+
+
+def test_only_a_marked_kernel_is_built_again_when_the_layout_pass_fails(triton, tmp_path):
+    program = """
+        import sys
+        from triton._C.libtriton import passes
+        from tests import sm90
+
+        def fail(manager):
+            raise RuntimeError("the pass is broken")
+
+        passes.ttgpuir.add_remove_layout_conversions = fail
+        for source in sys.argv[2:]:
+            print("built", bool(sm90.build(source, sys.argv[1]).asm["cubin"]))
+    """
+    done = python(program, tmp_path, *marked_and_unmarked(), check=False, TRITON_CACHE_DIR=tmp_path)
+    assert done.stdout.splitlines() == ["built True"]
+    assert done.stderr.count("kernel is built again with its layout conversions") == 1
+    assert "RuntimeError: the pass is broken" in done.stderr
+
+
+def test_several_stores_after_the_loop_of_a_reduction(triton):
+    """The layout pass of Triton 3.6 fails on the kernel that saves the parts of this SiLU's gradient."""
+
+    def fn(x, weight):
+        top = x.amax(-1).amax(-1)
+        torch._assert_async((top.clamp(max=0.3) <= 0.3).all())
+        return top @ weight, F.silu(top).argmax(), F.silu(top)
+
+    x = torch.randn(1, 2, 5000).bfloat16().index_put_((torch.tensor(0),) * 3, torch.tensor(8).bfloat16())
+    triton.check(fn, x.mT.contiguous().mT, torch.ones(1, 16).bfloat16(), grad=True, dynamic=True)
 
 
 @pytest.mark.parametrize("backend", ["inductor_ext", "inductor"])
 def test_inductors_own_kernels_are_marked_in_our_graphs_alone(triton, backend):
     (source,) = sm90.kernels(triton.check(torch.sin, torch.randn(5), backend=backend).code)
-    assert ("without packed 16-bit arithmetic" in source) == (backend == "inductor_ext")
+    assert ("the mends of inductor-ext" in source) == (backend == "inductor_ext")
 
 
 def test_the_indices_of_a_fused_producer_are_unpacked(triton, tmp_path):
@@ -85,7 +119,7 @@ def test_a_kernel_from_one_of_inductors_worker_processes_is_unpacked_and_right(g
     program = """
         from torch._inductor.async_compile import AsyncCompile
         from tests.harness import Target
-        from tests.test_packed_arithmetic import dilated_filter_of_a_triangle
+        from tests.test_triton_builds import dilated_filter_of_a_triangle
 
         AsyncCompile.wait_pool_ready()
         assert AsyncCompile.use_process_pool()
