@@ -136,5 +136,5 @@ def test_autocast(target):
     [((1, 2, 70_000), (6,), torch.clone), ((1, 1, 3, 330, 330), (2, 330, 330), torch.sin)],
     ids=["a long axis", "a long stride, inlined"],
 )
-def test_the_bias_of_a_division_does_not_overflow(triton, shape, size, consumer):
+def test_the_bins_of_a_large_input_do_not_overflow_an_index(triton, shape, size, consumer):
     triton.check(lambda x: avg_pool(consumer(x), size), torch.randn(shape), grad=True)
