@@ -125,13 +125,7 @@ def assert_builds(tmp_path):
     """Builds the tile kernels of generated code for an H100. The interpreter accepts shapes that Triton rejects."""
     from tests import harness, sm90
 
-    def build(code):
-        files = {tmp_path / f"{number}.py": source for number, source in enumerate(sm90.tile_kernels(code))}
-        for file, source in files.items():
-            file.write_text(source)
-        harness.python("-m", "tests.sm90", *files)
-
-    return build
+    return lambda code: harness.sm90_builds(sm90.tile_kernels(code), tmp_path)
 
 
 @pytest.fixture(params=["cpp", "triton"])

@@ -22,6 +22,12 @@ safe_softmax = torch.ops.aten._safe_softmax
 
 
 @dataclass
+class Build:
+    ptx: str
+    cubin: bytes
+
+
+@dataclass
 class Run:
     outputs: list
     graphs: list[str]  # generated code: the forward, then the backward
@@ -192,3 +198,12 @@ def python(*args, cwd=ROOT, check=True, **variables):
     done = subprocess.run([sys.executable, *map(str, args)], cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0 or not check, done.stdout + done.stderr
     return done
+
+
+def sm90_builds(sources, folder, **variables):
+    """Builds Triton kernels for an H100, in order and in one new process, and returns the PTX and binary of each."""
+    files = [folder / f"{number}.py" for number in range(len(sources))]
+    for file, source in zip(files, sources, strict=True):
+        file.write_text(source)
+    python("-m", "tests.sm90", *files, **variables)
+    return [Build(file.with_suffix(".ptx").read_text(), file.with_suffix(".cubin").read_bytes()) for file in files]

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from tests import sm90
-from tests.harness import INF, NAN, python, safe_softmax
+from tests.harness import INF, NAN, safe_softmax, sm90_builds
 from tests.test_asserts import failure, target  # noqa: F401 (a fixture)
 
 WIDENINGS = [
@@ -92,11 +92,7 @@ def test_a_gpu_merges_no_half_precision_product_into_a_sum(triton, tmp_path):
 
     x = torch.randn(16, 64)
     run = triton.run(fn, x.bfloat16(), x.flip(0).bfloat16(), x.half(), options={"ext.asserts": "raise"})
-    files = {tmp_path / f"{number}.py": source for number, source in enumerate(sm90.kernels(run.code))}
-    for file, source in files.items():
-        file.write_text(source)
-    python("-m", "tests.sm90", *files)
-    ptx = "".join(file.with_suffix(".ptx").read_text() for file in files)
+    ptx = "".join(build.ptx for build in sm90_builds(sm90.kernels(run.code), tmp_path))
     assert "bf16" in ptx
     assert not re.search(r"(fma|mul)(\.rn)?\.b?f16", ptx)
 

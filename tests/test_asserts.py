@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from inductor_ext.codegen.asserts import emit
 from tests import sm90
-from tests.harness import AWKWARD, FLOATS, INF, NAN, avg_pool, python, safe_softmax
+from tests.harness import AWKWARD, FLOATS, INF, NAN, avg_pool, safe_softmax, sm90_builds
 
 
 @pytest.fixture(params=["cpp", "triton raise", "triton trap", "sycl"])
@@ -303,11 +303,7 @@ def test_checks_and_traps_build_for_sm90_with_the_whole_message(triton, tmp_path
         return x.sum(1), safe_softmax(x, 1)
 
     sources = sm90.kernels(triton.run(fn, torch.ones(9, 3000)).code)
-    files = [tmp_path / f"{number}.py" for number in range(len(sources))]
-    for file, source in zip(files, sources):
-        file.write_text(source)
-    python("-m", "tests.sm90", *files)
-    assert sum(AWKWARD.encode() in file.with_suffix(".cubin").read_bytes() for file in files) == 1
+    assert sum(AWKWARD.encode() in build.cubin for build in sm90_builds(sources, tmp_path)) == 1
 
 
 def test_disabling_gives_stocks_code(cpp):

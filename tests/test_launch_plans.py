@@ -19,8 +19,8 @@ from tests.harness import (
     conv_operands,
     indexed_max_pool,
     max_pool,
-    python,
     safe_softmax,
+    sm90_builds,
     with_specials,
 )
 from tests.test_softmax import special_rows
@@ -106,6 +106,14 @@ def test_gradients_inlined_in_stocks_kernels_build_without_it_too(triton, tmp_pa
     build_for_sm90(triton.check(fn, torch.randn(2, 3, 20, 30), torch.randn(8, 3, 21, 29), grad=True), tmp_path)
 
 
+def test_producers_that_divide_a_small_index_build_without_packed_adds(triton, tmp_path):
+    def fn(x):
+        repeated = F.pad(x.repeat_interleave(3, -1), (2, 3)).roll(7, -1)
+        return safe_softmax(repeated, -1), safe_softmax(F.pad(x[:, :50], (2, 3)).repeat(1, 3), -1)
+
+    build_for_sm90(triton.check(fn, torch.randn(4, 61)), tmp_path)
+
+
 def test_the_gradient_of_a_strided_filter_builds_without_packed_adds(triton, tmp_path):
     def fn(x, weight):
         y = F.conv1d(x[0, 0, 0].expand_as(x), weight, stride=5, padding=2, groups=16)
@@ -116,11 +124,7 @@ def test_the_gradient_of_a_strided_filter_builds_without_packed_adds(triton, tmp
 
 def build_for_sm90(run, tmp_path):
     sources = [each for each in sm90.kernels(run.code) if "# inductor_ext" in each or "adaptive" in each]
-    files = [tmp_path / f"{number}.py" for number in range(len(sources))]
-    for file, source in zip(files, sources, strict=True):
-        file.write_text(source)
-    assert files
-    python("-m", "tests.sm90", *files)
-    for file in files:
-        assert file.with_suffix(".cubin").stat().st_size > 0
-        assert not re.search(r"\.[su]16x2", file.with_suffix(".ptx").read_text())
+    assert sources
+    for build in sm90_builds(sources, tmp_path):
+        assert build.cubin
+        assert not re.search(r"\.[su]16x2", build.ptx)

@@ -10,7 +10,7 @@ from torch._inductor.utils import Placeholder, get_code
 
 from inductor_ext.codegen.triton import builds
 from tests import sm90
-from tests.harness import conv_operands, python
+from tests.harness import conv_operands, python, sm90_builds
 
 PACKED = re.compile(r"\.[su]16x2")
 OPERATIONS = {"add": torch.add, "min": torch.minimum, "max": torch.maximum}
@@ -42,12 +42,8 @@ def dilated_filter_of_a_triangle():
 
 
 def ptx_of(sources, folder):
-    """Builds all the kernels in one process, in order."""
-    files = [folder / f"{number}.py" for number in range(len(sources))]
-    for file, source in zip(files, sources, strict=True):
-        file.write_text(source)
-    python("-m", "tests.sm90", *files, TRITON_CACHE_DIR=folder)
-    return [file.with_suffix(".ptx").read_text() for file in files]
+    """Triton's cache starts empty, so that each kernel passes through our wrappers."""
+    return [build.ptx for build in sm90_builds(sources, folder, TRITON_CACHE_DIR=folder)]
 
 
 def marked_and_unmarked():
