@@ -120,8 +120,8 @@ class Grid:
         if self.mapping.lanes > 1:
             variable, size = dims[-1]
             body = f"[&](index_t {variable}, index_t trip) {{"
-            # Only some lanes make the last trip. If an outer loop goes straight on from there, the CPU driver keeps one
-            # copy for all lanes of any total whose terms are the same in each lane, such as a variance's count.
+            # Only some lanes run the last iteration of the innermost loop. Without a barrier before the outer loop goes
+            # on, Intel's CPU driver assumes that all lanes added equally many terms, and gets a variance's count wrong.
             rejoin = " sycl::group_barrier(item.get_sub_group());" if len(dims) > 1 else ""
             brackets[-1] = f"ext::share_out<{self.mapping.lanes}>(lane, {size}, {body}", "});" + rejoin
         with contextlib.ExitStack() as stack:

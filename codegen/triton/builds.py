@@ -15,6 +15,7 @@ from torch._inductor.utils import Placeholder
 
 from inductor_ext._decisions import log
 
+# Triton's cache key does not cover this file, so the mark's text must change whenever the wrappers' output does.
 _MARK = "# Built with the mends of inductor-ext."
 _SIGNATURE = re.compile(rf"^def {Placeholder.KERNEL_NAME}\(.*?\):\n", re.MULTILINE | re.DOTALL)
 _PACKED = re.compile(r"^\s*(add|min|max)\.([su]16)x2\s+(\S+), (\S+), (\S+);", re.MULTILINE)
