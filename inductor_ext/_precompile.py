@@ -58,7 +58,7 @@ def install(backend: object, configure: Configure) -> None:
         # Another backend may have loaded code already. Torch 2.11 lists it nowhere, but its guards can be found: they
         # are the ones that belong to no entry of Dynamo's ordinary cache.
         for guards in gc.get_objects():
-            if type(guards) is GuardManagerWrapper and guards.cache_entry is None:
+            if type(guards) is GuardManagerWrapper and not _is_in_ordinary_cache(guards):
                 _reserve(guards, None)
 
 
@@ -160,6 +160,11 @@ def _owner(context: Any, configure: Configure, arguments: Mapping[str, Any]) -> 
     if not all(keys):  # A user's pass has no uuid(), so no other process may load what this one saves.
         return Owner(uuid.uuid4().hex, settings)
     return Owner(hashlib.sha256(repr((keys, sorted(options.items()))).encode()).hexdigest(), settings)
+
+
+def _is_in_ordinary_cache(guards: Any) -> bool:
+    """Dynamo links the guards of such an entry to the entry itself or, in torch 2.16, to the function's code."""
+    return (guards.code_ref if hasattr(guards, "code_ref") else guards.cache_entry) is not None
 
 
 def _reserve(guards: GuardManagerWrapper, owner: Owner | None) -> None:

@@ -128,7 +128,7 @@ def test_a_check_of_a_pool_sees_only_its_outputs(target):
         return y
 
     run = target.check(fn, torch.rand(1, 3, 20, 27) + 0.1)
-    assert target.name != "triton" or "1, tl.sum(" in run.code.split("# inductor_ext:")[1].split("''',")[0]
+    assert target.name != "triton" or "1, tl.sum(" in sm90.tile_kernels(run.code)[0]
     assert failure(target.compile(fn), -ones(target, 1, 3, 20, 27)).startswith("not positive")
 
 
@@ -371,7 +371,8 @@ def test_equal_layers_share_the_kernels_of_their_asserts(target, guarded):
 
     def distinct_kernels(count):
         code = target.run(layers(count), *args).code
-        return len({re.sub(r"\w*fused\w*", "", each) for each in re.findall(r"'''(.*?)'''", code, re.DOTALL)})
+        sources = sm90.kernels(code) or re.findall(r"'''(.*?)'''", code, re.DOTALL)
+        return len({re.sub(r"\w*fused\w*|^#.*\n", "", each, flags=re.MULTILINE) for each in sources})
 
     args = torch.ones(8, 8), torch.eye(8), torch.arange(8)
     assert distinct_kernels(18) == distinct_kernels(4) > 0

@@ -86,7 +86,8 @@ class SyclScheduling(BaseScheduling):
 
     def codegen_node(self, node: FusedSchedulerNode | SchedulerNode) -> None:
         if not self._is_ours(node):
-            return super().codegen_node(node)
+            super().codegen_node(node)
+            return
         self.flush()  # the C++ generator holds back its calls
         nodes, device = members(node), node.get_device()
         assert device is not None
