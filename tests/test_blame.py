@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from inductor_ext.codegen import fusion
 from inductor_ext.codegen.triton.softmax import Softmax
 from inductor_ext.lowerings import conv_choice, pool_choice
-from tests.harness import safe_softmax
+from tests.harness import conv_operands, safe_softmax
 
 
 def model(x, weight):
@@ -31,7 +31,7 @@ def test_a_fault_in_each_stage(triton, monkeypatch, owner, name, op, line, word)
         raise KeyError("a planted fault")
 
     monkeypatch.setattr(owner, name, broken)
-    args = torch.randn(2, 2, 40), torch.randn(2, 1, 1)
+    args = conv_operands((2, 2, 40), (2, 1, 1))[:2]  # exact even where the library rounds to TF32
     with pytest.raises(Exception, match="a planted fault") as caught:
         triton.run(model, *args)
     place = f"{__file__}:{model.__code__.co_firstlineno + line}"
