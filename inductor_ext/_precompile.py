@@ -163,7 +163,10 @@ def _owner(context: Any, configure: Configure, arguments: Mapping[str, Any]) -> 
 
 
 def _is_in_ordinary_cache(guards: Any) -> bool:
-    """Dynamo links the guards of such an entry to the entry itself or, in torch 2.16, to the function's code."""
+    """Whether ``guards`` belong to an entry of Dynamo's ordinary cache, and not to precompiled code.
+
+    Dynamo gives only those guards a link back: to the function's code in torch 2.16, and to the entry up to 2.14.
+    """
     return (guards.code_ref if hasattr(guards, "code_ref") else guards.cache_entry) is not None
 
 

@@ -144,7 +144,7 @@ def _divides_by_a_size(index: sympy.Expr, variable: sympy.Symbol) -> bool:
 
 
 def _marked_kernel(stock: Callable[..., Any], scheduling: Any, source: str, *rest: Any) -> str:
-    """Has each Triton kernel built around the faults of Triton and ptxas that ``builds`` describes."""
+    """Marks each Triton kernel, so that ``builds`` works around the faults of Triton and ptxas when it is built."""
     return stock(scheduling, builds.marked(source), *rest)
 
 

@@ -372,7 +372,7 @@ def test_equal_layers_share_the_kernels_of_their_asserts(target, guarded):
     def distinct_kernels(count):
         code = target.run(layers(count), *args).code
         sources = sm90.kernels(code) or re.findall(r"'''(.*?)'''", code, re.DOTALL)
-        return len({re.sub(r"\w*fused\w*|^#.*\n", "", each, flags=re.MULTILINE) for each in sources})
+        return len({re.sub(r"\w*fused\w*|^# .*\n", "", each, flags=re.MULTILINE) for each in sources})
 
     args = torch.ones(8, 8), torch.eye(8), torch.arange(8)
     assert distinct_kernels(18) == distinct_kernels(4) > 0

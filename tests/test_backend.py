@@ -186,7 +186,8 @@ def test_a_reset_frees_the_cuda_graphs_of_a_copy(monkeypatch, mode):
     monkeypatch.setattr(backend, "_used_cuda_graphs", False)
     monkeypatch.setattr(cudagraph_trees, "reset_cudagraph_trees", lambda: resets.append(1))
     copy.deepcopy(torch.compile(Pool(), backend="inductor_ext", mode=mode))(image())
-    # This is the part of torch.compiler.reset() that asks the backends. Torch 2.16 frees CUDA graphs in the rest too.
+    # torch.compiler.reset() calls this to reset each backend. The test calls it directly, because in torch 2.16 the
+    # full reset frees CUDA graphs whatever the backend does.
     torch._dynamo.eval_frame._reset_guarded_backend_cache()
     assert bool(resets) == (mode == "reduce-overhead")
 

@@ -90,10 +90,9 @@ def test_a_softmax_less_itself_is_zero(any_target, consumer):
     assert not any_target.run(fn, torch.randn(66, 60)).outputs[0].any()
 
 
-def test_a_gpu_merges_no_product_into_the_subtraction_of_the_maximum(triton, assert_builds, tmp_path):
+def test_a_gpu_merges_no_product_into_the_subtraction_of_the_maximum(triton, assert_builds):
     """The interpreter merges nothing. In the PTX, each square must have its own multiply-add with a tiny addend."""
-    assert_builds(triton.check(lambda x: safe_softmax(x * x, -1), torch.randn(8, 32) * 1e9).code)
-    ptx = (tmp_path / "0.ptx").read_text()
+    ptx = assert_builds(triton.check(lambda x: safe_softmax(x * x, -1), torch.randn(8, 32) * 1e9).code)[0].ptx
     assert {addend for _, addend in re.findall(r"fma\.rn\.f32\s+%\w+, (%\w+), \1, (\S+);", ptx)} == {"0f00800000"}
 
 

@@ -82,7 +82,8 @@ def test_several_stores_after_the_loop_of_a_reduction(triton):
         torch._assert_async((top.clamp(max=0.3) <= 0.3).all())
         return top @ weight, F.silu(top).argmax(), F.silu(top)
 
-    x = torch.randn(1, 2, 5000).bfloat16().index_put_((torch.tensor(0),) * 3, torch.tensor(8).bfloat16())
+    x = torch.randn(1, 2, 5000).bfloat16()
+    x[0, 0, 0] = 8
     triton.check(fn, x.mT.contiguous().mT, torch.ones(1, 16).bfloat16(), grad=True, dynamic=True)
 
 

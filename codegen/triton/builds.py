@@ -1,4 +1,4 @@
-"""Builds the Triton kernels of our graphs for NVIDIA GPUs around two faults of the compilers.
+"""Works around a fault of Triton and a fault of ptxas when the kernels of our graphs are built for NVIDIA GPUs.
 
 Triton has no option for either, so we wrap the stages of its build. The wrappers act only on a kernel that carries our
 mark, and other kernels in the process are built as usual.
