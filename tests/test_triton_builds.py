@@ -79,8 +79,10 @@ def test_several_stores_after_the_loop_of_a_reduction(triton):
 
     def fn(x, weight):
         top = x.amax(-1).amax(-1)
+        product = top @ weight
         torch._assert_async((top.clamp(max=0.3) <= 0.3).all())
-        return top @ weight, F.silu(top).argmax(), F.silu(top)
+        gated = F.silu(top)
+        return product, gated.argmax(), gated
 
     x = torch.randn(1, 2, 5000).bfloat16()
     x[0, 0, 0] = 8
