@@ -15,7 +15,7 @@ import torch
 from torch._inductor import ir, tiling_utils
 from torch._inductor.bounds import ValueRangeAnalysis
 from torch._inductor.codegen import cpp
-from torch._inductor.codegen.triton import TritonScheduling
+from torch._inductor.codegen.triton import TritonKernel, TritonScheduling
 from torch._inductor.lowering import lowerings
 from torch._inductor.utils import sympy_product, sympy_subs
 from torch._inductor.virtualized import V
@@ -143,6 +143,18 @@ def _divides_by_a_size(index: sympy.Expr, variable: sympy.Symbol) -> bool:
     )
 
 
+def _reduction_with_row_masks(stock: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    """Keeps the masks of a Triton kernel's rows on the results of its reductions.
+
+    Stock drops them when a reduction fits in one block. A row past the end of the tensor holds the reduction's initial
+    value, so an index computed from the result, such as that of a split max pool, fails its bounds check in that row.
+    """
+    results = stock(kernel, *args, **kwargs)
+    for result in results if isinstance(results, tuple) else [results]:
+        result.mask_vars.update(f"{tree.prefix}mask" for tree in kernel.range_trees if not tree.is_reduction)
+    return results
+
+
 def _marked_kernel(stock: Callable[..., Any], scheduling: Any, source: str, *rest: Any) -> str:
     """Marks each Triton kernel, so that ``builds`` works around the faults of Triton and ptxas when it is built."""
     return stock(scheduling, builds.marked(source), *rest)
@@ -164,6 +176,7 @@ def _install() -> None:
     tiling_utils.get_pw_red_splits = _wrapped(tiling_utils.get_pw_red_splits, _split_by_value)
     ValueRangeAnalysis.add = staticmethod(_wrapped(ValueRangeAnalysis.add, _range_of_sum))  # type: ignore[method-assign]
     cpp.stride_at_vec_range = _wrapped(cpp.stride_at_vec_range, _stride_in_a_loop)  # type: ignore[assignment]
+    TritonKernel.reduction = _wrapped(TritonKernel.reduction, _reduction_with_row_masks)  # type: ignore[method-assign]
     TritonScheduling.define_kernel = _wrapped(TritonScheduling.define_kernel, _marked_kernel)  # type: ignore[method-assign]
     for arithmetic in set(map(method_to_operator, magic_methods)):
         lowerings[arithmetic] = _wrapped(lowerings[arithmetic], _arithmetic_on_sizes)

@@ -1,6 +1,7 @@
 """Runs Inductor's Triton output on CPU tensors, in Triton's interpreter.
 
-It is made stricter than a GPU: an access outside the kernel's arguments raises, and masked lanes load NaN.
+It is made stricter than a GPU: an access outside the kernel's arguments raises, masked lanes load NaN, and each kernel
+runs with its widest block.
 """
 
 import dataclasses
@@ -29,6 +30,7 @@ def install():
     _map_libdevice(interpreter)
     _check_memory(interpreter)
     _patch_once_per_launch(interpreter)
+    _launch_the_widest_block()
 
 
 def _assert_all(condition, message):
@@ -61,6 +63,22 @@ def _patch_once_per_launch(interpreter):
         return stock_launch(self, *args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch, launch
+
+
+def _launch_the_widest_block():
+    """Inductor interprets a kernel's first config, while a GPU tries them all.
+
+    A reduction's first config has one row in each block. It has no idle lanes, so it would hide a missing mask.
+    """
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    stock_run = CachingAutotuner.run
+
+    def run(self, *args, **kwargs):
+        self.configs.sort(key=lambda config: config.kwargs.get("XBLOCK", 1), reverse=True)
+        return stock_run(self, *args, **kwargs)
+
+    CachingAutotuner.run = run
 
 
 def _allow_bool_arguments(interpreter):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness import INF, avg_pool, channels_last, conv_operands, indexed_max_pool, safe_softmax
+from tests.harness import INF, avg_pool, channels_last, conv_operands, indexed_max_pool, max_pool, safe_softmax
 
 
 def every_op(x, weight):
@@ -41,15 +41,35 @@ def test_any_form_of_source_builds_and_is_right(triton, source, assert_builds):
     assert_builds(run.code)
 
 
+def assert_bounds_checks_are_masked(run):
+    checks = [line for line in run.code.splitlines() if "tl.device_assert(" in line]
+    assert checks
+    assert all("xmask" in line for line in checks)
+
+
 def test_a_gather_by_the_indices_of_a_pool_ignores_idle_lanes(triton):
     def fn(x, table):
         return table[indexed_max_pool(x, (2, 3))[1]], table[(safe_softmax(x, -1) * 50).long()]
 
     run = triton.check(fn, torch.randn(1, 3, 7, 9).double(), torch.randn(63))
     assert run.kernels == [2]
-    checks = [line for line in run.code.splitlines() if "tl.device_assert(" in line]
-    assert checks
-    assert all("xmask" in line for line in checks)
+    assert_bounds_checks_are_masked(run)
+
+
+INDICES_FROM_A_REDUCTION = {
+    "the indices of a split pool": (lambda x: indexed_max_pool(x, (3,))[1], (1, 3, 400_000)),
+    "the values of a split pool": (lambda x: max_pool(x, (1,)).long(), (1, 11, 100_000)),
+    "a softmax over a middle axis": (lambda x: (x.softmax(1).amax(1, keepdim=True) * 3).long(), (3, 8, 7)),
+    "stock's own minimum": (lambda x: x.long().amin(-1, keepdim=True), (1, 11, 24)),
+}
+
+
+@pytest.mark.parametrize("source", INDICES_FROM_A_REDUCTION)
+def test_an_index_from_a_reduction_ignores_idle_rows(triton, source):
+    """A row past the end of the tensor holds the reduction's initial value, which is far out of bounds."""
+    indices, size = INDICES_FROM_A_REDUCTION[source]
+    run = triton.check(lambda x, table: table[indices(x)], torch.randn(size), torch.randn(400_000))
+    assert_bounds_checks_are_masked(run)
 
 
 def test_a_foreach_op_of_several_sizes_after_tile_kernels(triton):
