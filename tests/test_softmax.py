@@ -1,7 +1,10 @@
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
+from torch._inductor.utils import get_code
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.harness import FLOATS, INF, NAN, channels_last, evaluate, safe_softmax
@@ -109,6 +112,27 @@ def test_backward_fuses_and_is_zero_for_dead_rows(target, length):
 def test_a_reduction_of_the_result_stays_in_the_same_kernel(triton):
     run = triton.check(lambda x, v: (safe_softmax(x, -1) * v).sum(-1), special_rows(50), torch.randn(50))
     assert run.kernels == [1]
+
+
+def split_rows_with_ties(dtype):
+    """The odd length leaves each thread with the statistics of one part."""
+    return lambda x: safe_softmax(x, -1), (torch.randn(12, 64567, dtype=dtype) * 2).round()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_equal_scores_of_a_split_row_get_equal_probabilities(gpu, dtype):
+    fn, scores = split_rows_with_ties(dtype)
+    (probabilities,) = gpu.check(fn, scores).outputs
+    assert [len(row.unique()) for row in probabilities] == [len(row.unique()) for row in scores]
+
+
+def test_no_thread_adds_an_unrounded_product_to_the_sum_of_another(triton, assert_builds):
+    fn, scores = split_rows_with_ties(torch.float32)
+    code = get_code(triton.compile(fn), *triton.place(scores))[0]
+    _, normalise = assert_builds(code)
+    from_other_threads = set(re.findall(r"shfl\S+\s+(%\w+)", normalise.ptx))
+    assert from_other_threads
+    assert from_other_threads.isdisjoint(re.findall(r"fma\.rn\.f32.*, (%\w+);", normalise.ptx))
 
 
 def test_math_attention_with_a_query_that_sees_nothing(target):

@@ -108,7 +108,9 @@ class _RowProgram(TileProgram):
         """Sets ``top`` and ``total`` of each row, and returns the exponentials of ``scores``."""
         k.line(f"top = tl.maximum(tl.max({_maximum([*scores] + ['lane_top'] * scanned)}, 1, keep_dims=True), lowest)")
         weights = [k.let("weight", f"tl.exp({score} - top)") for score in scores]
-        terms = weights + ["lane_total * tl.exp(lane_top - top)"] * scanned
+        # A plain product could merge, unrounded, with the sum that comes from another thread. The threads of a row
+        # would then get different totals, and equal scores would get different probabilities.
+        terms = weights + ["tl.fma(lane_total, tl.exp(lane_top - top), 0.0)"] * scanned
         k.line(f"total = tl.sum({' + '.join(terms)}, 1, keep_dims=True)")
         return weights
 
