@@ -143,6 +143,17 @@ def _divides_by_a_size(index: sympy.Expr, variable: sympy.Symbol) -> bool:
     )
 
 
+def _reduction_with_a_tail(stock: Callable[..., Any], kernel: Any, has_tail: bool, vectorised: Any) -> Any:
+    """Makes a C++ reduction store a partial vector in the last step of a vectorised loop over its results.
+
+    Stock does so only if the loop of the reduction lies directly inside that loop. With another loop between the two it
+    stores a whole vector, past the end of the row. The weighted sum after a softmax can have such loops.
+    """
+    is_over_results = vectorised is not None and not vectorised.is_reduction
+    has_tail = has_tail or (is_over_results and any(loop.is_reduction for loop in kernel.loop_nest.loops))
+    return stock(kernel, has_tail, vectorised)
+
+
 def _reduction_with_row_masks(stock: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
     """Keeps the masks of a Triton kernel's rows on the results of its reductions.
 
@@ -176,6 +187,8 @@ def _install() -> None:
     tiling_utils.get_pw_red_splits = _wrapped(tiling_utils.get_pw_red_splits, _split_by_value)
     ValueRangeAnalysis.add = staticmethod(_wrapped(ValueRangeAnalysis.add, _range_of_sum))  # type: ignore[method-assign]
     cpp.stride_at_vec_range = _wrapped(cpp.stride_at_vec_range, _stride_in_a_loop)  # type: ignore[assignment]
+    aggregate = _wrapped(cpp.CppKernelProxy.aggregate_reduction_buffers, _reduction_with_a_tail)
+    cpp.CppKernelProxy.aggregate_reduction_buffers = aggregate  # type: ignore[method-assign]
     TritonKernel.reduction = _wrapped(TritonKernel.reduction, _reduction_with_row_masks)  # type: ignore[method-assign]
     TritonScheduling.define_kernel = _wrapped(TritonScheduling.define_kernel, _marked_kernel)  # type: ignore[method-assign]
     for arithmetic in set(map(method_to_operator, magic_methods)):
