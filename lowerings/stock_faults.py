@@ -154,6 +154,13 @@ def _reduction_with_a_tail(stock: Callable[..., Any], kernel: Any, has_tail: boo
     return stock(kernel, has_tail, vectorised)
 
 
+def _position_within_a_tile(stock: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> str:
+    """Makes a C++ ``argmax`` over transposed tiles count each step in a tile. Torch 2.11 gives the tile's start."""
+    if kwargs.get("index") is not None:
+        kwargs["index"] = kernel.transform_indexing(kwargs["index"])
+    return stock(kernel, *args, **kwargs)
+
+
 def _reduction_with_row_masks(stock: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
     """Keeps the masks of a Triton kernel's rows on the results of its reductions.
 
@@ -189,6 +196,9 @@ def _install() -> None:
     cpp.stride_at_vec_range = _wrapped(cpp.stride_at_vec_range, _stride_in_a_loop)  # type: ignore[assignment]
     aggregate = _wrapped(cpp.CppKernelProxy.aggregate_reduction_buffers, _reduction_with_a_tail)
     cpp.CppKernelProxy.aggregate_reduction_buffers = aggregate  # type: ignore[method-assign]
+    if not hasattr(cpp.CppTile2DKernel, "_adjust_argreduce_index"):  # with this method, stock counts those steps
+        combine = _wrapped(cpp.CppTile2DKernel.reduction_combine_vec, _position_within_a_tile)
+        cpp.CppTile2DKernel.reduction_combine_vec = combine  # type: ignore[method-assign]
     TritonKernel.reduction = _wrapped(TritonKernel.reduction, _reduction_with_row_masks)  # type: ignore[method-assign]
     TritonScheduling.define_kernel = _wrapped(TritonScheduling.define_kernel, _marked_kernel)  # type: ignore[method-assign]
     for arithmetic in set(map(method_to_operator, magic_methods)):

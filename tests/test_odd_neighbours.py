@@ -72,15 +72,18 @@ def test_an_index_from_a_reduction_ignores_idle_rows(triton, source):
     assert_bounds_checks_are_masked(run)
 
 
+def weighted_values(scores, values):
+    """A C++ reduction of these terms loops over queries, heads and keys, and vectorises the queries and the keys."""
+    return safe_softmax(scores, -1).transpose(1, 2).flatten(0, 1) * values.mT.flatten(0, 1)[:, None]
+
+
 @pytest.mark.parametrize("keys", [33, 45], ids=["scalar tail", "vector tail"])
 def test_a_reduction_stores_no_more_than_the_tail_of_its_vectorised_loop(cpp, keys):
-    """The loops are queries, heads and keys, and the one over heads lies between the two that are vectorised."""
+    cpp.check(lambda *args: weighted_values(*args).sum(-1), torch.randn(3, 21, 3, keys), torch.randn(3, keys, 3))
 
-    def fn(scores, values):
-        terms = safe_softmax(scores, -1).transpose(1, 2).flatten(0, 1) * values.mT.flatten(0, 1)[:, None]
-        return terms.sum(-1)
 
-    cpp.check(fn, torch.randn(3, 21, 3, keys), torch.randn(3, keys, 3))
+def test_an_argmax_counts_the_steps_within_a_tile(cpp):
+    cpp.check(lambda *args: weighted_values(*args).argmax(-1), torch.randn(3, 21, 3, 45), torch.randn(3, 45, 3))
 
 
 def test_a_foreach_op_of_several_sizes_after_tile_kernels(triton):
