@@ -24,6 +24,7 @@ _RESHAPES = (aten.reshape.default, aten.view.default)
 class _Plane(NamedTuple):
     x: fx.Node
     dims: list[int]  # ascending
+    result_axes: list[int]  # for each axis of the folded tensor, the axis of x that it comes from
 
 
 def recognise(average: OpOverload, maximum: OpOverload, node: fx.Node) -> Call | None:
@@ -58,14 +59,14 @@ def _folded(node: Any) -> _Plane | None:
     if not rank or node.meta["val"].dtype != x.meta["val"].dtype:
         return None
     dims = sorted(dim % rank for dim in node.args[1])
+    kept = [dim for dim in range(rank) if dim not in dims or node.meta["val"].dim() == rank]
     if len(dims) == 1 and _continues(node, x) and (first := _folded(x)):
-        kept = [dim for dim in range(first.x.meta["val"].dim()) if dim not in first.dims]
-        dim = dims[0] if rank == first.x.meta["val"].dim() else kept[dims[0]]
-        return _Plane(first.x, sorted({*first.dims, dim}))
+        axes = first.result_axes
+        return _Plane(first.x, sorted({*first.dims, axes[dims[0]]}), [axes[dim] for dim in kept])
     if (rank, dims) == (3, [2]) and x.target in _RESHAPES and (image := x.args[0].meta["val"]).dim() > 3:
         is_flattened = all(statically_known_true(a == b) for a, b in zip(image.shape[:2], x.meta["val"].shape))
-        return _Plane(x.args[0], list(range(2, image.dim()))) if is_flattened else None
-    return _Plane(x, dims)
+        return _Plane(x.args[0], list(range(2, image.dim())), kept) if is_flattened else None
+    return _Plane(x, dims, kept)
 
 
 def _continues(second: Any, first: Any) -> bool:

@@ -15,7 +15,7 @@ import torch
 from torch._inductor import ir, tiling_utils
 from torch._inductor.bounds import ValueRangeAnalysis
 from torch._inductor.codegen import cpp
-from torch._inductor.codegen.triton import TritonKernel, TritonScheduling
+from torch._inductor.codegen.triton import TritonKernel, TritonKernelOverrides, TritonScheduling
 from torch._inductor.lowering import lowerings
 from torch._inductor.utils import sympy_product, sympy_subs
 from torch._inductor.virtualized import V
@@ -173,6 +173,17 @@ def _reduction_with_row_masks(stock: Callable[..., Any], kernel: Any, *args: Any
     return results
 
 
+def _masked_value_in_a_register(stock: Callable[..., Any], mask: Any, body: Any, other: Any) -> Any:
+    """Applies the mask of a pad or a concatenation to a value that the same Triton kernel has computed.
+
+    Torch 2.11 leaves the mask to the load of that value, but a kernel does not load what it still holds in a register.
+    """
+    result = stock(mask, body, other)
+    if any(result is held for held in V.kernel.cse.store_cache.values()):
+        return V.ops.where(mask, result, V.ops.constant(other, result.dtype))
+    return result
+
+
 def _marked_kernel(stock: Callable[..., Any], scheduling: Any, source: str, *rest: Any) -> str:
     """Marks each Triton kernel, so that ``builds`` works around the faults of Triton and ptxas when it is built."""
     return stock(scheduling, builds.marked(source), *rest)
@@ -200,6 +211,8 @@ def _install() -> None:
         combine = _wrapped(cpp.CppTile2DKernel.reduction_combine_vec, _position_within_a_tile)
         cpp.CppTile2DKernel.reduction_combine_vec = combine  # type: ignore[method-assign]
     TritonKernel.reduction = _wrapped(TritonKernel.reduction, _reduction_with_row_masks)  # type: ignore[method-assign]
+    masked = _wrapped(TritonKernelOverrides.masked, _masked_value_in_a_register)
+    TritonKernelOverrides.masked = staticmethod(masked)  # type: ignore[method-assign]
     TritonScheduling.define_kernel = _wrapped(TritonScheduling.define_kernel, _marked_kernel)  # type: ignore[method-assign]
     for arithmetic in set(map(method_to_operator, magic_methods)):
         lowerings[arithmetic] = _wrapped(lowerings[arithmetic], _arithmetic_on_sizes)

@@ -73,14 +73,17 @@ def dtype_rules_built_once():
 
 @pytest.fixture(autouse=True)
 def isolated_compiles(monkeypatch):
-    """Graph caches are off because tests swap launch plans, which no cache key covers."""
+    """Graph caches are off because tests swap launch plans, which no cache key covers.
+
+    Matrix products are not padded: on a GPU, Inductor decides that by timing them, and padding changes their strides.
+    """
     for variable in [name for name in os.environ if name.startswith("INDUCTOR_EXT_")]:
         monkeypatch.delenv(variable)
     monkeypatch.setenv("COLUMNS", "160")  # of printed reports
     torch.manual_seed(0)
     torch.compiler.reset()
     with (
-        torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1),
+        torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1, shape_padding=False),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield

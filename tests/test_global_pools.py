@@ -38,6 +38,19 @@ def test_each_spelling_gets_the_same_kernel(triton, layout):
     assert "triton_red" not in run.code
 
 
+def test_a_chain_of_folds_may_keep_some_of_its_axes(target):
+    def fn(image, volume, other_volume):
+        return (
+            image.amax(2, keepdim=True).amax(-1).amax(-1),
+            volume.mean(2, keepdim=True).mean(4).mean(2),
+            other_volume.mean(2, keepdim=True).mean(3).mean(3),
+        )
+
+    run = target.check(fn, torch.randn(2, 3, 9, 11), torch.randn(2, 3, 4, 5, 6), torch.randn(2, 3, 4, 5, 6))
+    if target.name == "triton":  # the second chain leaves an axis of its volume
+        assert sorted(run.tile_kernels) == ["adaptive_avg_pool", "adaptive_max_pool"]
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_squeeze_and_excite_with_maxima_and_volumes(target, dynamic):
     def fn(x, weight, volume):

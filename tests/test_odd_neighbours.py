@@ -86,6 +86,15 @@ def test_an_argmax_counts_the_steps_within_a_tile(cpp):
     cpp.check(lambda *args: weighted_values(*args).argmax(-1), torch.randn(3, 21, 3, 45), torch.randn(3, 45, 3))
 
 
+def test_a_pad_hides_a_value_that_its_own_kernel_computes(any_target):
+    """The pad crops one of the two copies of ``x``, and that copy must get none of the pool's gradient."""
+
+    def fn(x):
+        return max_pool(F.pad(torch.cat([x.amax(2, keepdim=True), x], 2), (-1, 3)).sum(-1, keepdim=True), (4,))
+
+    any_target.check(fn, torch.randn(1, 3, 1), grad=True)
+
+
 def test_a_foreach_op_of_several_sizes_after_tile_kernels(triton):
     def fn(x):
         return torch._foreach_add([safe_softmax(x, -1), avg_pool(x, (3,))], 1.0)

@@ -6,12 +6,13 @@ import re
 
 from tests.fuzz import families, neighbours
 from tests.fuzz.builder import Builder
-from tests.fuzz.program import FLOATS, Program
+from tests.fuzz.program import FLOATS, Program, without_onednn
 
 _CHANNELS = (1, 2, 3, 4, 8, 8, 16, 23, 24, 64)
 _ATTEMPTS = 20  # at each step
 
 
+@without_onednn
 def draw(seed, most_elements, family_names=tuple(families.STEPS)):
     chooser = random.Random(seed)
     b = Builder(chooser, chooser.choice([1, 1, 1, 1, 2, 3]), most_elements)

@@ -9,6 +9,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 FLOATS = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64}
 
+# This decorates the functions that run programs in eager, because oneDNN hangs on some long float16 filters.
+without_onednn = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+
 
 @dataclass(frozen=True)
 class Input:

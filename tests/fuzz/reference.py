@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from tests.fuzz.program import FLOATS, Program
+from tests.fuzz.program import FLOATS, Program, without_onednn
 
 _MARGIN = 6  # times the largest deviation among the rounded runs
 _MOST_RUNS = 24
@@ -75,6 +75,7 @@ def _last_place(got, exact):
     return _deviation(finite + finite.sign() * (finite.abs() * step / 4) + min(8 * step, 1e-6), finite)
 
 
+@without_onednn
 def why_wrong(source, call, results):
     """What is wrong with the ``results`` of one call of the program, or None."""
     source = _ASSERT.sub("", source)  # under another rounding they need not hold
