@@ -12,7 +12,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor import ir, tiling_utils
+from torch._inductor import ir, lowering, tiling_utils
 from torch._inductor.bounds import ValueRangeAnalysis
 from torch._inductor.codegen import cpp
 from torch._inductor.codegen.triton import TritonKernel, TritonKernelOverrides, TritonScheduling
@@ -21,7 +21,7 @@ from torch._inductor.utils import sympy_product, sympy_subs
 from torch._inductor.virtualized import V
 from torch.fx.experimental.sym_node import magic_methods, method_to_operator
 from torch.utils._sympy.functions import FloorDiv, Mod, ModularIndexing, PythonMod
-from torch.utils._sympy.value_ranges import ValueRanges
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from inductor_ext.codegen.triton import builds
 from inductor_ext.lowerings.ir_helpers import storage_of
@@ -104,6 +104,16 @@ def _order_of_symbolic_strides(stock: Callable[..., Any], strides: Sequence[Any]
     """
     is_symbolic = any(isinstance(stride, sympy.Expr) and stride.free_symbols for stride in strides)
     return stock(strides, shape_env or (V.graph.sizevars.shape_env if is_symbolic else None))
+
+
+def _reduction_of_nothing(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Gives a reduction the plain length 0 in place of a symbolic length that guards have fixed at zero.
+
+    Stock builds a loop over such a length, and raises on its empty range. A slice of our conv1d's result can have one.
+    """
+    parts = stock(*args, **kwargs)
+    lengths = map(sympy.sympify, parts["reduction_ranges"])
+    return parts | {"reduction_ranges": [sympy.S.Zero if bound_sympy(each).upper == 0 else each for each in lengths]}
 
 
 def _range_of_sum(stock: Callable[..., Any], a: Any, b: Any) -> Any:
@@ -202,6 +212,7 @@ def _install() -> None:
     create = _wrapped(vars(ir.View)["create"].__func__, _reshape_with_fixed_strides)
     ir.View.create = classmethod(create)  # type: ignore[method-assign,assignment]
     ir.get_stride_order = _wrapped(ir.get_stride_order, _order_of_symbolic_strides)
+    lowering._make_reduction_inner = _wrapped(lowering._make_reduction_inner, _reduction_of_nothing)
     tiling_utils.get_pw_red_splits = _wrapped(tiling_utils.get_pw_red_splits, _split_by_value)
     ValueRangeAnalysis.add = staticmethod(_wrapped(ValueRangeAnalysis.add, _range_of_sum))  # type: ignore[method-assign]
     cpp.stride_at_vec_range = _wrapped(cpp.stride_at_vec_range, _stride_in_a_loop)  # type: ignore[assignment]

@@ -95,6 +95,15 @@ def test_a_pad_hides_a_value_that_its_own_kernel_computes(any_target):
     any_target.check(fn, torch.randn(1, 3, 1), grad=True)
 
 
+@pytest.mark.parametrize("fold", [torch.sum, torch.mean, torch.var])
+@pytest.mark.filterwarnings("ignore:var.*degrees of freedom")
+def test_a_reduction_over_a_symbolic_length_that_is_zero(target, fold):
+    def fn(x, weight):
+        return fold(F.conv1d(x, weight, stride=160, groups=8)[..., 1:], 2)
+
+    target.check(fn, torch.randn(3, 8, 6), torch.randn(8, 1, 1), dynamic=True)
+
+
 def test_a_foreach_op_of_several_sizes_after_tile_kernels(triton):
     def fn(x):
         return torch._foreach_add([safe_softmax(x, -1), avg_pool(x, (3,))], 1.0)
