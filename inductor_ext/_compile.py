@@ -1,6 +1,7 @@
 """Stock's ``compile_fx`` with our passes, for one compile at a time."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from inductor_ext._errors import naming_untested_torch
 from inductor_ext._passes import DecompositionTable, corrects_stock, graph_passes, prepare
 from inductor_ext._settings import OPTION_PREFIX, Settings
 from inductor_ext.codegen.fusion import Fusion
-from inductor_ext.lowerings import FAMILIES, stock_faults
+from inductor_ext.lowerings import FAMILIES, donation, stock_faults
 
 
 def read_options(mode: str | None, options: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
@@ -42,9 +43,11 @@ def compile_whole(
 
 def compile_graph(settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
     """Compiles a forward or backward graph, the latter possibly long after ``Backend`` has returned."""
+    mends_training = corrects_stock(settings) and not kwargs.get("is_inference")
     with (
         naming_untested_torch(),
         listing_suspects(args[0].graph),
+        donation.mended(args[0].graph, kwargs.get("is_backward", False)) if mends_training else nullcontext(),
         settings.in_force(),
         stock_faults.mended(corrects_stock(settings)),
         V.set_choices_handler(Fusion(V.choices)),  # type: ignore[arg-type]
