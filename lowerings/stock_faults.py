@@ -96,6 +96,19 @@ def _arithmetic_on_sizes(stock: Callable[..., Any], *args: Any, **kwargs: Any) -
     return traced if isinstance(traced, int | float) else stock(*args, **kwargs)
 
 
+def _size_as_a_factor(stock: Callable[..., Any], size: ir.IndexingConstant) -> Any:
+    """Keeps a symbolic size in float32 where it multiplies or divides half-precision values, as eager does.
+
+    Stock's C++, and its Triton in torch 2.14, round the size to the type of the values. In float16 a large size becomes
+    infinite, and the gradient of a global average pool over that many elements becomes zero.
+    """
+    node = V.graph.current_node
+    is_factor = node and getattr(node.target, "overloadpacket", None) in (torch.ops.aten.mul, torch.ops.aten.div)
+    if is_factor and size.dtype in (torch.float16, torch.bfloat16):
+        size = ir.IndexingConstant(index=size.index, dtype=torch.float32, device=size.device)
+    return stock(size)
+
+
 def _order_of_symbolic_strides(stock: Callable[..., Any], strides: Sequence[Any], shape_env: Any = None) -> Any:
     """Orders symbolic strides by their example values, where stock would ask sympy which of two is larger.
 
@@ -211,6 +224,7 @@ def _wrapped(stock: Callable[..., Any], mend: Callable[..., Any]) -> Callable[..
 def _install() -> None:
     create = _wrapped(vars(ir.View)["create"].__func__, _reshape_with_fixed_strides)
     ir.View.create = classmethod(create)  # type: ignore[method-assign,assignment]
+    ir.IndexingConstant.make_loader = _wrapped(ir.IndexingConstant.make_loader, _size_as_a_factor)  # type: ignore[method-assign]
     ir.get_stride_order = _wrapped(ir.get_stride_order, _order_of_symbolic_strides)
     lowering._make_reduction_inner = _wrapped(lowering._make_reduction_inner, _reduction_of_nothing)
     tiling_utils.get_pw_red_splits = _wrapped(tiling_utils.get_pw_red_splits, _split_by_value)

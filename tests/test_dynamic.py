@@ -71,3 +71,15 @@ def test_a_batch_that_depends_on_data(target):
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         for keep in ([True, False, True], [False] * 3):
             target.check(fn, torch.randn(3, 2, 20, 27), torch.tensor(keep))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_size_that_scales_half_precision_values_is_not_rounded(any_target, dtype):
+    def fn(x):
+        return x * x.numel(), x / x.numel(), x / x.numel() ** 0.5
+
+    x = (torch.rand(260, 261) / 2).to(dtype)
+    outputs = any_target.run(fn, x, dynamic=True).outputs
+    for got, exact in zip(outputs, fn(x.double()), strict=True):
+        # A rounded size changes a large share of the results; the last bit of a float32 quotient changes very few.
+        assert (got.cpu() != exact.to(dtype)).float().mean() < 0.01

@@ -82,3 +82,10 @@ def test_other_means_are_not_pools(triton):
         return x.mean((0, 2, 3)), x.mean(1), x.mean(-1), tokens.mean(-1), x.mean((2, 3), dtype=torch.float64)
 
     assert not triton.run(fn, torch.randn(2, 8, 9, 11), torch.randn(2, 30, 40)).tile_kernels
+
+
+def test_the_gradient_over_more_elements_than_float16_can_count(any_target):
+    def fn(x):
+        return F.adaptive_avg_pool2d(x, 1) * 1024  # as a loss scale does, this keeps the gradient far from zero
+
+    any_target.check(fn, torch.randn(1, 3, 250, 270).half(), grad=True, dynamic=True)
