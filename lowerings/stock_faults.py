@@ -27,6 +27,7 @@ from inductor_ext.codegen.triton import builds
 from inductor_ext.lowerings.ir_helpers import storage_of
 
 _DIVISIONS = (FloorDiv, Mod, ModularIndexing, PythonMod)
+_MANY_MASKED_LOADS = 16  # a padded 3 x 3 max pool that saves its indices makes 18
 _is_on = ContextVar("inductor_ext mends stock", default=False)
 
 
@@ -177,6 +178,19 @@ def _reduction_with_a_tail(stock: Callable[..., Any], kernel: Any, has_tail: boo
     return stock(kernel, has_tail, vectorised)
 
 
+def _one_vector_axis(stock: Callable[..., Any], selector: Any, functions: Any, sizes: Any, *rest: Any) -> list[int]:
+    """Vectorises a C++ reduction along its own axis alone if it makes many masked loads, as a fused max pool does.
+
+    Stock may tile two axes, and then spells the loop's body out four times to cover their ends. That can take a minute
+    to build, and gains nothing, because stock never transposes a masked load.
+    """
+    axes = stock(selector, functions, sizes, *rest)
+    if len(axes) == 1 or not any(reduced for _, reduced in sizes):
+        return axes
+    masked_loads = sum(len(body.subblocks) for body in cpp._get_loop_body(functions))
+    return axes[-1:] if masked_loads >= _MANY_MASKED_LOADS else axes
+
+
 def _position_within_a_tile(stock: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> str:
     """Makes a C++ ``argmax`` over transposed tiles count each step in a tile. Torch 2.11 gives the tile's start."""
     if kwargs.get("index") is not None:
@@ -232,6 +246,8 @@ def _install() -> None:
     cpp.stride_at_vec_range = _wrapped(cpp.stride_at_vec_range, _stride_in_a_loop)  # type: ignore[assignment]
     aggregate = _wrapped(cpp.CppKernelProxy.aggregate_reduction_buffers, _reduction_with_a_tail)
     cpp.CppKernelProxy.aggregate_reduction_buffers = aggregate  # type: ignore[method-assign]
+    select = _wrapped(cpp.TilingSelect._select_tiling_indices, _one_vector_axis)
+    cpp.TilingSelect._select_tiling_indices = select  # type: ignore[method-assign]
     if not hasattr(cpp.CppTile2DKernel, "_adjust_argreduce_index"):  # with this method, stock counts those steps
         combine = _wrapped(cpp.CppTile2DKernel.reduction_combine_vec, _position_within_a_tile)
         cpp.CppTile2DKernel.reduction_combine_vec = combine  # type: ignore[method-assign]

@@ -85,3 +85,12 @@ def test_cpp_makes_no_copy_as_long_as_a_dilation_or_a_stride(cpp, size, stride, 
     allocations = re.findall(r"empty_strided_cpu\((\(.*?\)), ", run.code)
     assert max(math.prod(ast.literal_eval(shape)) for shape in allocations) <= 4 * math.prod(size)
     assert "Depthwise<" not in run.code
+
+
+def test_cpp_does_not_tile_two_axes_of_a_max_pool_that_is_fused_into_a_norm(cpp):
+    def fn(x):
+        pooled = F.max_pool2d(x, 3, 2, 1)
+        return F.layer_norm(pooled, pooled.shape[-1:], eps=0.1)
+
+    run = cpp.check(fn, torch.randn(3, 2, 38, 42), grad=True, dynamic=True)
+    assert "transpose_mxn" not in run.code
