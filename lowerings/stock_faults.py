@@ -23,8 +23,10 @@ from torch.fx.experimental.sym_node import magic_methods, method_to_operator
 from torch.utils._sympy.functions import FloorDiv, Mod, ModularIndexing, PythonMod
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from inductor_ext.codegen.arithmetic import HALF_DTYPES
 from inductor_ext.codegen.triton import builds
 from inductor_ext.lowerings.ir_helpers import storage_of
+from inductor_ext.lowerings.provenance import packet_of
 
 _DIVISIONS = (FloorDiv, Mod, ModularIndexing, PythonMod)
 _MANY_MASKED_LOADS = 16  # a padded 3 x 3 max pool that saves its indices makes 18
@@ -104,8 +106,8 @@ def _size_as_a_factor(stock: Callable[..., Any], size: ir.IndexingConstant) -> A
     infinite, and the gradient of a global average pool over that many elements becomes zero.
     """
     node = V.graph.current_node
-    is_factor = node and getattr(node.target, "overloadpacket", None) in (torch.ops.aten.mul, torch.ops.aten.div)
-    if is_factor and size.dtype in (torch.float16, torch.bfloat16):
+    is_factor = node and packet_of(node) in (torch.ops.aten.mul, torch.ops.aten.div)
+    if is_factor and size.dtype in HALF_DTYPES:
         size = ir.IndexingConstant(index=size.index, dtype=torch.float32, device=size.device)
     return stock(size)
 
@@ -182,7 +184,7 @@ def _one_vector_axis(stock: Callable[..., Any], selector: Any, functions: Any, s
     """Vectorises a C++ reduction along its own axis alone if it makes many masked loads, as a fused max pool does.
 
     Stock may tile two axes, and then spells the loop's body out four times to cover their ends. That can take a minute
-    to build, and gains nothing, because stock never transposes a masked load.
+    to build. The tiles do not speed up the masked loads, because stock transposes only loads that have no mask.
     """
     axes = stock(selector, functions, sizes, *rest)
     if len(axes) == 1 or not any(reduced for _, reduced in sizes):
