@@ -17,7 +17,7 @@ from inductor_ext.codegen.target import uses_triton
 from inductor_ext.lowerings import neighbours
 from inductor_ext.lowerings.assert_conditions import nan_unless_finite
 from inductor_ext.lowerings.family import FLOAT_DTYPES, call_beside, define_op, pass_through
-from inductor_ext.lowerings.ir_helpers import is_computed, storage_of, tensor
+from inductor_ext.lowerings.ir_helpers import inlined, is_computed, storage_of, tensor
 from inductor_ext.lowerings.provenance import (
     CAST,
     ancestors,
@@ -34,6 +34,9 @@ aten = torch.ops.aten
 _PRODUCTS = (aten.mul, aten.div, aten.pow, CAST.overloadpacket)
 _COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
 _HIDDEN = "inductor_ext_hidden_cast"
+_SUMS = {"add", "sub"}
+# Any other op may end in a product, as a division or an exponential does.
+_FREE_OF_PRODUCTS = {*_SUMS, "load", "constant", "to_dtype", "where", "lt", "neg", "abs", "relu", "maximum", "minimum"}
 
 
 def _lower(x: ir.TensorBox, is_shared: bool) -> ir.TensorBox:
@@ -45,11 +48,19 @@ def _lower(x: ir.TensorBox, is_shared: bool) -> ir.TensorBox:
     may_be_half_product = dtype in HALF_DTYPES and packet_of(V.graph.current_node.all_input_nodes[0]) in _PRODUCTS
     may_merge = has_triton and (is_shared or may_be_half_product)
     result = tensor(with_rounding(unmerged(x) if may_merge else x))
-    # On a CPU, the scalar and the vector form of a function such as cos differ in the last bit. One element is always
-    # computed as a scalar, and to store it would make a GPU's graph wait for the C++ compiler.
-    if is_shared and not has_triton and x.get_numel() != 1:
+    if is_shared and _may_differ_when_recomputed(x):
         result.realize()
     return result
+
+
+def _may_differ_when_recomputed(x: ir.TensorBox) -> bool:
+    if uses_triton(x.get_device_or_error()):
+        # A GPU's compiler may merge a product into a sum in one kernel, and keep the two apart in another.
+        used = set(inlined(x).inner_fn_opcount().used_ops)
+        return bool(used & _SUMS and used - _FREE_OF_PRODUCTS)
+    # On a CPU, the scalar and the vector form of a function such as cos differ in the last bit. One element is always
+    # computed as a scalar, and to store it would make a GPU's graph wait for the C++ compiler.
+    return x.get_numel() != 1
 
 
 round_as_stored = define_op(

@@ -74,6 +74,28 @@ def test_a_true_assert_holds(target, dtype):  # noqa: F811
     torch.testing.assert_close(target.compile(fn)(*args), fn(*args))
 
 
+def test_a_sum_of_a_product_that_a_condition_reads_twice_is_computed_once(triton):
+    """A GPU rounds the sum differently in the kernel of the maximum and in the loop of the layer norm."""
+
+    def fn(x, shift):
+        y = F.group_norm(x, 1, eps=0.1) + shift
+        assert (y - y.amax(0, keepdim=True) <= 0).all()
+        return F.layer_norm(y.relu(), y.shape[-1:], eps=0.2)
+
+    run = triton.check(fn, torch.randn(4, 16, 202), torch.randn(16, 202), options={"ext.asserts": "raise"})
+    assert run.code.count("libdevice.rsqrt(") == 2  # one for each norm
+
+
+def test_a_plain_sum_that_a_condition_reads_twice_gets_no_buffer(triton):
+    def fn(x, shift):
+        y = x + shift
+        assert (y <= y.amax(0, keepdim=True)).all()
+        return x[0] + 1
+
+    run = triton.check(fn, torch.randn(4, 40), torch.randn(40))
+    assert set(re.findall(r"empty_strided_\w+\(\((.*?)\)", run.code)) <= {"1, ", "40, ", "1, 40"}
+
+
 def test_a_scalar_that_a_condition_reads_twice_gets_no_buffer(cpp):
     def fn(x):
         gain = torch.full((), 1.5)
