@@ -35,7 +35,7 @@ _PRODUCTS = (aten.mul, aten.div, aten.pow, CAST.overloadpacket)
 _COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
 _HIDDEN = "inductor_ext_hidden_cast"
 _SUMS = {"add", "sub"}
-# Any other op may end in a product, as a division or an exponential does.
+# These ops never multiply. Any other op may: a GPU computes a division or an exponential with a multiplication.
 _FREE_OF_PRODUCTS = {*_SUMS, "load", "constant", "to_dtype", "where", "lt", "neg", "abs", "relu", "maximum", "minimum"}
 
 
