@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from inductor_ext._flops.counter import FlopCounter
     from inductor_ext._reports.compare import compare
     from inductor_ext._reports.explain import explain
+    from inductor_ext._reports.snapshot import generated_code
 
 __all__ = [
     "FlopCounter",
@@ -24,6 +25,7 @@ __all__ = [
     "compare",
     "eager_kernels",
     "explain",
+    "generated_code",
 ]
 
 # Imported at first use, so that generated code and the backend load none of them.
@@ -33,6 +35,7 @@ _MODULES = {
     "compare": "_reports.compare",
     "eager_kernels": "_eager.routing",
     "explain": "_reports.explain",
+    "generated_code": "_reports.snapshot",
 }
 
 

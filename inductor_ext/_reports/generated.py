@@ -18,6 +18,7 @@ from torch._inductor.scheduler import SchedulerNode
 from inductor_ext.codegen.sycl.kernel import SyclKernel
 
 _one_at_a_time = threading.RLock()
+_DEFINES_A_KERNEL = ("async_compile.", "sycl_program.add(")
 
 
 @dataclass(frozen=True)
@@ -35,15 +36,24 @@ class Graph:
     source: str = ""
 
     def kernel_sources(self) -> dict[str, str]:
-        """A kernel is a function of the module, or is defined by a call whose longest string is its source."""
-        names, sources = {loop.kernel for loop in self.loops}, {}
-        for statement in ast.parse(self.source).body:
-            if isinstance(statement, ast.FunctionDef) and statement.name in names:
-                sources[statement.name] = ast.get_source_segment(self.source, statement) or ""
-            elif isinstance(statement, ast.Assign) and (name := ast.unparse(statement.targets[0])) in names:
-                texts = [str(each.value) for each in ast.walk(statement) if isinstance(each, ast.Constant)]
-                sources[name] = max(texts, key=len, default="").strip("\n")
-        return sources
+        launched = {loop.kernel for loop in self.loops}
+        return {name: text for name, text in kernel_sources(self.source).items() if name in launched}
+
+
+def kernel_sources(module_source: str) -> dict[str, str]:
+    """The source of each kernel in a generated module, by the kernel's name.
+
+    A kernel is defined by a call whose longest string is its source. From torch 2.16 on, a Triton kernel is a decorated
+    function of the module.
+    """
+    sources, lines = {}, module_source.split("\n")
+    for statement in ast.parse(module_source).body:
+        if isinstance(statement, ast.FunctionDef) and statement.decorator_list:
+            sources[statement.name] = "\n".join(lines[statement.decorator_list[0].lineno - 1 : statement.end_lineno])
+        elif isinstance(statement, ast.Assign) and ast.unparse(statement.value).startswith(_DEFINES_A_KERNEL):
+            texts = [str(each.value) for each in ast.walk(statement) if isinstance(each, ast.Constant)]
+            sources[ast.unparse(statement.targets[0])] = max(texts, key=len, default="").strip("\n")
+    return sources
 
 
 @contextlib.contextmanager

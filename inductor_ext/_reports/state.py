@@ -58,6 +58,11 @@ class State(TorchDispatchMode):
         return {**contents("arguments", self._args, self.existing), **tensors}
 
     @property
+    def gpus(self) -> list[torch.device]:
+        """The accelerators that the call uses."""
+        return sorted((device for device in self.devices if device.type in ("cuda", "xpu")), key=str)
+
+    @property
     def written(self) -> list[Tensor]:
         return [tensor for tensor, _, _ in self._written.values()]
 

@@ -48,7 +48,7 @@ class Subject:
 
     def __enter__(self) -> "Subject":
         try:
-            with self.state.watching(), self._grad_mode():
+            with self.state.watching(), self.grad_mode():
                 returned = self.fn(*self.args)
             outputs = _outputs(returned)  # before the restoring, since an argument may have been returned
             self.state.restore()
@@ -64,7 +64,7 @@ class Subject:
 
     def call(self, fn: Callable[..., Any]) -> Results:
         """Restore the state first. Gradients are returned, so no ``.grad`` changes."""
-        with self._grad_mode():
+        with self.grad_mode():
             returned = fn(*self.args)
         if not self._backward:
             return Results(returned, [], [])
@@ -83,7 +83,11 @@ class Subject:
 
     @contextlib.contextmanager
     def compiled(
-        self, backend: str, dynamic: bool | None, mode: str | None, options: Mapping[str, Any] | None
+        self,
+        backend: str | Callable[..., Any],
+        dynamic: bool | None = None,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> Iterator[Callable[..., Any]]:
         """Dynamo keeps its graphs on code objects, so ours get a new one, and are taken off any others afterwards."""
         fn = self.fn
@@ -113,7 +117,7 @@ class Subject:
             for code in filter(None, (reference() for reference in input_codes.seen)):
                 _forget(code, unlike_any_other)
 
-    def _grad_mode(self) -> contextlib.AbstractContextManager[Any]:
+    def grad_mode(self) -> contextlib.AbstractContextManager[Any]:
         return torch.enable_grad() if self._backward else contextlib.nullcontext()
 
     def _plan_backward(self, outputs: Mapping[str, Any]) -> None:

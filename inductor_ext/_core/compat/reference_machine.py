@@ -1,0 +1,165 @@
+"""Makes Inductor write code for a fixed machine, whatever this one is, and keeps it from building that code.
+
+The machine has an H100, eight CPU threads, AVX-512 and GCC. ``generated_code`` uses it, so that its text is the same
+everywhere.
+"""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, fx
+from torch._inductor import config, cpu_vec_isa
+from torch._inductor.runtime.hints import DeviceProperties
+from torch._inductor.virtualized import V
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch.utils._pytree import tree_leaves
+
+from inductor_ext._core.compat.patches import PatchSet
+
+H100 = DeviceProperties(
+    type="cuda",
+    index=0,
+    multi_processor_count=132,
+    cc=90,
+    major=9,
+    regs_per_multiprocessor=65536,
+    max_threads_per_multi_processor=2048,
+    max_threads_per_block=1024,
+    warp_size=32,
+)
+THREADS = 8
+
+_CPU, _GPU = torch.device("cpu"), torch.device("cuda", 0)
+_UNTIL = "Inductor can be given the machine to compile for, and can stop before it builds"
+
+# Its state is the list that receives the source of each generated module.
+_MACHINE: PatchSet[list[str]] = PatchSet("reference machine")
+# Its state maps the id of each fake tensor that stands for a constant to that constant.
+_ITS_GPU: PatchSet[dict[int, Tensor]] = PatchSet("reference GPU")
+
+
+class _Avx512(cpu_vec_isa.VecAVX512):
+    """Stock's class builds and runs a program to find out whether this CPU has the instructions."""
+
+    def __bool__(self) -> bool:
+        return True
+
+    __hash__ = cpu_vec_isa.VecAVX512.__hash__
+
+
+@contextlib.contextmanager
+def generating() -> Iterator[list[str]]:
+    """Collects the source of each module that this thread generates. The compiled functions cannot be called."""
+    sources: list[str] = []
+    settings = {"cpp.threads": THREADS, "cpp.dynamic_threads": False, "cpp.simdlen": 512, "compile_threads": 1}
+    with config.patch(settings), _MACHINE.applied(sources):
+        yield sources
+
+
+@_MACHINE.wraps("torch._inductor.graph.GraphLowering._compile_to_module", until=_UNTIL)
+def module_that_is_not_built(stock: Callable[..., Any], lowering: Any) -> Any:
+    """Keeps the source of a module in place of loading it, which would build its kernels."""
+    _MACHINE.state.append(lowering.codegen()[0].value)
+    return types.SimpleNamespace(call=lambda arguments: None)
+
+
+@_MACHINE.wraps("torch._inductor.cpu_vec_isa.valid_vec_isa_list", until=_UNTIL)
+def reference_vectors(stock: Callable[..., Any]) -> list[cpu_vec_isa.VecISA]:
+    """Keeps the width of this CPU's vectors out of the steps of C++ loops."""
+    return [_Avx512()]
+
+
+@_MACHINE.wraps("torch.backends.cpu.get_cpu_capability", until=_UNTIL)
+def reference_instruction_set(stock: Callable[..., Any]) -> str:
+    """Keeps this CPU's instruction set out of the choice between our kernels and the library's."""
+    return "AVX512"
+
+
+@_MACHINE.wraps("torch._inductor.cpp_builder.is_gcc", until=_UNTIL)
+def reference_compiler(stock: Callable[..., Any]) -> bool:
+    """Keeps Inductor from looking for a C++ compiler, whose kind decides some pragmas."""
+    return True
+
+
+@_MACHINE.wraps("torch._inductor.runtime.hints.DeviceProperties.create", until=_UNTIL)
+def reference_gpu_properties(stock: Callable[..., Any], cls: type, device: torch.device) -> DeviceProperties:
+    """Keeps Inductor and our launch planners from asking a real GPU for its size."""
+    return stock(cls, device) if device.type == "cpu" else H100
+
+
+@_ITS_GPU.wraps("torch.cuda.get_device_capability", until=_UNTIL)
+def reference_gpu_generation(stock: Callable[..., Any], device: Any = None) -> tuple[int, int]:
+    """Keeps Inductor's Triton generator from asking a real GPU which instructions it has."""
+    return divmod(H100.cc, 10)
+
+
+@_ITS_GPU.wraps("torch._inductor.scheduler.has_triton", until=_UNTIL)
+def triton_counts_as_usable(stock: Callable[..., Any]) -> bool:
+    """Keeps the scheduler from rejecting a CUDA graph on a machine that could not run it."""
+    return True
+
+
+@_ITS_GPU.wraps("torch.utils._triton.triton_hash_with_backend", until=_UNTIL)
+def no_hash_of_triton(stock: Callable[..., Any]) -> str:
+    """Keeps Inductor from loading a GPU driver for a cache key that it writes into each kernel's metadata."""
+    return ""
+
+
+class _GpuConstant(Tensor):
+    """A tensor that holds its values on the CPU, but says that it is on the GPU."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    device = _GPU
+
+
+@_ITS_GPU.wraps("torch._inductor.graph.GraphLowering.get_attr", until=_UNTIL)
+def constant_with_its_values(stock: Callable[..., Any], lowering: Any, name: str, *rest: Any) -> Any:
+    """Shows the lowering the values of a constant, which the fake tensor that stands for it on the GPU lacks."""
+    stand_in = getattr(lowering.module, name, None)
+    if id(stand_in) not in _ITS_GPU.state:
+        return stock(lowering, name, *rest)
+    with mock.patch.dict(vars(lowering.module), {name: _ITS_GPU.state[id(stand_in)]}):
+        return stock(lowering, name, *rest)
+
+
+@contextlib.contextmanager
+def on_its_gpu(root: fx.GraphModule, inputs: Sequence[Any]) -> Iterator[None]:
+    """Makes a graph that was traced with CPU tensors look as if they were on the H100.
+
+    Inductor tiles, splits and fuses differently for a CPU, even where it writes Triton for it.
+    """
+    modules = [module for module in root.modules() if isinstance(module, fx.GraphModule)]
+    values = tree_leaves([inputs, [node.meta.get("val") for module in modules for node in module.graph.nodes]])
+    constants: dict[int, Tensor] = {}
+    for module in modules:
+        for node in module.graph.nodes:
+            node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _with_gpu_for_cpu)
+            if node.op == "get_attr" and type(constant := getattr(module, node.target, None)) is Tensor:
+                with unset_fake_temporarily():
+                    stand_in = FakeTensor(V.fake_mode, constant.to("meta"), _GPU)
+                    constants[id(stand_in)] = constant.cpu().as_subclass(_GpuConstant)
+                setattr(module, node.target, stand_in)
+        module.recompile()
+    # The fake tensors are changed in place, because copies would no longer share their memory with each other.
+    moved = [each for each in values if isinstance(each, FakeTensor) and each.device == _CPU and not _is_python_float(each)]
+    for tensor in moved:
+        tensor.fake_device = _GPU
+    try:
+        with config.patch(cpu_backend="cpp"), _ITS_GPU.applied(constants):
+            yield
+    finally:
+        for tensor in moved:
+            tensor.fake_device = _CPU
+
+
+def _with_gpu_for_cpu(argument: Any) -> Any:
+    return _GPU if isinstance(argument, torch.device) and argument == _CPU else argument
+
+
+def _is_python_float(tensor: Tensor) -> bool:
+    """Dynamo passes a float that varies as a tensor with one double, which stays on the CPU beside GPU tensors."""
+    return tensor.dim() == 0 and tensor.dtype == torch.float64

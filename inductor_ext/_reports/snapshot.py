@@ -1,0 +1,97 @@
+"""``generated_code``: the kernels that a function compiles to, as text that a test can keep."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import fx
+from torch._dynamo.exc import BackendCompilerFailed
+
+from inductor_ext._compile import compile_graph, compile_whole, read_options
+from inductor_ext._core.compat import reference_machine
+from inductor_ext._reports.stable_text import stable_text
+from inductor_ext._reports.subject import Subject, without_graph_caches
+
+_OPTIONS_OF_TARGET: dict[str, dict[str, Any]] = {
+    "triton": {"ext.target": "auto", "cpu_backend": "triton"},
+    "cpp": {"ext.target": "auto", "cpu_backend": "cpp"},
+    "sycl": {"ext.target": "sycl", "cpu_backend": "cpp"},
+}
+_DEFAULTS = {"ext.disable": "", "ext.asserts": "trap"}  # They keep the environment variables out of the text.
+# With these options Inductor runs kernels while it compiles, or writes something other than a Python module.
+_MUST_BE_OFF = (
+    *("max_autotune", "max_autotune_gemm", "benchmark_fusion", "benchmark_combo_kernel", "shape_padding"),
+    *("triton.autotune_at_compile_time", "cpp_wrapper", "fx_wrapper", "freezing"),
+)
+
+
+def generated_code(
+    fn: Callable[..., Any],
+    *args: Any,
+    target: Literal["triton", "cpp", "sycl"] = "triton",
+    backward: bool = False,
+    dynamic: bool | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> str:
+    """Returns the kernels that ``fn(*args)`` compiles to, and the code that calls them.
+
+    The text is the same in every run and on every machine, because it is generated for a fixed one: an H100 for
+    ``"triton"``, and eight threads with AVX-512 otherwise. No kernel is built or run, so no GPU or compiler is needed.
+    The function itself runs in eager. Tensors, modules and compiled functions are left as they were.
+    """
+    settings, patches = read_options(None, _all_options(target, options or {}))
+    sections: list[tuple[str, str]] = []
+
+    def generate(graph: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        with _placed(graph, inputs, target):
+            compiled = compile_graph(settings, graph, inputs, **kwargs)
+        sections.extend(("backward" if kwargs.get("is_backward") else "forward", source) for source in sources)
+        sources.clear()
+        return compiled
+
+    def backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        """Generates the code of a graph, and lets the function go on to its next graph in eager."""
+        with torch._functorch.config.patch(force_non_lazy_backward_lowering=backward):
+            compile_whole(settings, _without_source_lines(graph), inputs, generate, patches)
+        return graph.forward
+
+    with Subject(fn, args, backward) as subject:
+        if target != "triton" and (gpus := subject.state.gpus):
+            raise ValueError(f"target={target!r} generates code for CPU tensors, but the function uses {gpus[0]}")
+        with (
+            subject.compiled(backend, dynamic) as compiled,
+            without_graph_caches(),
+            reference_machine.generating() as sources,
+            subject.grad_mode(),
+        ):
+            try:
+                compiled(*subject.args)
+            except BackendCompilerFailed as error:
+                raise error.inner_exception from None
+    return stable_text([each for each in sections if backward or each[0] == "forward"])
+
+
+def _all_options(target: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    if target not in _OPTIONS_OF_TARGET:
+        raise ValueError(f"target must be one of {', '.join(_OPTIONS_OF_TARGET)}, not {target!r}")
+    for name in _MUST_BE_OFF:
+        if given.get(name):
+            raise ValueError(f"generated_code builds and runs no kernel, so it cannot follow the option {name!r}")
+    for name, value in _OPTIONS_OF_TARGET[target].items():
+        if given.get(name, value) != value:
+            raise ValueError(f"options[{name!r}] is {given[name]!r}, which contradicts target={target!r}")
+    # CUDA graphs would need a GPU. They replay the same kernels.
+    return {**_DEFAULTS, **given, **_OPTIONS_OF_TARGET[target], **dict.fromkeys([*_MUST_BE_OFF, "triton.cudagraphs"], False)}
+
+
+def _placed(graph: fx.GraphModule, inputs: Sequence[Any], target: str) -> contextlib.AbstractContextManager[Any]:
+    return reference_machine.on_its_gpu(graph, inputs) if target == "triton" else contextlib.nullcontext()
+
+
+def _without_source_lines(root: fx.GraphModule) -> fx.GraphModule:
+    """Drops the stack traces, from which the message of an assert would get a path and a line number."""
+    for module in root.modules():
+        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)
+    return root
