@@ -97,6 +97,11 @@ def reference_gpu_generation(stock: Callable[..., Any], device: Any = None) -> t
     return divmod(H100.cc, 10)
 
 
+@_ITS_GPU.wraps("torch._inductor.compile_fx._check_triton_bf16_support", until=_UNTIL)
+def bfloat16_counts_as_supported(stock: Callable[..., Any], lowering: Any) -> None:
+    """Keeps Inductor from asking a real GPU whether it has bfloat16."""
+
+
 @_ITS_GPU.wraps("torch._inductor.scheduler.has_triton", until=_UNTIL)
 def triton_counts_as_usable(stock: Callable[..., Any]) -> bool:
     """Keeps the scheduler from rejecting a CUDA graph on a machine that could not run it."""
