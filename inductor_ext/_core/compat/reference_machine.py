@@ -16,7 +16,7 @@ from torch._inductor import config, cpu_vec_isa
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inductor_ext._core.compat.patches import PatchSet
 
@@ -91,6 +91,12 @@ def reference_gpu_properties(stock: Callable[..., Any], cls: type, device: torch
     return stock(cls, device) if device.type == "cpu" else H100
 
 
+@_ITS_GPU.wraps("torch._inductor.utils.is_big_gpu", until=_UNTIL)
+def gpu_counts_as_big(stock: Callable[..., Any], *device: Any, **named: Any) -> bool:
+    """Keeps the H100's size out of the cache of this function, from which a later compile for a real GPU would read."""
+    return True
+
+
 @_ITS_GPU.wraps("torch.cuda.get_device_capability", until=_UNTIL)
 def reference_gpu_generation(stock: Callable[..., Any], device: Any = None) -> tuple[int, int]:
     """Keeps Inductor's Triton generator from asking a real GPU which instructions it has."""
@@ -121,6 +127,29 @@ class _GpuConstant(Tensor):
     device = _GPU
 
 
+@_ITS_GPU.wraps(
+    "torch._subclasses.FakeTensorMode.dispatch",
+    *(f"torch._subclasses.FakeTensor.{method}" for method in ("__getitem__", "contiguous", "copy_")),
+    until=_UNTIL,
+)
+def shapes_from_the_cpu(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Works out the results of an op on fake GPU tensors as if they were on the CPU.
+
+    For a CUDA tensor, torch's shape functions ask cuDNN about layouts. The three methods select the tensor's device
+    before they dispatch, which fails in a build of torch that has no CUDA.
+    """
+    leaves = tree_leaves((args, kwargs))
+    if any(each is torch.ops.prim.device.default for each in leaves) or not any(map(_is_on_gpu, leaves)):
+        return stock(*args, **kwargs)
+    args, kwargs = tree_map_only(torch.device, lambda device: _CPU, (args, kwargs))
+    with _moved(leaves, _GPU, _CPU):
+        results = stock(*args, **kwargs)
+    for result in tree_leaves(results):
+        if isinstance(result, FakeTensor):
+            result.fake_device = _GPU
+    return results
+
+
 @_ITS_GPU.wraps("torch._inductor.graph.GraphLowering.get_attr", until=_UNTIL)
 def constant_with_its_values(stock: Callable[..., Any], lowering: Any, name: str, *rest: Any) -> Any:
     """Shows the lowering the values of a constant, which the fake tensor that stands for it on the GPU lacks."""
@@ -149,16 +178,27 @@ def on_its_gpu(root: fx.GraphModule, inputs: Sequence[Any]) -> Iterator[None]:
                     constants[id(stand_in)] = constant.cpu().as_subclass(_GpuConstant)
                 setattr(module, node.target, stand_in)
         module.recompile()
-    # The fake tensors are changed in place, because copies would no longer share their memory with each other.
-    moved = [each for each in values if isinstance(each, FakeTensor) and each.device == _CPU and not _is_python_float(each)]
-    for tensor in moved:
-        tensor.fake_device = _GPU
+    tensors = [each for each in values if isinstance(each, FakeTensor) and not _is_python_float(each)]
+    with _moved(tensors, _CPU, _GPU), config.patch(cpu_backend="cpp"), _ITS_GPU.applied(constants):
+        yield
+
+
+@contextlib.contextmanager
+def _moved(values: Sequence[Any], source: torch.device, destination: torch.device) -> Iterator[None]:
+    """Moves the fake tensors among ``values`` in place, because copies would no longer share memory with each other."""
+    tensors = [each for each in values if isinstance(each, FakeTensor) and each.fake_device == source]
+    for tensor in tensors:
+        tensor.fake_device = destination
     try:
-        with config.patch(cpu_backend="cpp"), _ITS_GPU.applied(constants):
-            yield
+        yield
     finally:
-        for tensor in moved:
-            tensor.fake_device = _CPU
+        for tensor in tensors:
+            tensor.fake_device = source
+
+
+def _is_on_gpu(value: Any) -> bool:
+    device = value.fake_device if isinstance(value, FakeTensor) else value
+    return isinstance(device, torch.device) and device.type == "cuda"
 
 
 def _with_gpu_for_cpu(argument: Any) -> Any:
