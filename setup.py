@@ -1,36 +1,21 @@
-from setuptools import setup
+from setuptools import find_packages, setup
+
+# These folders install inside the package, and never under their bare names.
+INNER_FOLDERS = ("lowerings", "codegen", "benchmarks")
+PACKAGES = {
+    *find_packages(include=["inductor_ext", "inductor_ext.*"]),
+    *(f"inductor_ext.{name}" for name in find_packages() if name.partition(".")[0] in INNER_FOLDERS),
+}
 
 setup(
     name="inductor-ext",
     version="0.1.0",
     description="An Inductor backend with fused adaptive pooling, safe softmax, conv1d and device asserts",
     python_requires=">=3.10",
-    # These folders install inside the package, never under their bare names.
-    package_dir={
-        "inductor_ext": "inductor_ext",
-        "inductor_ext.lowerings": "lowerings",
-        "inductor_ext.codegen": "codegen",
-        "inductor_ext.benchmarks": "benchmarks",
-    },
-    packages=[
-        "inductor_ext",
-        "inductor_ext._cli",
-        "inductor_ext._eager",
-        "inductor_ext._flops",
-        "inductor_ext._reports",
-        "inductor_ext.benchmarks",
-        "inductor_ext.lowerings",
-        "inductor_ext.codegen",
-        "inductor_ext.codegen.asserts",
-        "inductor_ext.codegen.cpp",
-        "inductor_ext.codegen.sycl",
-        "inductor_ext.codegen.triton",
-    ],
-    package_data={
-        "inductor_ext": ["py.typed"],
-        "inductor_ext.codegen.cpp": ["*.hpp"],
-        "inductor_ext.codegen.sycl": ["*.cpp", "*.hpp"],
-    },
+    package_dir={"inductor_ext": "inductor_ext", **{f"inductor_ext.{folder}": folder for folder in INNER_FOLDERS}},
+    packages=sorted(PACKAGES),
+    # Every file of a package is shipped, and the key of the compile caches hashes the same files.
+    package_data={"": ["*"]},
     install_requires=["torch>=2.11", "sympy", "filelock", "ijson>=3.1", "rich>=13", "tabulate"],
     extras_require={
         "triton": ["triton; sys_platform == 'linux'"],
@@ -42,7 +27,7 @@ setup(
         ],
         "bench": ["matplotlib>=3.7"],
         "test": ["expecttest", "hypothesis", "numpy", "pytest", "pytest-xdist", "matplotlib>=3.7", "setuptools>=70.1"],
-        "lint": ["mypy", "ruff"],
+        "lint": ["import-linter>=2.6", "mypy", "ruff"],
     },
     entry_points={
         "torch_dynamo_backends": ["inductor_ext = inductor_ext._backend:backend"],

@@ -1,7 +1,7 @@
-"""``python -m benchmarks`` in a clone is ``inductor-ext bench``."""
+"""In a clone, ``python -m benchmarks`` runs ``inductor-ext bench``."""
 
+import runpy
 import sys
 
-from inductor_ext._cli.main import main
-
-sys.exit(main(["bench", *sys.argv[1:]]))
+sys.argv.insert(1, "bench")
+runpy.run_module("inductor_ext", run_name="__main__")

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from inductor_ext.benchmarks import timing
+from inductor_ext._measure.accuracy import Difference, in_float64
+from inductor_ext._measure.timing import microseconds_per_call
 from inductor_ext.benchmarks.workloads import Workload
 
 CONTENDERS = ("eager", "stock", "ours")
+_WORKING_SET = 400 << 20  # This many bytes are several times the L2 cache of any current GPU.
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ def measure(workload: Workload, device: torch.device, dynamic: bool, target: str
     torch.compiler.reset()
     fn, make = workload.build(device)
     args = make()
-    moved = timing.bytes_of(args, fn(*args))
+    moved = bytes_of(args, fn(*args))
     if dynamic or workload.dynamic:  # not dynamic=True: stock cannot compile a symbolic output size
         for arg in args:
             torch._dynamo.maybe_mark_dynamic(arg, list(range(arg.dim())))
@@ -48,12 +50,28 @@ def measure(workload: Workload, device: torch.device, dynamic: bool, target: str
     }
     wrong = _wrong_contenders(fn, contenders, args)
     scratch = _scratch_bytes(contenders["ours"], args) if device.type == "cuda" else None
-    inputs = timing.input_sets(make, moved, device)
-    copy_before = timing.copy_microseconds(moved, device)
-    times = dict(zip(contenders, timing.microseconds_of_each(list(contenders.values()), inputs, device)))
+    inputs = _input_sets(make, moved, device)
+    copy_before = _copy_microseconds(moved, device)
+    times = dict(zip(contenders, microseconds_per_call(list(contenders.values()), inputs, device)))
     # A slow reading of the floor would flatter every ratio.
-    times = {"copy": min(copy_before, timing.copy_microseconds(moved, device)), **times}
+    times = {"copy": min(copy_before, _copy_microseconds(moved, device)), **times}
     return Result(workload.name, workload.group, workload.shape, moved, times, wrong, scratch)
+
+
+def bytes_of(*trees: Any) -> int:
+    return sum(leaf.numel() * leaf.element_size() for leaf in tree_leaves(trees))
+
+
+def _input_sets(make: Callable[[], tuple[Tensor, ...]], moved: int, device: torch.device) -> list[tuple[Tensor, ...]]:
+    """Makes enough different inputs that a GPU's cache cannot hold them."""
+    count = min(max(_WORKING_SET // moved, 4), 64) if device.type == "cuda" else 4
+    return [make() for _ in range(count)]
+
+
+def _copy_microseconds(moved: int, device: torch.device) -> float:
+    """Times the floor, which is a plain elementwise kernel that reads and writes ``moved`` bytes in all."""
+    inputs = _input_sets(lambda: (torch.randn(moved // 8, device=device),), moved, device)
+    return microseconds_per_call([torch.neg], inputs, device)[0]
 
 
 def _scratch_bytes(fn: Callable[..., Any], args: tuple[Tensor, ...]) -> int:
@@ -68,16 +86,11 @@ def _wrong_contenders(
     fn: Callable[..., Any], contenders: dict[str, Callable[..., Any]], args: tuple[Tensor, ...]
 ) -> list[str]:
     """The reference is eager in float64, since some of eager's own half-precision sums are wrong."""
-    exact = tree_leaves(fn(*(arg.double() if arg.is_floating_point() else arg for arg in args)))
+    exact = tree_leaves(fn(*in_float64(args)))
     return [
-        name for name, contender in contenders.items() if not all(map(agrees, tree_leaves(contender(*args)), exact))
+        name for name, contender in contenders.items() if not all(map(_agrees, tree_leaves(contender(*args)), exact))
     ]
 
 
-def agrees(got: Tensor, exact: Tensor) -> bool:
-    """Indices must be equal. Each value may be off by rounding, of itself or of a typical value."""
-    if got.shape != exact.shape or not got.is_floating_point():
-        return torch.equal(got, exact)
-    step = max(torch.finfo(got.dtype).eps, 1e-5)
-    floor = max(step * exact.abs().mean().item(), torch.finfo(got.dtype).smallest_normal * step)
-    return torch.allclose(got.double(), exact, rtol=step, atol=floor)
+def _agrees(got: Tensor, exact: Tensor) -> bool:
+    return got.shape == exact.shape and Difference(got, exact).is_rounding

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch._inductor.utils import run_and_get_code
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from inductor_ext.benchmarks.timing import microseconds
+from inductor_ext._measure.accuracy import Difference, in_float64, relative_error
+from inductor_ext._measure.timing import microseconds_per_call
 
 
 class PyramidPoolingHead(nn.Module):
@@ -63,15 +64,15 @@ def launches(fn: Callable[..., Any], args: tuple[Tensor, ...], code: list[str]) 
 
 def compare(title: str, model: nn.Module, args: tuple[Tensor, ...]) -> Table:
     device = args[0].device
-    exact = copy.deepcopy(model).double()(*(arg.double() if arg.is_floating_point() else arg for arg in args))
+    exact = copy.deepcopy(model).double()(*in_float64(args))
     table = Table("", "relative error", "kernels", "ms per call", title=title, min_width=60)
     for name in ("eager", "inductor", "inductor_ext"):
         fn = model if name == "eager" else torch.compile(model, backend=name, fullgraph=True)
         output, code = (fn(*args), []) if name == "eager" else run_and_get_code(fn, *args)
-        error = ((output - exact).norm() / exact.norm()).item()
+        error = relative_error(Difference(output, exact))
         if name == "inductor_ext" and not error < max(4 * torch.finfo(output.dtype).eps, 1e-5):
             sys.exit(f"{title}: the result is off by {error:.1e}")
-        time = microseconds(fn, [args] * 2, device) / 1000
+        time = microseconds_per_call([fn], [args] * 2, device)[0] / 1000
         table.add_row(name, f"{error:.1e}", str(launches(fn, args, code)), f"{time:.2f}")
     return table
 

@@ -12,6 +12,8 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from inductor_ext._measure.accuracy import Difference, in_float64, relative_error
+
 SENTENCES = ["A short one.", "The second sentence is a good deal longer, so that the first one has to be padded."]
 
 
@@ -40,8 +42,8 @@ def check(name: str, model: nn.Module, **inputs: Tensor) -> bool:
     with torch.compiler.config.patch(force_disable_caches=True):  # a cache hit decides nothing
         results = torch.compile(forward, backend="inductor_ext", dynamic=False)(model, inputs), forward(model, inputs)
     log.removeHandler(decisions)
-    exact = forward(model.double(), {key: x.double() if x.is_floating_point() else x for key, x in inputs.items()})
-    ours, eager = (((each - exact).norm() / exact.norm()).item() for each in results)
+    exact = forward(model.double(), in_float64(inputs))
+    ours, eager = (relative_error(Difference(each, exact)) for each in results)
     print(f"{name}: relative error {ours:.1e}, eager's {eager:.1e}; {dict(decisions.counts)}")
     return ours < max(1e-5, 2 * eager) and bool(decisions.counts)
 

@@ -3,18 +3,18 @@
 import argparse
 import functools
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._inductor.utils import fresh_cache
-from torch.profiler import ProfilerActivity, profile
 
 from examples.models import INFERRED, TRAINED
+from inductor_ext._measure import timing
 
 CALLS = 15
+GPUS = [torch.device("cuda")]
 
 
 def make_step(name: str, backend: str) -> Callable[[], Any]:
@@ -32,23 +32,12 @@ def make_step(name: str, backend: str) -> Callable[[], Any]:
     return lambda: torch.autograd.grad(compiled(*args), trained, seed, allow_unused=True)
 
 
-def seconds(step: Callable[[], Any]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    step()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
-
-
 def steady_state(step: Callable[[], Any]) -> dict[str, float]:
-    wall = statistics.median(seconds(step) for _ in range(CALLS))
+    wall = timing.wall_seconds([step], GPUS, CALLS, CALLS)[0]
     torch.cuda.reset_peak_memory_stats()
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        for _ in range(CALLS):
-            seconds(step)
-    device = sum(event.device_time for event in profiler.events() if event.device_type.name == "CUDA") / CALLS
+    device = statistics.mean(sum(timing.gpu_kernel_seconds(timing.profiled_call(step, GPUS))) for _ in range(CALLS))
     peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
-    return {"wall ms": wall * 1e3, "device ms": device / 1e3, "peak MB": peak / 1e6}
+    return {"wall ms": wall * 1e3, "device ms": device * 1e3, "peak MB": peak / 1e6}
 
 
 def main() -> None:
@@ -60,7 +49,7 @@ def main() -> None:
         parser.error("torch sees no CUDA device; on a CPU, use inductor-ext compare examples/models.py:MODEL")
     with fresh_cache():
         step = make_step(args.model, args.backend)
-        figures = {"first call s": seconds(step), **steady_state(step)}
+        figures = {"first call s": timing.timed_call(step, GPUS)[1], **steady_state(step)}
     print(", ".join(f"{name}: {value:.2f}" for name, value in figures.items()))
 
 

@@ -6,12 +6,12 @@ Only the names in ``__all__`` are public. Every submodule is internal.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from inductor_ext._errors import SettingsError, SyclError
-from inductor_ext._errors import naming_untested_torch as _naming_untested_torch
+from inductor_ext._core.errors import SettingsError, SyclError
+from inductor_ext._core.errors import naming_untested_torch as _naming_untested_torch
 
 if TYPE_CHECKING:
+    from inductor_ext._compile.export import aoti_compile_and_package
     from inductor_ext._eager.routing import eager_kernels
-    from inductor_ext._export import aoti_compile_and_package
     from inductor_ext._flops.counter import FlopCounter
     from inductor_ext._reports.compare import compare
     from inductor_ext._reports.explain import explain
@@ -31,7 +31,7 @@ __all__ = [
 # Imported at first use, so that generated code and the backend load none of them.
 _MODULES = {
     "FlopCounter": "_flops.counter",
-    "aoti_compile_and_package": "_export",
+    "aoti_compile_and_package": "_compile.export",
     "compare": "_reports.compare",
     "eager_kernels": "_eager.routing",
     "explain": "_reports.explain",

@@ -7,14 +7,14 @@ from typing import Any
 from torch import fx
 from torch._inductor import config
 
-from inductor_ext._errors import naming_untested_torch
-from inductor_ext._settings import Settings
+from inductor_ext._core.errors import naming_untested_torch
+from inductor_ext._core.settings import Settings
 
 with naming_untested_torch():
-    from inductor_ext import _precompile
+    from inductor_ext._core.compat import precompile
 
 
-class Backend:
+class Backend(precompile.KeyedBackend):
     __name__ = "inductor_ext"
 
     def __init__(self) -> None:
@@ -29,22 +29,31 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Any:
         with naming_untested_torch():
-            from inductor_ext._compile import compile_graph, compile_whole  # which need torch's internals
+            from inductor_ext._compile.driver import compile_graph, compile_whole
 
-            settings, patches = self.configure(mode, options)
-            settings = _precompile.settings_in_key() or settings
+            settings, patches = self._configure(mode, options)
+            settings = precompile.settings_in_key() or settings
             return compile_whole(settings, graph, example_inputs, functools.partial(compile_graph, settings), patches)
 
-    def configure(
+    def _configure(
         self, mode: str | None = None, options: Mapping[str, Any] | None = None
     ) -> tuple[Settings, dict[str, Any]]:
         """Returns our settings and Inductor's, and notes whether ``reset`` will have CUDA graphs to free."""
-        from inductor_ext._compile import read_options
+        from inductor_ext._compile.driver import read_options
 
         settings, patches = read_options(mode, options or {})
         with config.patch(patches):
             self._used_cuda_graphs |= config.triton.cudagraphs
         return settings, patches
+
+    def precompile_owner(self, mode: str | None = None, options: Mapping[str, Any] | None = None) -> precompile.Owner:
+        with naming_untested_torch():
+            from inductor_ext._compile.cache_key import precompile_key
+            from inductor_ext._compile.passes import graph_passes
+
+            settings, patches = self._configure(mode, options)
+            with config.patch(patches):
+                return precompile.Owner(precompile_key(graph_passes(settings).values(), patches), settings)
 
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""
@@ -64,4 +73,4 @@ class Backend:
 
 backend = Backend()
 with naming_untested_torch():
-    _precompile.install(backend, backend.configure)
+    precompile.install()

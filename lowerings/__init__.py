@@ -1,8 +1,10 @@
-"""What each op means, as Inductor IR or a choice of kernel."""
+"""The op families. Each folder says which ATen ops a family takes over, and what each of them is lowered to."""
 
+from inductor_ext._core.families import register_ops
 from inductor_ext.lowerings import asserts, conv, pool, softmax
-from inductor_ext.lowerings.family import Family
+from inductor_ext.lowerings.common.family import Family
 
+# The keys are the words of ``ext.disable``.
 FAMILIES: dict[str, Family] = {
     "pool": pool.FAMILY,
     "softmax": softmax.FAMILY,
@@ -10,10 +12,5 @@ FAMILIES: dict[str, Family] = {
     "assert": asserts.FAMILY,
 }
 
-
-def family_of(op: object) -> str | None:
-    """The name of the family that has ``op``, or takes it from ATen."""
-    for name, family in FAMILIES.items():
-        if op in (*family.ops, *family.helper_ops, *family.decompositions):
-            return name
-    return None
+for _name, _family in FAMILIES.items():
+    register_ops(_name, [*_family.ops, *_family.helper_ops, *_family.decompositions])

@@ -12,9 +12,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-from tests import interpreter
+from tests.support import interpreter
 
-pytest.register_assert_rewrite("tests.harness")
+pytest.register_assert_rewrite("tests.support.harness")
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic mode may demand it
 HAS_GPU = torch.cuda.is_available()
@@ -91,7 +91,7 @@ def isolated_compiles(monkeypatch):
 
 @pytest.fixture
 def cpp():
-    from tests.harness import Target
+    from tests.support.harness import Target
 
     return Target("cpp", "cpu")
 
@@ -99,7 +99,7 @@ def cpp():
 @pytest.fixture
 def triton():
     """Triton on the GPU if there is one, and else in the interpreter."""
-    from tests.harness import Target
+    from tests.support.harness import Target
 
     if not HAS_TRITON:
         pytest.skip("Triton is not installed")
@@ -109,7 +109,7 @@ def triton():
 @pytest.fixture
 def sycl():
     """On the CPU device. It is skipped only where the ``sycl`` extra installs nothing."""
-    from tests.harness import Target
+    from tests.support.harness import Target
 
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         pytest.skip("the SYCL toolchain has no wheels for this platform")
@@ -126,7 +126,7 @@ def gpu(triton):
 @pytest.fixture
 def assert_builds(tmp_path):
     """Builds the tile kernels of generated code for an H100. The interpreter accepts shapes that Triton rejects."""
-    from tests import harness, sm90
+    from tests.support import harness, sm90
 
     return lambda code: harness.sm90_builds(sm90.tile_kernels(code), tmp_path)
 

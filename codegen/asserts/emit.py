@@ -1,7 +1,7 @@
 """Writes checks and traps into the kernels that the scheduler fused them into."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
@@ -14,10 +14,10 @@ from torch._inductor.ops_handler import WrapperHandler
 from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.virtualized import V
 
-from inductor_ext.codegen.asserts.nodes import Check, KernelEffect, Trap
+from inductor_ext._core.compat.single_objects import KERNEL_METADATA, NODE_CODEGEN
+from inductor_ext.codegen.asserts.nodes import Check, KernelEffect, Trap, WritesChecks
 from inductor_ext.codegen.asserts.text import inert
-from inductor_ext.codegen.sycl.kernel import SyclKernel
-from inductor_ext.codegen.target import hint
+from inductor_ext.codegen.common.arithmetic import hint
 
 _MOST_THREADS = 1024
 _LARGE = 1 << 21  # elements, which fill a GPU even at 16 for each thread
@@ -31,14 +31,14 @@ _ANY_LANE = (
 
 def take_over_codegen(node: SchedulerNode) -> None:
     """Patches the instance, since Inductor's C++ scheduling accepts no subclass of ``SchedulerNode``."""
-    stock_codegen, effect = node.codegen, node.node
+    effect = node.node
     assert isinstance(effect, KernelEffect)
 
-    def codegen(index_vars: Sequence[Sequence[sympy.Expr]]) -> None:
+    def codegen(stock: Callable[..., None], index_vars: Sequence[Sequence[sympy.Expr]]) -> None:
         with V.set_ops_handler(_EffectHandler(V.get_ops_handler(), effect)):
-            stock_codegen(index_vars)
+            stock(index_vars)
 
-    node.codegen = codegen  # type: ignore[method-assign]
+    NODE_CODEGEN.put((node, "codegen"), codegen)
 
 
 class _EffectHandler(WrapperHandler):
@@ -62,8 +62,8 @@ class _EffectHandler(WrapperHandler):
         flag = _flag_address(effect.flags, effect.slot)
         if isinstance(kernel, TritonKernel):
             _triton_check(kernel, flag, value, index)
-        elif isinstance(kernel, SyclKernel):
-            kernel.body.raise_flag_if(value, flag)
+        elif isinstance(kernel, WritesChecks):
+            kernel.set_flag_if(value, flag)
         else:
             _cpp_check(kernel, flag, value)
 
@@ -114,9 +114,7 @@ def _triton_trap(kernel: Any, flag: CSEVariable | str, message: str) -> None:
     kernel.stores.writeline(
         f"tl.device_assert((tl.max({live} + tl.zeros([1], tl.int32)) == 0) | ({others}), {constant})"
     )
-    # Inductor has Triton drop every device assert of a kernel whose metadata turns this off.
-    stock_meta = kernel.inductor_meta_common()
-    kernel.inductor_meta_common = lambda: {**stock_meta, "assert_indirect_indexing": True}
+    KERNEL_METADATA.put((kernel, "inductor_meta_common"), lambda stock: {**stock(), "assert_indirect_indexing": True})
 
 
 def _has_idle_lanes(kernel: TritonKernel) -> bool:

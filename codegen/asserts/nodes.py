@@ -1,5 +1,6 @@
 """The IR nodes of an assert."""
 
+import abc
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.virtualized import V, ops
 
 from inductor_ext.codegen.asserts.text import cpp_literal
-from inductor_ext.codegen.operations import register
+from inductor_ext.codegen.common.operations import register
 
 FLAG_DTYPE = torch.int32
 
@@ -35,6 +36,14 @@ class KernelEffect(ir.ComputedBuffer):
 
 class Check(KernelEffect):
     """Sets ``flags[slot]`` if any element fails. Checks cannot be told apart by when they run, so they fuse freely."""
+
+
+class WritesChecks(abc.ABC):
+    """A kernel of one of our own code generators, which knows how to write a check in its language."""
+
+    @abc.abstractmethod
+    def set_flag_if(self, failed: Any, flag: str) -> None:
+        """Writes code that sets the flag at the address ``flag`` wherever ``failed`` is true."""
 
 
 class Report:

@@ -13,13 +13,13 @@ import torch._inductor.lowering  # first, or torch's template modules import eac
 from torch._inductor import config, dependencies, ir
 from torch._inductor.codegen.cpp_template_kernel import CppTemplateKernel
 from torch._inductor.codegen.cpp_utils import cexpr_index
-from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch._inductor.utils import Placeholder
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
 
-from inductor_ext.codegen.operations import ExtraOutput
-from inductor_ext.codegen.target import generator, hint
+from inductor_ext.codegen.common.arithmetic import hint
+from inductor_ext.codegen.common.operations import ExtraOutput
+from inductor_ext.codegen.common.target import Target
 
 _INCLUDES = ("torch/csrc/inductor/cpp_prefix.h", "c10/util/bit_cast.h", "array", "cstring", "functional", "numeric")
 _LARGE = 1 << 17  # elements; below, one more call and one more build cost more than a loop saves
@@ -34,9 +34,9 @@ class Loop:
     sizes: tuple[Any, ...]  # nested as the struct is
 
 
-def is_worth_a_loop(device: torch.device, size: Sequence[sympy.Expr]) -> bool:
-    """The loops are written in ATen's vector types, which Inductor includes only if it knows the instruction set."""
-    return generator(device) == "cpp" and math.prod(map(hint, size)) >= _LARGE and bool(pick_vec_isa())
+def is_worth_a_loop(target: Target, size: Sequence[sympy.Expr]) -> bool:
+    """Whether an op on a tensor of ``size`` can have a C++ loop, and is large enough to gain from one."""
+    return math.prod(map(hint, size)) >= _LARGE and target.has_cpp_loops
 
 
 class LoopBuffer(ir.CppTemplateBuffer):
@@ -89,7 +89,7 @@ class LoopBuffer(ir.CppTemplateBuffer):
         return "\n".join(lines)
 
 
-def launch(
+def launch_loop(
     loop: Loop,
     inputs: Sequence[ir.IRNode],
     size: Sequence[sympy.Expr],

@@ -12,13 +12,13 @@ from torch._inductor.codegen.common import DeferredLine, Kernel
 from torch._inductor.utils import DeferredLineBase, IndentedBuffer, generate_assert, sympy_index_symbol
 from torch._inductor.virtualized import V
 
-from inductor_ext.codegen.arithmetic import compute_dtype
+from inductor_ext._core.dtypes import compute_dtype
+from inductor_ext.codegen.common.arithmetic import hint
 from inductor_ext.codegen.sycl import scalars
 from inductor_ext.codegen.sycl.dialect import ACCUMULATORS, TYPES
 from inductor_ext.codegen.sycl.grid import Grid
 from inductor_ext.codegen.sycl.mapping import Owner
 from inductor_ext.codegen.sycl.pointwise import POINTWISE_OPS, PointwiseOps, Value, cast
-from inductor_ext.codegen.target import hint
 
 OPS = POINTWISE_OPS | {"load", "store", "reduction", "store_reduction", "index_expr", "value_expr", "check_bounds"}
 
@@ -103,9 +103,6 @@ class Body(PointwiseOps):
         if message not in self.errors:
             self.errors.append(message)
         self.code.writeline(f"ok &= ext::require({condition}, error, {self.errors.index(message) + 1});")
-
-    def raise_flag_if(self, failed: Value, flag: str) -> None:
-        self.code.writeline(f"ext::require(!{failed}, {flag}, 1);")
 
     def index_expr(self, expr: sympy.Expr, dtype: torch.dtype) -> Value:
         expr = sympy.sympify(expr)

@@ -1,7 +1,6 @@
 """Build products on disk, beside Inductor's own. Each ends with a digest of itself, which shows damage."""
 
 import hashlib
-import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
-log = logging.getLogger("inductor_ext")
+from inductor_ext._core.decisions import log
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 

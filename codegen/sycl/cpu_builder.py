@@ -17,7 +17,7 @@ import tempfile
 import threading
 from collections.abc import Sequence
 
-from inductor_ext._errors import SyclError
+from inductor_ext._core.errors import SyclError
 from inductor_ext.codegen.sycl import binding, toolchain
 
 # The CPU driver of release 2026.2 has a pass that moves chains of scalar integer operations into vector registers. With

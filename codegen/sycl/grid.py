@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import sympy
-import torch
 from torch._inductor.codegen.common import Kernel
 from torch._inductor.utils import IndentedBuffer, sympy_dot, sympy_index_symbol, sympy_product
 from torch._inductor.virtualized import V
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from inductor_ext.codegen.arithmetic import unravel
+from inductor_ext.codegen.common.arithmetic import unravel
+from inductor_ext.codegen.common.target import SyclTarget
 from inductor_ext.codegen.sycl import scalars
 from inductor_ext.codegen.sycl.dialect import IndexPrinter
-from inductor_ext.codegen.sycl.mapping import GROUP_ITEMS, Mapping, Owner, can_hold_row
+from inductor_ext.codegen.sycl.mapping import GROUP_ITEMS, Mapping, Owner
 from inductor_ext.codegen.sycl.space import Space
 
 _SLOW, _FAST = sympy_index_symbol("xslow"), sympy_index_symbol("xfast")
@@ -23,9 +23,9 @@ _INT32_LIMIT = 2**31 - 2 * GROUP_ITEMS  # the grid and the loops overshoot by up
 
 
 class Grid:
-    def __init__(self, kernel: Kernel[Any], space: Space, mapping: Mapping, device: torch.device) -> None:
+    def __init__(self, kernel: Kernel[Any], space: Space, mapping: Mapping, target: SyclTarget) -> None:
         self._kernel = kernel
-        self._device = device
+        self._target = target
         self.space = space
         self.mapping = mapping
         self.host_arguments: dict[str, str] = {}  # the parameter that takes each expression of the wrapper
@@ -34,7 +34,7 @@ class Grid:
         self._axes = {_SLOW: variables[:count], _FAST: variables[count:]}
         self.ranges = space.dims | {axis: sympy_product(self._sizes(axis)) for axis in self._axes}
         # The CPU compiler takes an int32 offset for one that may wrap, and gathers where it could load a vector.
-        self._prefers_int64 = self.needs_int64 = device.type == "cpu"
+        self._prefers_int64 = self.needs_int64 = target.is_host
 
     @property
     def items(self) -> tuple[sympy.Expr, sympy.Expr]:
@@ -44,7 +44,7 @@ class Grid:
     def held_trips(self) -> int | None:
         """How many elements of a row each work-item computes, if it can hold that many."""
         lanes, length = self.mapping.lanes, self.space.length
-        fits = lanes > 1 and len(self.space.loop_dims) == 1 and can_hold_row(length, self._device)
+        fits = lanes > 1 and len(self.space.loop_dims) == 1 and self._target.can_hold_row(length)
         return math.ceil(length / lanes) if fits else None
 
     def _sizes(self, axis: sympy.Symbol) -> list[sympy.Expr]:

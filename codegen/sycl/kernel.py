@@ -9,6 +9,9 @@ from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.utils import IndentedBuffer
 from torch._inductor.virtualized import V
 
+from inductor_ext._core.compat.watching import note_launch
+from inductor_ext.codegen.asserts.nodes import WritesChecks
+from inductor_ext.codegen.common.target import SUB_GROUP, SyclTarget
 from inductor_ext.codegen.sycl import mapping
 from inductor_ext.codegen.sycl.body import Body
 from inductor_ext.codegen.sycl.dialect import TYPES
@@ -17,15 +20,15 @@ from inductor_ext.codegen.sycl.scalars import HostScalars
 from inductor_ext.codegen.sycl.space import Space
 
 
-class SyclKernel(Kernel[Any]):
+class SyclKernel(Kernel[Any], WritesChecks):
     """Inductor's base class keeps the arguments, and drops the buffers that never leave the kernel."""
 
     overrides = object  # type: ignore[assignment]
 
     def __init__(self, nodes: Sequence[SchedulerNode], device: torch.device) -> None:
         super().__init__()
-        space = Space(nodes)
-        self.grid = Grid(self, space, mapping.choose_mapping(space, nodes, device), device)
+        space, target = Space(nodes), SyclTarget(device)
+        self.grid = Grid(self, space, mapping.choose_mapping(space, nodes, target), target)
         self.body = Body(self, self.grid)
         self._head = IndentedBuffer()
         with self, V.set_ops_handler(HostScalars(self.body)):
@@ -52,6 +55,9 @@ class SyclKernel(Kernel[Any]):
                 unfinished.add(node.get_name())
         self.body.end_loop()
 
+    def set_flag_if(self, failed: Any, flag: str) -> None:
+        self.body.code.writeline(f"ext::require(!{failed}, {flag}, 1);")
+
     def _arguments(self) -> tuple[dict[str, str], dict[str, str]]:
         """The declaration and the wrapper's value of each pointer, and of each integer."""
         pointers, sizes = {}, {}
@@ -66,7 +72,7 @@ class SyclKernel(Kernel[Any]):
         (pointers, sizes), plan, code = self._arguments(), self.grid.mapping, IndentedBuffer()
         parameters = [*pointers, *["int32_t *error"] * bool(self.body.errors), *sizes]
         code.writeline(f"// One {plan.owner.value} for each {'row' if self.grid.space.reduces else 'element'}")
-        code.writeline(f"KERNEL SUB_GROUPS_OF({mapping.SUB_GROUP})")
+        code.writeline(f"KERNEL SUB_GROUPS_OF({SUB_GROUP})")
         code.writeline(f"void {name}({', '.join(parameters)}) {{")
         with code.indent():
             code.writeline(f"using index_t = {'int64_t' if self.grid.needs_int64 else 'int32_t'};")
@@ -77,6 +83,7 @@ class SyclKernel(Kernel[Any]):
         return code.getvalue()
 
     def call_kernel(self, name: str, *unused: Any) -> None:
+        note_launch(name)
         pointers, sizes = self._arguments()
         items = [V.graph.wrapper_code.codegen_python_sizevar(count) for count in self.grid.items]
         arguments = [*pointers.values(), *[f"sizes=[{', '.join(sizes.values())}]"] * bool(sizes)]

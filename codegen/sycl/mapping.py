@@ -6,18 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import sympy
-import torch
 from torch._inductor.loop_body import MemoryUsageType
 from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.virtualized import V
 
+from inductor_ext.codegen.common.arithmetic import hint
+from inductor_ext.codegen.common.target import SUB_GROUP, SyclTarget
 from inductor_ext.codegen.sycl.space import Space
-from inductor_ext.codegen.target import hint
 
-SUB_GROUP = 16  # the one size that Intel's CPU device and all its GPUs have
 GROUP_ITEMS = 256
-_ENOUGH_GROUPS = {"cpu": 8, "xpu": 256}
-_LONGEST_HELD_ROW = {"cpu": 32768, "xpu": 512}
 _LONG_ROW = 16 * GROUP_ITEMS
 
 
@@ -40,18 +37,13 @@ class Mapping:
         return 1 if self.owner is Owner.ITEM else self.group[1]
 
 
-def can_hold_row(length: sympy.Expr, device: torch.device) -> bool:
-    """Whether a sub-group's private memory takes a whole row: registers on a GPU, the stack on a CPU."""
-    return bool(length.is_number and SUB_GROUP <= length <= _LONGEST_HELD_ROW[device.type])
-
-
-def choose_mapping(space: Space, nodes: Sequence[SchedulerNode], device: torch.device) -> Mapping:
-    enough = _ENOUGH_GROUPS[device.type]
+def choose_mapping(space: Space, nodes: Sequence[SchedulerNode], target: SyclTarget) -> Mapping:
+    enough = target.enough_work_groups
     rows = hint(space.rows)
     if not space.loop_dims or not _lanes_suit_the_loop(space, nodes):
         return _one_item_per_row([hint(size) for size in space.row_dims.values()], enough)
     # A CPU runs a whole work-group on one thread, so there a wider one gains nothing.
-    if device.type != "cpu" and rows < enough and hint([*space.loop_dims.values()][-1]) >= _LONG_ROW:
+    if not target.is_host and rows < enough and hint([*space.loop_dims.values()][-1]) >= _LONG_ROW:
         return Mapping(Owner.WORK_GROUP, (1, GROUP_ITEMS))
     return Mapping(Owner.SUB_GROUP, (min(max(rows // enough, 1), GROUP_ITEMS // SUB_GROUP), SUB_GROUP))
 

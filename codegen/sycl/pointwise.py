@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._inductor.ops_handler import DefaultHandler
 
-from inductor_ext.codegen.arithmetic import compute_dtype
+from inductor_ext._core.dtypes import compute_dtype
 from inductor_ext.codegen.sycl import dialect
 from inductor_ext.codegen.sycl.dialect import TYPES, literal
 

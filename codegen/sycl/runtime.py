@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from inductor_ext._errors import SyclError
+from inductor_ext._core.errors import SyclError
 from inductor_ext.codegen.sycl import binding, cache, cpu_builder, toolchain
 
 # host.cpp repeats the two options for correct rounding, in the form that the driver takes with SPIR-V.

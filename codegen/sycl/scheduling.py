@@ -8,12 +8,14 @@ from torch._inductor.scheduler import BaseSchedulerNode, BaseScheduling, FusedSc
 from torch._inductor.utils import get_fused_kernel_name, get_kernel_metadata
 from torch._inductor.virtualized import V
 
-from inductor_ext import _decisions
+from inductor_ext._core import decisions
+from inductor_ext._core.compat import reference_machine
+from inductor_ext._core.decisions import Choice
+from inductor_ext.codegen.common.target import target_of
 from inductor_ext.codegen.sycl import scalars, toolchain
 from inductor_ext.codegen.sycl.coverage import why_not_sycl
 from inductor_ext.codegen.sycl.kernel import SyclKernel
 from inductor_ext.codegen.sycl.space import extent, follow_softmax, members, product
-from inductor_ext.codegen.target import generator
 
 _NAME = "__name__"
 _PROGRAM = f"""
@@ -30,15 +32,18 @@ def claim_nodes(nodes: list[BaseSchedulerNode]) -> list[BaseSchedulerNode]:
         device = node.get_device()
         if device is None or not members(node):
             continue
-        if generator(device) != "sycl":
+        if not target_of(device).uses_sycl_scheduling:
             reason: str | None = "SYCL runs on CPU and XPU tensors only"
         else:
             reason = why_not_sycl(node) if isinstance(node, SchedulerNode) else "it is a foreach op"
         name = get_fused_kernel_name(node.get_nodes(), "original_aten").removeprefix("fused_")
         if reason:
-            _decisions.record_kernel(name, device, "stock", reason)
+            decisions.record_kernel(name, device, Choice.STOCK, reason)
             continue
-        toolchain.cpu_queue() if device.type == "cpu" else toolchain.host()  # what is missing is said now
+        if (
+            not reference_machine.is_in_use()
+        ):  # A missing tool is reported at compile time, and not at the first launch.
+            toolchain.cpu_queue() if device.type == "cpu" else toolchain.host()
         claimed.add(node.get_name())
         follow_softmax(members(node)[0])
         stock = node.scheduler.get_backend(device)
@@ -97,7 +102,7 @@ class SyclScheduling(BaseScheduling):
             for each in nodes:
                 each.mark_run()
             kernel.call_kernel(name)
-        _decisions.record_kernel(name, device, "SYCL", f"one {kernel.grid.mapping.owner.value} suits its layout")
+        decisions.record_kernel(name, device, Choice.SYCL, f"one {kernel.grid.mapping.owner.value} suits its layout")
         V.graph.removed_buffers |= kernel.removed_buffers
         V.graph.inplaced_to_remove |= kernel.inplaced_to_remove
         self.free_buffers_in_scheduler()

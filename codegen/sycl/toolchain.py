@@ -9,7 +9,7 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from inductor_ext._errors import SyclError
+from inductor_ext._core.errors import SyclError
 from inductor_ext.codegen.sycl import binding, cache
 
 FOLDER = Path(__file__).parent

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from inductor_ext._cli.usage import UsageError, output_file
-from inductor_ext._errors import SettingsError, SyclError
+from inductor_ext._core.errors import SettingsError, SyclError
 from inductor_ext._reports.compare import compare
 from inductor_ext._reports.report import console
 

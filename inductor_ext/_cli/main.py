@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from inductor_ext._cli.usage import UsageError
-from inductor_ext._errors import SettingsError, SyclError
+from inductor_ext._core.errors import SettingsError, SyclError
 
 _COMMANDS = {
     "compare": ("_cli.compare", "check and time your model beside eager and stock Inductor"),
-    "bench": ("benchmarks.command", "time our kernels beside eager, stock and a plain copy"),
+    "bench": ("_cli.bench", "time our kernels beside eager, stock and a plain copy"),
     "trace": ("_cli.trace", "add up time, FLOPs and bytes by op in a torch.profiler trace"),
     "doctor": ("_cli.doctor", "list versions and toolchains, and compile each op for each device"),
 }

@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.progress import wrap_file
 
 from inductor_ext._cli.usage import UsageError, output_file
-from inductor_ext._flops.trace_file import TraceError
 from inductor_ext._reports.report import console
 from inductor_ext._reports.trace import summarise
+from inductor_ext._trace.file import TraceError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

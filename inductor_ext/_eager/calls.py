@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from inductor_ext.lowerings import pool, softmax
+from inductor_ext.lowerings.pool import ops as pool
+from inductor_ext.lowerings.pool.routes import why_aten as why_no_pool
+from inductor_ext.lowerings.softmax.ops import safe_softmax
+from inductor_ext.lowerings.softmax.routes import why_aten as why_no_softmax
 
 aten = torch.ops.aten
 
@@ -41,7 +44,7 @@ def _size_class(elements: int, results: int) -> tuple[int, ...]:
 
 
 def _softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Call | str:
-    if reason := softmax.why_aten(x, dim, dtype or x.dtype):
+    if reason := why_no_softmax(x, dim, dtype or x.dtype):
         return reason
     if not -x.dim() <= dim < x.dim():
         return "the input lacks that dimension"
@@ -49,13 +52,13 @@ def _softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Call | st
     shape = math.prod(x.shape[:dim]), x.shape[dim], math.prod(x.shape[dim + 1 :])
     size_class = _size_class(x.numel(), shape[0] * shape[2])
     operands, constants = [Operand(0, x.dtype, shape)], (1, dtype or x.dtype)
-    return Call(softmax.safe_softmax, operands, torch.contiguous_format, (), constants, size_class, x.shape)
+    return Call(safe_softmax, operands, torch.contiguous_format, (), constants, size_class, x.shape)
 
 
-def _why_not_pool(rank: int, x: Tensor, bins: Sequence[int]) -> str | None:
+def _why_aten_pools(rank: int, x: Tensor, bins: Sequence[int]) -> str | None:
     if len(bins) != rank or x.dim() - rank not in (1, 2):
         return "the input or the output has a rank that eager rejects"
-    return pool.why_aten(x, bins)
+    return why_no_pool(x, bins)
 
 
 def _planes(position: int, tensor: Tensor, rank: int, channels_last: bool) -> Operand:
@@ -68,17 +71,17 @@ def _layout(channels_last: bool) -> torch.memory_format:
 
 
 def _pool(op: OpOverload, rank: int, x: Tensor, bins: Sequence[int]) -> Call | str:
-    if reason := _why_not_pool(rank, x, bins):
+    if reason := _why_aten_pools(rank, x, bins):
         return reason
-    last, shape = pool.is_channels_last(x, rank), (*x.shape[:-rank], *bins)
+    last, shape = pool.eager_writes_channels_last(x, rank), (*x.shape[:-rank], *bins)
     size_class = _size_class(x.numel(), math.prod(shape))
     return Call(op, [_planes(0, x, rank, last)], _layout(last), bins, (), size_class, shape)
 
 
 def _pool_backward(op: OpOverload, rank: int, grad: Tensor, x: Tensor, *indices: Tensor) -> Call | str:
-    if reason := _why_not_pool(rank, x, grad.shape[-rank:]) or pool.why_not_its_gradient(rank, grad, x, *indices):
+    if reason := _why_aten_pools(rank, x, grad.shape[-rank:]) or pool.why_not_its_gradient(rank, grad, x, *indices):
         return reason
-    last = pool.is_channels_last(x, rank)
+    last = pool.eager_writes_channels_last(x, rank)
     operands = [_planes(position, each, rank, last) for position, each in zip((0, 2), (grad, *indices))]
     return Call(op, operands, _layout(last), x.shape[-rank:], (last,), _size_class(x.numel(), grad.numel()), x.shape)
 

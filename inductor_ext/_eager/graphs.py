@@ -18,10 +18,10 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from inductor_ext._compile import compile_graph
+from inductor_ext._compile.driver import compile_graph
+from inductor_ext._compile.passes import graph_passes
+from inductor_ext._core.settings import Settings
 from inductor_ext._eager.calls import Call
-from inductor_ext._passes import graph_passes
-from inductor_ext._settings import Settings
 
 # Takes a list of the symbolic sizes and then the operands, which it empties.
 Compiled = Callable[[list[Any]], Sequence[torch.Tensor]]

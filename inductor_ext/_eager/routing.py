@@ -11,11 +11,13 @@ from torch import Tensor
 from torch._guards import TracingContext
 from torch._ops import OpOverload
 
-from inductor_ext import _decisions
+from inductor_ext._core import decisions
+from inductor_ext._core.decisions import FAMILY_IS_DISABLED, Choice
+from inductor_ext._core.families import family_of
+from inductor_ext._core.settings import Settings
 from inductor_ext._eager.calls import RESTATED, Call
 from inductor_ext._eager.graphs import Compiled, Graphs
-from inductor_ext._settings import Settings
-from inductor_ext.lowerings import FAMILIES, family_of
+from inductor_ext.lowerings import FAMILIES
 
 _REMEMBERED_SIGNATURES = 4096
 
@@ -51,7 +53,7 @@ class Router:
 
     def _install(self, settings: Settings) -> None:
         if not self._dispatch_keys:
-            _decisions.log.info("eager_kernels() changes nothing, since torch sees no GPU")
+            decisions.log.info("eager_kernels() changes nothing, since torch sees no GPU")
         graphs = self._graphs.setdefault(settings, Graphs(settings, self._options))
         self._library = torch.library.Library("aten", "IMPL")
         with warnings.catch_warnings():
@@ -73,7 +75,7 @@ class _Kernel:
     @torch.compiler.disable
     def __call__(self, keys: torch.DispatchKeySet, *args: Any) -> Any:
         if TracingContext.try_get():
-            _decisions.record(self._op, args[0], "ATen", "a compile is under way on this thread")
+            decisions.record(self._op, args[0], Choice.ATEN, "a compile is under way on this thread")
             return self._aten_kernel.call_boxed(keys, *args)
         signature = tuple(map(_signature, args))
         if (launch := self._launches.get(signature, False)) is False:
@@ -86,7 +88,7 @@ class _Kernel:
         call = RESTATED[self._op](*args)
         if isinstance(call, Call) and family_of(call.op) not in self._disabled:
             return functools.partial(_launch, call, *self._graphs.lookup(call, args[0].device))
-        _decisions.record(self._op, args[0], "ATen", call if isinstance(call, str) else "its family is disabled")
+        decisions.record(self._op, args[0], Choice.ATEN, call if isinstance(call, str) else FAMILY_IS_DISABLED)
         return None
 
 

@@ -1,1 +1,1 @@
-"""What ops cost: formulas over shapes, the counter that applies them to a run, and the reader of profiler traces."""
+"""Counts FLOPs: the formula of each op, and the counter that applies the formulas to a run."""

@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
+from inductor_ext._core.compat.single_objects import COUNTED_CONTROL_FLOW
 from inductor_ext._flops import ops
 from inductor_ext._flops.formulas import CONVOLUTIONS, FORMULAS
 
@@ -44,8 +45,7 @@ class FlopCounter(FlopCounterMode):
     def __enter__(self) -> "FlopCounter":
         self._uncounted.clear()
         super().__enter__()
-        mode: Any = self.mode
-        mode._handle_higher_order_ops = functools.partial(self._run_control_flow, mode._handle_higher_order_ops)
+        COUNTED_CONTROL_FLOW.put((self.mode, "_handle_higher_order_ops"), self._run_control_flow)
         return self
 
     def _run_control_flow(self, stock: Any, op: Any, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

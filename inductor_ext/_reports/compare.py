@@ -10,14 +10,16 @@ from rich.console import RenderableType
 from torch import Tensor
 from torch._inductor.utils import fresh_cache
 
-from inductor_ext import _decisions
+from inductor_ext._core.compat.watching import GeneratedGraph, watching_codegen
+from inductor_ext._core.decisions import Choice, collecting_decisions
+from inductor_ext._core.families import family_of
+from inductor_ext._core.settings import OPTION_PREFIX, Settings
 from inductor_ext._flops.counter import FlopCounter
-from inductor_ext._reports import accuracy, generated, usage
+from inductor_ext._reports import usage, verdict
 from inductor_ext._reports.contents import float_types_of_arrays
 from inductor_ext._reports.report import Report, number, plain, table
 from inductor_ext._reports.subject import Results, Subject, cause_of, without_graph_caches
-from inductor_ext._settings import OPTION_PREFIX, Settings
-from inductor_ext.lowerings import FAMILIES, family_of
+from inductor_ext.lowerings import FAMILIES
 
 OURS = "inductor_ext"
 
@@ -99,9 +101,9 @@ def compare(
         stock = {name: value for name, value in ours.items() if not name.startswith(OPTION_PREFIX)}
         bench.warm_up(ours)
         contenders = [bench.eager(), bench.compiled("inductor", "inductor", stock)]
-        with _decisions.collecting() as decisions:
+        with collecting_decisions() as decisions:
             contenders.append(bench.compiled(OURS, OURS, ours))
-        in_use = {family_of(each.op) for each in decisions if each.choice != "stock"}
+        in_use = {family_of(each.op) for each in decisions if each.choice is not Choice.STOCK}
         for family in (name for name in FAMILIES if name in in_use):
             contenders.append(bench.compiled(f"without {family}", OURS, {**ours, "ext.disable": [*disabled, family]}))
     devices = sorted(map(str, subject.state.devices - {torch.device("cpu")})) or ["cpu"]
@@ -115,11 +117,11 @@ class _Bench:
         self._compile = functools.partial(subject.compiled, dynamic=dynamic, mode=mode)
         results, _ = usage.one_call(subject, subject.eager)
         self.bytes = _least_traffic(subject, results)
-        want = accuracy.Outcome.of(results, subject.state)
+        want = verdict.Outcome.of(results, subject.state)
         # NumPy's arithmetic is not seen by the state's dispatch mode, but its types count just as much.
         array_types = float_types_of_arrays({**want.outputs, **want.changed})
-        step = accuracy.coarsest_step(subject.state.float_types | array_types, subject.state.devices)
-        self._judge = functools.partial(accuracy.judge, want=want, step=step, tolerance=tolerance)
+        step = verdict.coarsest_step(subject.state.float_types | array_types, subject.state.devices)
+        self._judge = functools.partial(verdict.judge, want=want, step=step, tolerance=tolerance)
         self.counter = FlopCounter(display=False)
         subject.state.restore()
         self.counter.mod_tracker = _NoModules()  # type: ignore[assignment]
@@ -133,7 +135,7 @@ class _Bench:
             x = torch.ones(8, device=device)
             with (
                 Subject(torch.neg, [x], backward=False) as subject,
-                subject.compiled(OURS, None, None, ours) as compiled,
+                subject.compiled(OURS, options=ours) as compiled,
                 without_graph_caches(),
             ):
                 compiled(x)
@@ -146,7 +148,7 @@ class _Bench:
             fresh_cache(),
             without_graph_caches(),
             self._compile(backend, options=options) as fn,
-            generated.watching() as graphs,
+            watching_codegen() as graphs,
         ):
             try:
                 return self._measured(name, fn, graphs, is_compiled=True)
@@ -154,12 +156,12 @@ class _Bench:
                 return Contender(name, cause_of(error))
 
     def _measured(
-        self, name: str, fn: Callable[..., Any], graphs: Sequence[generated.Graph], is_compiled: bool
+        self, name: str, fn: Callable[..., Any], graphs: Sequence[GeneratedGraph], is_compiled: bool
     ) -> Contender:
         first_seconds = usage.one_call(self._subject, fn)[1]
         seconds = usage.median_seconds(self._subject, fn)
         # Not the first call's results: CUDA graphs, for one, take over only later.
-        outcome = accuracy.Outcome.of(usage.one_call(self._subject, fn)[0], self._subject.state)
+        outcome = verdict.Outcome.of(usage.one_call(self._subject, fn)[0], self._subject.state)
         error, mismatch = self._judge(outcome)
         launches, peak_bytes, device_seconds = usage.profiled(self._subject, fn, graphs)
         compile_seconds = max(first_seconds - seconds, 0) if is_compiled else None

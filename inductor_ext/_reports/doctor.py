@@ -11,10 +11,11 @@ from importlib import metadata
 import torch
 from rich.console import RenderableType
 
-from inductor_ext._errors import SyclError
+from inductor_ext._core.decisions import Choice
+from inductor_ext._core.errors import SyclError
+from inductor_ext._core.settings import VARIABLES, Settings
 from inductor_ext._reports.probes import Cell
 from inductor_ext._reports.report import Report, plain, table
-from inductor_ext._settings import VARIABLES, Settings
 from inductor_ext.codegen.sycl import toolchain
 from inductor_ext.lowerings import FAMILIES
 
@@ -47,7 +48,7 @@ def _summary(cell: Cell) -> str:
     if cell.fault:
         return "FAILED"
     languages = " and ".join(_GENERATORS.get(each, each) for each in cell.generators)
-    return languages if cell.choice == "Inductor IR" else str(cell.choice)
+    return languages if cell.choice == Choice.INDUCTOR_IR else str(cell.choice)
 
 
 def survey() -> tuple[dict[str, str], list[tuple[str, str]]]:

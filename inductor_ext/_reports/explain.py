@@ -9,13 +9,16 @@ import torch
 from rich.console import RenderableType
 from torch import fx
 
-from inductor_ext import _decisions
-from inductor_ext._blame import users_line
-from inductor_ext._reports import generated
+from inductor_ext._core.blame import users_line
+from inductor_ext._core.compat.watching import FusedGroup, watching_codegen
+from inductor_ext._core.decisions import Decision, collecting_decisions
+from inductor_ext._core.families import family_of
+from inductor_ext._core.settings import Settings
+from inductor_ext._reports.module_text import kernel_sources
 from inductor_ext._reports.report import Report, plain, table
 from inductor_ext._reports.subject import Subject, without_graph_caches
-from inductor_ext._settings import Settings
-from inductor_ext.lowerings import FAMILIES, family_of, neighbours
+from inductor_ext.lowerings import FAMILIES
+from inductor_ext.lowerings.common.graph_queries import is_view
 
 
 @dataclass(frozen=True)
@@ -74,22 +77,24 @@ def explain(
         Subject(fn, args, backward) as subject,
         subject.compiled("inductor_ext", dynamic, mode, options) as compiled,
         without_graph_caches(),
-        _decisions.collecting() as decisions,
-        generated.watching() as graphs,
+        collecting_decisions() as decisions,
+        watching_codegen() as graphs,
     ):
         subject.call(compiled)
     # Each graph numbers its kernels from zero.
     prefixes = [f"{number}/" * (len(graphs) > 1) for number in range(len(graphs))]
-    loops = [
-        generated.Loop(prefix + each.kernel, each.nodes) for prefix, g in zip(prefixes, graphs) for each in g.loops
-    ]
-    kernels = {prefix + name: text for prefix, g in zip(prefixes, graphs) for name, text in g.kernel_sources().items()}
-    return Explanation([_explained(each, loops) for each in decisions], kernels, [graph.source for graph in graphs])
+    groups = [FusedGroup(prefix + each.kernel, each.nodes) for prefix, g in zip(prefixes, graphs) for each in g.groups]
+    sources = {
+        prefix + name: text for prefix, g in zip(prefixes, graphs) for name, text in kernel_sources(g.source).items()
+    }
+    launched = {group.kernel for group in groups}
+    kernels = {name: text for name, text in sources.items() if name in launched}
+    return Explanation([_explained(each, groups) for each in decisions], kernels, [graph.source for graph in graphs])
 
 
-def _explained(decision: _decisions.Decision, loops: Sequence[generated.Loop]) -> ExplainedOp:
-    hosts = [loop for loop in loops if decision.node in loop.nodes]
-    others = [node for loop in hosts for node in loop.nodes if node is not decision.node and _computes(node)]
+def _explained(decision: Decision, groups: Sequence[FusedGroup]) -> ExplainedOp:
+    hosts = [group for group in groups if decision.node in group.nodes]
+    others = [node for group in hosts for node in group.nodes if node is not decision.node and _computes(node)]
     file, line, code = users_line(decision.stack_trace)
     return ExplainedOp(
         str(decision.op).removesuffix(".default"),
@@ -98,15 +103,15 @@ def _explained(decision: _decisions.Decision, loops: Sequence[generated.Loop]) -
         file,
         line,
         code,
-        decision.choice,
+        decision.choice.value,
         decision.reason,
-        list(dict.fromkeys(loop.kernel for loop in hosts)),
+        list(dict.fromkeys(group.kernel for group in hosts)),
         list(dict.fromkeys(map(_name, sorted(others)))),
     )
 
 
 def _computes(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and not neighbours.is_view(node)
+    return isinstance(node.target, torch._ops.OpOverload) and not is_view(node)
 
 
 def _name(node: Any) -> str:

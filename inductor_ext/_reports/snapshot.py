@@ -1,14 +1,14 @@
 """``generated_code``: the kernels that a function compiles to, as text that a test can keep."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import fx
 from torch._dynamo.exc import BackendCompilerFailed
 
-from inductor_ext._compile import compile_graph, compile_whole, read_options
+from inductor_ext._compile.driver import compile_graph, compile_whole, read_options
 from inductor_ext._core.compat import reference_machine
 from inductor_ext._reports.stable_text import stable_text
 from inductor_ext._reports.subject import Subject, without_graph_caches
@@ -41,35 +41,36 @@ def generated_code(
     The function itself runs in eager. Tensors, modules and compiled functions are left as they were.
     """
     settings, patches = read_options(None, _all_options(target, options or {}))
+    sources: list[str] = []
     sections: list[tuple[str, str]] = []
 
     def generate(graph: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
-        with _placed(graph, inputs, target):
+        with reference_machine.on_its_gpu(graph, inputs) if target == "triton" else contextlib.nullcontext():
             compiled = compile_graph(settings, graph, inputs, **kwargs)
-        sections.extend(("backward" if kwargs.get("is_backward") else "forward", source) for source in sources)
+        if backward or not kwargs.get("is_backward"):
+            sections.extend(("backward" if kwargs.get("is_backward") else "forward", source) for source in sources)
         sources.clear()
         return compiled
 
     def backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         """Generates the code of a graph, and lets the function go on to its next graph in eager."""
-        with torch._functorch.config.patch(force_non_lazy_backward_lowering=backward):
+        with (
+            torch._functorch.config.patch(force_non_lazy_backward_lowering=backward),
+            without_graph_caches(),
+            reference_machine.generating(sources),
+        ):
             compile_whole(settings, _without_source_lines(graph), inputs, generate, patches)
         return graph.forward
 
     with Subject(fn, args, backward) as subject:
         if target != "triton" and (gpus := subject.state.gpus):
             raise ValueError(f"target={target!r} generates code for CPU tensors, but the function uses {gpus[0]}")
-        with (
-            subject.compiled(backend, dynamic) as compiled,
-            without_graph_caches(),
-            reference_machine.generating() as sources,
-            subject.grad_mode(),
-        ):
+        with subject.compiled(backend, dynamic) as compiled, subject.grad_mode():
             try:
                 compiled(*subject.args)
             except BackendCompilerFailed as error:
                 raise error.inner_exception from None
-    return stable_text([each for each in sections if backward or each[0] == "forward"])
+    return stable_text(sections)
 
 
 def _all_options(target: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -82,11 +83,12 @@ def _all_options(target: str, given: Mapping[str, Any]) -> dict[str, Any]:
         if given.get(name, value) != value:
             raise ValueError(f"options[{name!r}] is {given[name]!r}, which contradicts target={target!r}")
     # CUDA graphs would need a GPU. They replay the same kernels.
-    return {**_DEFAULTS, **given, **_OPTIONS_OF_TARGET[target], **dict.fromkeys([*_MUST_BE_OFF, "triton.cudagraphs"], False)}
-
-
-def _placed(graph: fx.GraphModule, inputs: Sequence[Any], target: str) -> contextlib.AbstractContextManager[Any]:
-    return reference_machine.on_its_gpu(graph, inputs) if target == "triton" else contextlib.nullcontext()
+    return {
+        **_DEFAULTS,
+        **given,
+        **_OPTIONS_OF_TARGET[target],
+        **dict.fromkeys([*_MUST_BE_OFF, "triton.cudagraphs"], False),
+    }
 
 
 def _without_source_lines(root: fx.GraphModule) -> fx.GraphModule:

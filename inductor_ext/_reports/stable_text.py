@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Sequence
 
-from inductor_ext._reports.generated import kernel_sources
+from inductor_ext._reports.module_text import kernel_sources
 
 # The lines of a kernel's source that hold imports, paths, cache keys, or notes on how it is built.
 _SCAFFOLDING = re.compile(
@@ -54,7 +54,7 @@ def _wrapper_functions(source: str) -> list[ast.FunctionDef]:
 
 def _wrapper_text(function: ast.FunctionDef) -> str:
     function.args.args = [each for each in function.args.args if each.arg != "self"]
-    return ast.unparse(_WithoutBookkeeping().visit(function))
+    return ast.unparse(_WithoutBookkeeping().generic_visit(function))
 
 
 class _WithoutBookkeeping(ast.NodeTransformer):

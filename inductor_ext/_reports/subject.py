@@ -15,7 +15,7 @@ from torch._dynamo.convert_frame import input_codes
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from inductor_ext import _compat, _precompile
+from inductor_ext._core.compat import precompile, versions
 from inductor_ext._reports.contents import contents
 from inductor_ext._reports.state import State
 
@@ -110,7 +110,7 @@ class Subject:
             # With automatic dynamic shapes off, Dynamo neither uses nor updates its memory of sizes.
             with (
                 torch._dynamo.config.patch(automatic_dynamic_shapes=False, recompile_limit=limit),
-                _precompile.bypassed(),
+                precompile.bypassed(),
             ):
                 yield torch.compile(fresh, backend=unlike_any_other, dynamic=dynamic)
         finally:
@@ -187,4 +187,4 @@ def _forget(code: types.CodeType, backend: Callable[..., Any]) -> None:
     for entry in ours:
         dead = torch._dynamo.guards.DeletedGuardManagerWrapper("it was compiled for a report")
         dead.id_matched_objs = {"inductor_ext": weakref.ref(Subject)}
-        _compat.invalidate(entry, dead)
+        versions.invalidate(entry, dead)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from rich.console import RenderableType
 
-from inductor_ext._flops.trace_file import events
-from inductor_ext._flops.trace_totals import Totals, add_up
 from inductor_ext._reports.report import Report, number, plain, table
+from inductor_ext._trace.file import events
+from inductor_ext._trace.totals import Totals, add_up
 
 _LONGEST_NAME = 70  # those of C++ kernels run to thousands of characters
 

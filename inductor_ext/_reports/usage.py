@@ -3,22 +3,18 @@
 import collections
 import contextlib
 import itertools
-import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
-import torch
 from torch._C._profiler import _EventType
-from torch.profiler import ProfilerActivity, profile
 
+from inductor_ext._core.compat.watching import GeneratedGraph
 from inductor_ext._flops import ops
-from inductor_ext._reports.generated import Graph
+from inductor_ext._measure import timing
 from inductor_ext._reports.subject import Subject
 
 _FEWEST_CALLS, _MOST_CALLS = 5, 200
-_ENOUGH_SECONDS = 0.3
 
 
 class Usage(NamedTuple):
@@ -27,49 +23,33 @@ class Usage(NamedTuple):
     device_seconds: float | None
 
 
-def _accelerators(subject: Subject) -> list[torch.device]:
-    return [device for device in subject.state.devices if device.type in ("cuda", "xpu")]
-
-
-def _wait(subject: Subject) -> None:
-    for device in _accelerators(subject):
-        torch.get_device_module(device).synchronize(device)
-
-
 def one_call(subject: Subject, fn: Callable[..., Any]) -> tuple[Any, float]:
-    """Its results, and the seconds from an idle device to a finished one."""
+    """Returns the results of one call from the original state, and its time in seconds."""
     subject.state.restore()
-    _wait(subject)
-    start = time.perf_counter()
-    results = subject.call(fn)
-    _wait(subject)
-    return results, time.perf_counter() - start
+    return timing.timed_call(lambda: subject.call(fn), subject.state.gpus)
 
 
 def median_seconds(subject: Subject, fn: Callable[..., Any]) -> float:
-    times: list[float] = []
-    while len(times) < _FEWEST_CALLS or (sum(times) < _ENOUGH_SECONDS and len(times) < _MOST_CALLS):
-        times.append(one_call(subject, fn)[1])
-    return statistics.median(times)
+    state = subject.state
+    return timing.wall_seconds([lambda: subject.call(fn)], state.gpus, _FEWEST_CALLS, _MOST_CALLS, state.restore)[0]
 
 
-def profiled(subject: Subject, fn: Callable[..., Any], graphs: Sequence[Graph]) -> Usage:
+def profiled(subject: Subject, fn: Callable[..., Any], graphs: Sequence[GeneratedGraph]) -> Usage:
     """On a GPU, launches are the kernels that ran. On a CPU they are generated kernels and ATen ops that touch data."""
-    kinds = {device.type.upper() for device in _accelerators(subject)}
+    gpus = subject.state.gpus
     subject.state.restore()
-    _wait(subject)
-    activities = [getattr(ProfilerActivity, kind) for kind in ("CPU", *kinds)]
-    with _counting_kernels(graphs) as calls, profile(activities=activities, profile_memory=True) as profiler:
-        subject.call(fn)
-        _wait(subject)
-    recording = profiler.profiler.kineto_results
-    events = sorted(recording.events(), key=lambda event: event.start_ns())
-    on_device = [event for event in events if event.device_type().name in (kinds or {"CPU"})]
-    peak = max(itertools.accumulate((event.nbytes() for event in on_device if event.name() == "[memory]"), initial=0))
-    if not kinds:
+    with _counting_kernels(graphs) as calls:
+        recording = timing.profiled_call(lambda: subject.call(fn), gpus)
+    kinds = {device.type.upper() for device in gpus} or {"CPU"}
+    allocations = [
+        each for each in recording.events() if each.name() == "[memory]" and each.device_type().name in kinds
+    ]
+    sizes = [each.nbytes() for each in sorted(allocations, key=lambda each: each.start_ns())]
+    peak = max(itertools.accumulate(sizes, initial=0))
+    if not gpus:
         return Usage(calls.total() + sum(map(_aten_calls, recording.experimental_event_tree())), peak, None)
-    kernels = [event for event in on_device if event.name() != "[memory]" and not event.is_user_annotation()]
-    return Usage(len(kernels), peak, sum(event.duration_ns() for event in kernels) / 1e9)
+    kernels = timing.gpu_kernel_seconds(recording)
+    return Usage(len(kernels), peak, sum(kernels))
 
 
 def _aten_calls(event: Any) -> int:
@@ -82,7 +62,7 @@ def _aten_calls(event: Any) -> int:
 
 
 @contextlib.contextmanager
-def _counting_kernels(graphs: Sequence[Graph]) -> Iterator[collections.Counter[str]]:
+def _counting_kernels(graphs: Sequence[GeneratedGraph]) -> Iterator[collections.Counter[str]]:
     """The profiler does not see generated kernels that run on a CPU."""
     calls: collections.Counter[str] = collections.Counter()
 
@@ -95,7 +75,7 @@ def _counting_kernels(graphs: Sequence[Graph]) -> Iterator[collections.Counter[s
 
     with contextlib.ExitStack() as patches:
         # Graphs with the same code share a module.
-        for module, name in {(graph.module, loop.kernel) for graph in graphs for loop in graph.loops}:
+        for module, name in {(graph.module, group.kernel) for graph in graphs for group in graph.groups}:
             if callable(kernel := getattr(module, name, None)):
                 patches.enter_context(mock.patch.object(module, name, counted(name, kernel)))
         yield calls

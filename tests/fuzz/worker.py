@@ -56,7 +56,7 @@ def _serve(pipe, interprets):
     logging.disable(logging.WARNING)
     os.environ.pop("TRITON_INTERPRET", None)
     if interprets:
-        from tests import interpreter
+        from tests.support import interpreter
 
         interpreter.install()
     from torch._functorch import config as autograd_config

@@ -19,7 +19,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # A class, a module or a dict, with the name or the key under which it holds a function.
 Place = tuple[Any, Any]
 
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
 PATCHES: dict[str, "Patch"] = {}
+
+
+def _undecorated(function: Function) -> Function:
+    return function
 
 
 @dataclass(eq=False)
@@ -28,12 +34,15 @@ class Patch:
     avoids: str
     until: str
     is_needed: bool = True  # It is false in a torch version that has nothing to patch.
+    decorator: Decorator = _undecorated  # It is applied to the finished wrapper.
     calls: int = 0
 
     def __post_init__(self) -> None:
         PATCHES[self.name] = self
 
-    def wrap(self, stock: Callable[..., Any], ours: Callable[..., Any], is_on: Callable[[], bool]) -> Any:
+    def wrap(
+        self, stock: Callable[..., Any], ours: Callable[..., Any], is_on: Callable[[], bool] = lambda: True
+    ) -> Any:
         @functools.wraps(stock)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if not is_on():
@@ -41,9 +50,11 @@ class Patch:
             self.calls += 1
             return ours(stock, *args, **kwargs)
 
-        return wrapper
+        return self.decorator(wrapper)
 
-    def put(self, place: Place, ours: Callable[..., Any], is_on: Callable[[], bool] = lambda: True) -> Callable[[], Any]:
+    def put(
+        self, place: Place, ours: Callable[..., Any], is_on: Callable[[], bool] = lambda: True
+    ) -> Callable[[], Any]:
         """Wraps the function at ``place``, and returns a function that takes the wrapper off again."""
         owner, name = place
         if isinstance(owner, dict):
@@ -74,7 +85,12 @@ class PatchSet(Generic[State]):
         self._undo = contextlib.ExitStack()
 
     def wraps(
-        self, *paths: str, until: str, places: Callable[[], Iterable[Place]] = tuple, is_needed: bool = True
+        self,
+        *paths: str,
+        until: str,
+        places: Callable[[], Iterable[Place]] = tuple,
+        is_needed: bool = True,
+        decorator: Decorator = _undecorated,
     ) -> Callable[[Function], Function]:
         """Makes the decorated function a patch of the functions at the dotted ``paths`` and at ``places()``."""
 
@@ -83,12 +99,17 @@ class PatchSet(Generic[State]):
             return [*((pkgutil.resolve_name(owner), name) for owner, name in named), *places()]
 
         def add(ours: Function) -> Function:
-            patch = Patch(ours.__name__, inspect.getdoc(ours) or "", until, is_needed)
+            patch = Patch(ours.__name__, inspect.getdoc(ours) or "", until, is_needed, decorator)
             if is_needed:
                 self._members.append((patch, ours, all_places))
             return ours
 
         return add
+
+    @property
+    def is_applied(self) -> bool:
+        """Whether this thread is inside ``applied``, with the patches switched on."""
+        return self._state.get() is not None
 
     @property
     def state(self) -> State:
@@ -102,7 +123,7 @@ class PatchSet(Generic[State]):
         """Switches the patches on for this thread, or off if ``state`` is None."""
         with self._lock:
             if not self._users:
-                self._undo = self._put_all(lambda: self._state.get() is not None)
+                self._undo = self._put_all(lambda: self.is_applied)
             self._users += 1
         outer = self._state.set(state)
         try:

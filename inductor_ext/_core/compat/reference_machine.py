@@ -45,19 +45,21 @@ _ITS_GPU: PatchSet[dict[int, Tensor]] = PatchSet("reference GPU")
 class _Avx512(cpu_vec_isa.VecAVX512):
     """Stock's class builds and runs a program to find out whether this CPU has the instructions."""
 
-    def __bool__(self) -> bool:
+    def __bool__(self) -> bool:  # type: ignore[override]
         return True
-
-    __hash__ = cpu_vec_isa.VecAVX512.__hash__
 
 
 @contextlib.contextmanager
-def generating() -> Iterator[list[str]]:
-    """Collects the source of each module that this thread generates. The compiled functions cannot be called."""
-    sources: list[str] = []
+def generating(sources: list[str]) -> Iterator[None]:
+    """Adds the source of each module that this thread generates to ``sources``. Such a module cannot be called."""
     settings = {"cpp.threads": THREADS, "cpp.dynamic_threads": False, "cpp.simdlen": 512, "compile_threads": 1}
     with config.patch(settings), _MACHINE.applied(sources):
-        yield sources
+        yield
+
+
+def is_in_use() -> bool:
+    """Whether this thread generates code that will never run, and so needs no toolchain."""
+    return _MACHINE.is_applied
 
 
 @_MACHINE.wraps("torch._inductor.graph.GraphLowering._compile_to_module", until=_UNTIL)

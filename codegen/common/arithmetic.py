@@ -1,0 +1,43 @@
+"""Arithmetic on sizes and indices that every code generator shares."""
+
+from collections.abc import Sequence
+
+import sympy
+import torch
+from torch._inductor.virtualized import V
+from torch.utils._sympy.functions import FloorDiv, ModularIndexing
+
+_UNKNOWN_SIZE = 64  # This stands in for a size that depends on the data, and so has no example value.
+
+
+def hint(size: sympy.Expr | int) -> int:
+    """A typical value of ``size``. It adds no guard, so it may only steer speed."""
+    return V.graph.sizevars.optimization_hint(size, fallback=_UNKNOWN_SIZE)
+
+
+def traced_hint(size: torch.SymInt | int) -> int:
+    """The same, for a size or a stride of a tensor that is being traced."""
+    return size if isinstance(size, int) else int(size.node.hint or _UNKNOWN_SIZE)
+
+
+def ceil_pow2(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def floor_pow2(n: int) -> int:
+    return 1 << (max(n, 1).bit_length() - 1)
+
+
+def ceil_div(dividend: sympy.Expr | int, divisor: sympy.Expr | int) -> sympy.Expr:
+    return FloorDiv(sympy.sympify(dividend + divisor - 1), sympy.sympify(divisor))
+
+
+def unravel(flat: sympy.Expr, sizes: Sequence[sympy.Expr], order: Sequence[int]) -> list[sympy.Expr]:
+    """The coordinates of ``flat`` when the dimensions are laid out in ``order``, slowest first."""
+    coordinates = [sympy.S.Zero] * len(sizes)
+    varying = [dim for dim in order if sizes[dim] != 1]
+    stride = sympy.S.One
+    for dim in reversed(varying):
+        coordinates[dim] = FloorDiv(flat, stride) if dim == varying[0] else ModularIndexing(flat, stride, sizes[dim])
+        stride *= sizes[dim]
+    return coordinates

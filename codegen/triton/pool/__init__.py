@@ -1,0 +1,1 @@
+"""The Triton kernels of adaptive pooling and its gradients, and their launch plan."""

@@ -1,0 +1,1 @@
+"""The Triton kernels of safe softmax, and their launch plan."""

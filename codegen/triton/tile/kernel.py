@@ -1,0 +1,320 @@
+"""A Triton kernel written line by line, with Inductor generating the fused code at each read and write."""
+
+import abc
+import collections
+import contextlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import config, dependencies, ir
+from torch._inductor.codegen.common import CSEVariable
+from torch._inductor.codegen.simd import constant_repr
+from torch._inductor.codegen.triton import IndexingOptions, TritonScheduling
+from torch._inductor.loop_body import LoopBody
+from torch._inductor.scheduler import SchedulerNode
+from torch._inductor.select_algorithm import PartialRender, TritonTemplateKernel
+from torch._inductor.utils import IndentedBuffer, Placeholder, sympy_dot, sympy_product, triton_type
+from torch._inductor.virtualized import V, ops
+from torch.utils._ordered_set import OrderedSet
+from torch.utils._sympy.symbol import SymT, free_symbol_is_type
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from inductor_ext._core.compat.versions import SeesSchedule
+from inductor_ext._core.dtypes import compute_dtype
+from inductor_ext.codegen.common.target import TritonTarget
+from inductor_ext.codegen.triton.tile.in_place import overwrite_dead_input
+from inductor_ext.codegen.triton.tile.loads import OVERHANG, Padding, is_size, only_loads_a_float, split_offset
+
+Masks = Mapping[sympy.Symbol, str | None]
+
+# Inductor tracks a shape for each value, in terms of its own tiling. This one broadcasts with all of them.
+_ANY_SHAPE = ("1",)
+_METADATA = ("triton_meta=", "inductor_meta=")
+
+
+class TileProgram(abc.ABC):
+    """The body and launch of one kernel."""
+
+    name: str
+    warps: int
+    stages = 1
+    sources: Sequence[ir.Pointwise]
+    plan: Any = None  # The log of decisions shows the launch plan, if there is one.
+    stores = 1  # about how often the body spells out a store, each time with all the fused consumers
+    stores_twice = False  # whether an element may be stored again, with another value
+    may_overwrite_input = False  # whether it is done with each element of its first source when it stores its own
+    helpers = ""  # Triton functions that the body calls
+
+    @abc.abstractmethod
+    def programs(self) -> sympy.Expr:
+        """The size of the one-dimensional grid."""
+
+    @abc.abstractmethod
+    def write(self, k: "TileKernel") -> None:
+        """Emits the body, in which ``program`` is the position in the grid."""
+
+    def large_indices(self) -> Sequence[sympy.Expr]:
+        """Bounds on any index arithmetic that may exceed the sizes of the buffers."""
+        return [sympy_product(source.get_size()) for source in self.sources]
+
+
+class TileKernel(SeesSchedule, TritonTemplateKernel):
+    def __init__(self, program: TileProgram, outputs: Sequence[ir.Buffer]) -> None:
+        self._wide_indices = False
+        self._target = TritonTarget(outputs[0].get_device_or_error())
+        super().__init__(
+            kernel_name=str(Placeholder.KERNEL_NAME),
+            input_nodes=(),
+            output_node=outputs[0],
+            defines="",
+            num_stages=program.stages,
+            num_warps=self._target.launched_warps(program.warps),
+            grid_fn=None,
+            meta={},
+            call_sizes=(),
+        )
+        self._program = program
+        self._outputs = outputs
+        self._names: collections.Counter[str] = collections.Counter()
+        self._tiles = {"arange", "zeros"}  # words that make an expression a tensor, and not a scalar
+        self._bodies: dict[int, LoopBody] = {}
+        self._masks: Masks = {}
+        self._load_options = ""
+        self._padding: float | None = None
+        # One buffer for everything: lines come out in the order, and at the depth, in which they are asked for.
+        self.body = self.indexing_code = self.loads = self.compute = self.stores = IndentedBuffer(initial_indent=1)
+
+    # What programs call.
+
+    def line(self, text: str) -> None:
+        self.body.writeline(text)
+
+    def text(self, value: sympy.Expr | int | str) -> str:
+        return value if isinstance(value, str) else self.index_to_str(self.prepare_indexing(sympy.sympify(value)))
+
+    def let(self, name: str, value: sympy.Expr | int | str) -> str:
+        """A variable, named after ``name``, that holds ``value`` and is never assigned again."""
+        unique, text = self._fresh(name), self.text(value)
+        self.line(f"{unique} = {text}")
+        if not self._tiles.isdisjoint(re.findall(r"\w+", text)):
+            self._tiles.add(unique)
+        return unique
+
+    def broadcast(self, value: str, shape: Sequence[int]) -> str:
+        """``value`` as a tile of ``shape``. A source that does not vary over the tile may have any lower rank."""
+        return f"tl.broadcast({value}, tl.full({list(shape)}, 0, tl.int8))[0]"
+
+    def condition(self, name: str, text: str) -> str:
+        """Like ``let``, but a test that is already in scope is not repeated."""
+        if (known := self.cse.try_get(text)) is None:
+            known = self.create_cse_var(self.let(name, text), ValueRanges.unknown(), torch.bool, _ANY_SHAPE)
+            self.cse.put(text, known)
+        return str(known)
+
+    def index(self, name: str, value: sympy.Expr | str) -> sympy.Symbol:
+        """Like ``let``, for a tensor of non-negative indices that is to appear in index expressions."""
+        assert not name.startswith(("s", "u", "ps", "tmp", "x", "y", "z")), "Inductor reads meaning into this prefix"
+        return sympy.Symbol(self.let(name, value), integer=True, nonnegative=True)
+
+    def opaque(self, name: str, value: sympy.Expr) -> sympy.Symbol:
+        """Like ``index``, for a small value that is to be divided. It adds a zero that the compiler cannot see.
+
+        LLVM divides a value that it knows to be small in 16 bits, which takes more instructions. The zero is the
+        position on the grid's unused second axis, and its factor keeps what Triton knows of the value's alignment.
+        """
+        return self.index(name, f"{self.text(value)} + 16 * tl.program_id(1)")
+
+    def add_where(self, mask: str | None, total: str, term: str) -> None:
+        self.line(f"{total} = tl.where({mask}, {total} + {term}, {total})" if mask else f"{total} += {term}")
+
+    def arange(self, length: int, axis: int, rank: int) -> str:
+        subscript = ", ".join(":" if each == axis else "None" for each in range(rank))
+        return self._widened(f"tl.arange(0, {length})" + (f"[{subscript}]" if rank > 1 else ""))
+
+    def below(self, name: str, index: sympy.Expr, limit: sympy.Expr, step: int) -> str | None:
+        """The mask ``index < limit``, unless blocks of ``step`` are known to end exactly at ``limit``."""
+        if V.graph.sizevars.statically_known_multiple_of(limit, step):
+            return None
+        return self.let(name, f"{self.text(index)} < {self.text(limit)}")
+
+    @contextlib.contextmanager
+    def loop(self, start: sympy.Expr | int | str, stop: sympy.Expr | int | str, step: int) -> Iterator[str]:
+        counter = self._fresh("offset")
+        self.line(f"for {counter} in range({self.text(start)}, {self.text(stop)}, {step}):")
+        with self.body.indent(), self._scope():
+            yield counter
+
+    def read(
+        self,
+        source: ir.Pointwise,
+        index: Sequence[sympy.Expr],
+        masks: Masks,
+        padding: Padding | None = None,
+        eviction: str = "",
+    ) -> str:
+        """Computes ``source`` at ``index``. Masked lanes touch no memory, and hold anything unless they are padded.
+
+        A load gets the masks of just the variables in its address, so a per-channel scale is not read once per row.
+        """
+        if id(source) not in self._bodies:
+            (variables,), ranges = dependencies.index_vars_no_squeeze(source.get_size(), prefix="q")
+            self._bodies[id(source)] = LoopBody(source.make_loader(), [variables], ranges, variables, [])
+        body = self._bodies[id(source)]
+        self._masks = masks
+        self._load_options = f", eviction_policy={eviction!r}" if eviction else ""
+        if not padding or not padding.inside:
+            return str(body(index))
+        # A mask that is still needed after its load holds one of seven predicate registers. With many such masks,
+        # ptxas waits for each load before it starts the next.
+        self._padding = padding.value if only_loads_a_float(body) else None
+        value = body(index)
+        is_padded = self._padding is not None and all(each in value.mask_vars for each in padding.inside.split(" & "))
+        self._padding = None
+        return str(value) if is_padded else self.let("padded", padding.applied(str(value)))
+
+    def offset(self, index: Sequence[sympy.Expr]) -> sympy.Expr:
+        """Where ``index`` lies in the outputs."""
+        return sympy_dot(index, self.output_node.get_stride())
+
+    def store_tile(self, offset: sympy.Expr | str, values: Sequence[str], *masks: str | None) -> None:
+        """Stores one value in each output, and runs the fused consumers on them."""
+        results = [
+            self.cse.generate(self.body, f"({value}).to({triton_type(dtype)})", dtype=dtype, shape=_ANY_SHAPE)
+            for value, dtype in zip(values, (compute_dtype(each.get_dtype()) for each in self._outputs), strict=True)
+        ]
+        self.line(f"xindex = {self.text(offset)} + tl.zeros({results[0]}.shape, {self.index_dtype})")
+        if mask := all_of(*masks):
+            self.line(f"xindex, xmask = tl.broadcast(xindex, {mask})")
+        self._masks = {self.range_trees[0].index_sym(): "xmask" if mask else None}
+        self._load_options = ""
+        for entry in self.range_tree_nodes.values():
+            entry.cache_clear()  # they were derived from the previous tile's xindex
+        with self._scope():
+            (flat,), _ = self.split_and_set_ranges([[sympy_product(self.output_node.get_size())], []])
+            for output, result in zip(self._outputs, results):
+                ops.store(output.get_name(), flat, result)
+            for node in self.epilogue:
+                node.codegen(self.split_and_set_ranges(node.get_ranges()))
+
+    # What Inductor calls.
+
+    def scheduled(self, node: SchedulerNode, epilogue: Sequence[SchedulerNode]) -> None:
+        self.epilogue = epilogue
+        if self._program.may_overwrite_input:
+            with V.set_kernel_handler(self):
+                overwrite_dead_input(node, epilogue, self._program.sources[0])
+
+    def render_program(self) -> PartialRender:
+        self._wide_indices = not self._fits_int32()
+        self.line(f"# inductor_ext: {self._program.name}")
+        self.line(f"program = {self._widened('tl.program_id(0)')}")
+        if self._program.programs().is_number:
+            # With this bound no index can go negative, and each division by a constant takes half the instructions.
+            # A tight one would make the indices small: see ``opaque``.
+            self.line(f"tl.assume(program < {max(self._program.programs(), 1 << 17)})")
+        self._program.write(self)
+        # The text is taken last, once the scheduler has dropped the stores that nothing outside reads.
+        body = self._register_hook("<TILE_BODY>", self.body.getvalue)
+        return PartialRender(f"{self.def_kernel()}{body}\n{self._program.helpers}", self.render_hooks)
+
+    def jit_lines(self) -> str:
+        """Under max-autotune the first launch times several numbers of warps. The body is the same for all."""
+        stock = super().jit_lines()
+        is_tuned = config.max_autotune or config.max_autotune_pointwise
+        must_repeat = config.deterministic or torch.are_deterministic_algorithms_enabled()
+        mutates = any(each.get_mutations() for node in self.epilogue for each in node.get_outputs())
+        if not is_tuned or must_repeat or mutates:
+            return stock
+        choices = dict.fromkeys(map(self._target.launched_warps, _warp_choices(self._program.warps)))
+        configs = [{"num_warps": warps, "num_stages": self.num_stages} for warps in choices]
+        metadata = [line for line in map(str.strip, stock.splitlines()) if line.startswith(_METADATA)]
+        overwritten = [each.name for each in self.args.python_argdefs()[0] if each.name.startswith("in_out_ptr")]
+        metadata[1] = metadata[1].replace("{", f"{{'mutated_arg_names': {overwritten}, ", 1)  # trials get copies
+        arguments = "".join(f"    {each}\n" for each in (f"configs={configs},", "filename=__file__,", *metadata))
+        return f"@triton_heuristics.user_autotune(\n{arguments})\n@triton.jit"
+
+    def get_index_dtype_as_torch_dtype(self) -> torch.dtype:
+        return torch.int64 if self._wide_indices else torch.int32
+
+    def additional_call_args_and_types(self) -> tuple[Any, Any]:
+        grid = (self._program.programs(), 1, 1)
+        return grid, [type(extent) for extent in grid]
+
+    def prepare_indexing(self, index: sympy.Expr) -> sympy.Expr:
+        """Leaves to the host whatever depends on sizes alone and costs more than a multiplication."""
+        index = super().prepare_indexing(index)
+        on_host = {
+            term: V.graph.sizevars.lookup_precomputed_size(term)
+            for term in sorted(index.atoms(sympy.Function, sympy.Max, sympy.Min), key=str)
+            if term.is_integer and is_size(term)
+        }
+        return index.xreplace(on_host)
+
+    def indexing(self, index: sympy.Expr, *, dense_indexing: bool = False, **unused: Any) -> IndexingOptions:
+        index = self.prepare_indexing(index)
+        text = self.index_to_str(index)
+        masks: OrderedSet[Any] = OrderedSet()
+        for symbol in sorted(index.free_symbols, key=str):
+            is_of_output = symbol in self.range_tree_nodes
+            if mask := self._masks.get(self.range_trees[0].index_sym() if is_of_output else symbol):
+                masks.update(mask.split(" & "))
+        # An index that was computed from data holds anything in a lane that any mask turns off.
+        if dense_indexing or free_symbol_is_type(index, SymT.TMP):
+            masks.update(term for mask in self._masks.values() if mask for term in mask.split(" & "))
+        if self._load_mask is not None:
+            masks.add(self._load_mask)
+        if not any(map(self._is_tile, index.free_symbols)):  # a scalar address takes no mask of lanes
+            text = f"{text} + tl.zeros({'xindex.shape' if dense_indexing else '[1]'}, {self.index_dtype})"
+        return IndexingOptions(text, masks, "[1]", False, index, expand_shape=_ANY_SHAPE)
+
+    def load(self, name: str, index: sympy.Expr) -> CSEVariable:
+        if V.graph.is_unspec_arg(name) or (not index.free_symbols and self._load_mask is None):
+            return super().load(name, index)
+        varying, shared = split_offset(self.prepare_indexing(index))
+        indexing = self.indexing(varying)
+        offsets = [indexing.index_str, *(self.index_to_str(each) for each in shared)]
+        address = self.args.input(name) + "".join(f" + ({each})" for each in offsets)
+        padding = (self._load_other or 0.0) if indexing.has_tmpmask() else self._padding
+        other = f", other={constant_repr(padding)}" if padding is not None and indexing.has_mask() else ""
+        stored = V.graph.get_dtype(name)
+        dtype = compute_dtype(stored)
+        cast = "" if dtype == stored != torch.bool else f".to({triton_type(dtype)})"
+        line = f"tl.load({address}, {indexing.mask_str}{other}{self._load_options}){cast}"
+        value = self.cse.generate(self.body, line, dtype=dtype, shape=_ANY_SHAPE)
+        value.mask_vars = indexing.mask_vars
+        return value
+
+    def _is_tile(self, symbol: sympy.Symbol) -> bool:
+        return symbol in self.range_tree_nodes or symbol.name in self._tiles
+
+    def _fits_int32(self) -> bool:
+        names = OrderedSet(name for source in self._program.sources for name in source.get_read_names())
+        for node in self.epilogue:
+            names |= node.used_buffer_names()
+        buffers = [*self._outputs, *map(V.graph.get_buffer, names)]
+        return all(
+            TritonScheduling.can_use_32bit_indexing(bound + OVERHANG, buffers)
+            for bound in (sympy_product(self.output_node.get_size()), *self._program.large_indices())
+        )
+
+    def _widened(self, text: str) -> str:
+        return f"{text}.to(tl.int64)" if self._wide_indices else text
+
+    def _fresh(self, name: str) -> str:
+        self._names[name] += 1
+        return name if self._names[name] == 1 else f"{name}_{self._names[name]}"
+
+    def _scope(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps common subexpressions from being reused outside the block that defines them."""
+        return self.swap_buffers(self.body, self.body, self.body)
+
+
+def _warp_choices(planned: int) -> list[int]:
+    return [warps for warps in (planned, planned // 2, planned * 2, planned // 4) if 1 <= warps <= max(planned, 16)]
+
+
+def all_of(*masks: str | None) -> str | None:
+    return " & ".join(dict.fromkeys(term for mask in masks if mask for term in mask.split(" & "))) or None

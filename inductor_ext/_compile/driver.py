@@ -1,0 +1,62 @@
+"""Stock's ``compile_fx`` with our passes, for one compile at a time."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor import config
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.virtualized import V
+
+from inductor_ext._compile.fusion import Fusion
+from inductor_ext._compile.passes import DecompositionTable, corrects_stock, graph_passes, prepare
+from inductor_ext._core.blame import listing_suspects
+from inductor_ext._core.compat.cpp_faults import CPP_MENDS
+from inductor_ext._core.compat.ir_faults import IR_MENDS
+from inductor_ext._core.compat.triton_faults import TRITON_MENDS
+from inductor_ext._core.errors import naming_untested_torch
+from inductor_ext._core.settings import OPTION_PREFIX, Settings
+from inductor_ext.lowerings import FAMILIES
+from inductor_ext.lowerings.corrections import donation
+
+
+def read_options(mode: str | None, options: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
+    """Our settings, and Inductor's as stock checks them."""
+    settings = Settings.read(options, FAMILIES)
+    stock_options = {name: value for name, value in options.items() if not name.startswith(OPTION_PREFIX)}
+    return settings, torch._TorchCompileInductorWrapper(mode, stock_options, None).config
+
+
+def compile_whole(
+    settings: Settings,
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    inner_compile: Callable[..., Any],
+    config_patches: Mapping[str, Any],
+) -> Any:
+    """Stock's ``compile_fx``, with our passes and decompositions."""
+    with config.patch(dict(config_patches)):
+        passes = graph_passes(settings)
+        decompositions = DecompositionTable(settings)
+    prepare(graph, settings)
+    with settings.in_force():
+        return compile_fx(graph, example_inputs, inner_compile, {**config_patches, **passes}, decompositions)
+
+
+def compile_graph(settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
+    """Compiles a forward or backward graph, the latter possibly long after ``Backend`` has returned."""
+    mends = corrects_stock(settings)
+    mends_training = mends and not kwargs.get("is_inference")
+    with (
+        naming_untested_torch(),
+        listing_suspects(args[0].graph),
+        donation.mended(args[0].graph, kwargs.get("is_backward", False)) if mends_training else nullcontext(),
+        settings.in_force(),
+        IR_MENDS.applied(mends or None),
+        CPP_MENDS.applied(mends or None),
+        TRITON_MENDS.applied(mends or None),
+        V.set_choices_handler(Fusion(V.choices)),  # type: ignore[arg-type]
+    ):
+        return compile_fx_inner(*args, **kwargs)

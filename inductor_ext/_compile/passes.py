@@ -1,0 +1,127 @@
+"""Hands the ops of each enabled family to our lowerings, and keys the compile caches on that."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+from torch._inductor import config
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.scheduler import BaseSchedulerNode
+from torch.fx.traceback import get_current_meta
+from torch.utils._pytree import tree_leaves
+
+from inductor_ext._compile.cache_key import pass_key
+from inductor_ext._core import decisions
+from inductor_ext._core.blame import blaming
+from inductor_ext._core.compat import versions
+from inductor_ext._core.decisions import FAMILY_IS_DISABLED, Choice
+from inductor_ext._core.settings import Settings
+from inductor_ext.codegen.asserts.schedule import order_asserts
+from inductor_ext.codegen.sycl.scheduling import claim_nodes
+from inductor_ext.lowerings import FAMILIES
+from inductor_ext.lowerings.common.family import LEAVE_TO_STOCK, Family, Stage
+from inductor_ext.lowerings.common.graph_edits import erase_unused
+from inductor_ext.lowerings.corrections import arg_reductions, extreme_gradients
+
+_CORRECTIONS = {Stage.EARLY_JOINT: extreme_gradients.store_compared_elements, Stage.POST_GRAD: arg_reductions.flatten}
+
+
+class DecompositionTable(dict[Any, Callable[..., Any]]):
+    """Stock's table, in which the enabled families' ATen ops become ours."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(select_decomp_table())
+        self._settings = settings
+        for name, family in FAMILIES.items():
+            for op in family.decompositions:
+                self[op] = functools.partial(_decompose, op, family, name in settings.disabled, self.get(op))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The FX graph cache pickles the table into its key, and gives up on the functions in it.
+        return type(self), (self._settings,)
+
+
+def _decompose(op: Any, family: Family, is_disabled: bool, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if family.claims(*args):
+        if is_disabled:
+            decisions.record(op, args[0], Choice.STOCK, FAMILY_IS_DISABLED)
+        else:
+            with blaming(op, get_current_meta().get("stack_trace")):
+                result = family.decompositions[op](*args, **kwargs)
+            if result is not LEAVE_TO_STOCK:
+                return result
+    return stock(*args, **kwargs) if stock else NotImplemented
+
+
+class Retarget(versions.GraphPass):
+    """Runs the user's passes for a stage, then turns the nodes that a family recognises into its ops."""
+
+    def __init__(self, stage: Stage, settings: Settings) -> None:
+        self._stage = stage
+        self._settings = settings
+        self._user_passes = versions.custom_passes(getattr(config, stage.value))
+
+    def __call__(self, graph: fx.Graph, **context: Any) -> None:
+        for user_pass in self._user_passes:
+            versions.run_pass(user_pass, graph, **context)
+        for name, family in FAMILIES.items():
+            for recognise in family.recognisers.get(self._stage, ()):
+                for node in list(graph.nodes):
+                    call = recognise(node)
+                    if call and name in self._settings.disabled:
+                        decisions.record(
+                            call.op, tree_leaves(call.args)[0].meta["val"], Choice.STOCK, FAMILY_IS_DISABLED, node
+                        )
+                    elif call and call.rewrite:
+                        with blaming(call.op, node.stack_trace):
+                            call.rewrite()
+                    elif call:
+                        _retarget(node, call.op, call.args)
+            if self._stage in family.passes and name not in self._settings.disabled:
+                with blaming(family.ops[0], None):
+                    family.passes[self._stage](graph)
+        if self._stage in _CORRECTIONS and corrects_stock(self._settings):
+            _CORRECTIONS[self._stage](graph)
+
+    def uuid(self) -> Any:
+        return pass_key(self._settings, self._user_passes)
+
+
+class BeforeFusion(versions.SchedulerPass):
+    """Orders the asserts, then runs the user's pass, which so sees their edges, then hands nodes to SYCL."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._user_passes = versions.custom_passes(config._pre_fusion_custom_pass)
+
+    def __call__(self, nodes: list[BaseSchedulerNode]) -> list[BaseSchedulerNode]:
+        for each in (order_asserts, *self._user_passes):
+            nodes = each(nodes)
+        return claim_nodes(nodes) if self._settings.target == "sycl" else nodes
+
+    def uuid(self) -> Any:
+        return pass_key(self._settings, self._user_passes)
+
+
+def corrects_stock(settings: Settings) -> bool:
+    """Whether we also mend the wrong results of stock's own lowerings. With nothing of ours on, the code is stock's."""
+    return set(settings.disabled) != set(FAMILIES) or settings.target != "auto"
+
+
+def prepare(graph: fx.GraphModule, settings: Settings) -> None:
+    for name, family in FAMILIES.items():
+        if family.prepare and name not in settings.disabled:
+            family.prepare(graph)
+
+
+def graph_passes(settings: Settings) -> dict[str, Any]:
+    """Inductor config entries that install our passes beside those that the config holds now."""
+    passes = {stage.value: Retarget(stage, settings) for stage in Stage}
+    return {**passes, "_pre_fusion_custom_pass": BeforeFusion(settings)}
+
+
+def _retarget(node: fx.Node, op: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    orphans = node.all_input_nodes
+    node.target, node.args, node.kwargs = op, args, {}
+    erase_unused(orphans)

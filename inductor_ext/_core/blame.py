@@ -1,0 +1,68 @@
+"""Tells users which op of ours a failed compile is about, where it is in their code, and how to get round it."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import fx
+from torch._inductor.exc import InductorError
+
+from inductor_ext._core.errors import SyclError
+from inductor_ext._core.families import family_of
+
+_FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in .*\n?(?!\s*File ")(.*)', re.MULTILINE)
+_TORCH, _OUR_FRAMES = Path(torch.__file__).parent, Path(__file__).parent.parent
+_VARIABLE = "INDUCTOR_EXT_DISABLE"
+_MOST_SUSPECTS = 10
+
+
+class LoweringError(RuntimeError):
+    """A fault in inductor-ext itself."""
+
+
+def users_line(stack_trace: str) -> tuple[str, int, str] | tuple[None, None, None]:
+    """The innermost frame outside torch. A model that is all ``torch.nn`` has none, and gets the innermost of all."""
+    frames = [each for each in _FRAME.findall(stack_trace) if not Path(each[0]).is_relative_to(_OUR_FRAMES)]
+    outside = [each for each in frames if not Path(each[0]).is_relative_to(_TORCH)]
+    if not frames:
+        return None, None, None
+    file, line, code = (outside or frames)[-1]
+    return file, int(line), code.strip()
+
+
+def _described(op: object, stack_trace: str | None) -> str:
+    file, line, _ = users_line(stack_trace or "")
+    place = f" at {file}:{line}" if file else ""
+    return f"{str(op).removesuffix('.default')}{place}, which {_VARIABLE}={family_of(op) or 'all'} leaves to stock"
+
+
+@contextlib.contextmanager
+def blaming(op: object, stack_trace: str | None) -> Iterator[None]:
+    """Surrounds code of ours that works on one op."""
+    try:
+        yield
+    except (LoweringError, SyclError):
+        raise
+    except Exception as error:
+        fault = f"{type(error).__name__}: {error}"
+        raise LoweringError(f"inductor-ext could not compile {_described(op, stack_trace)}. {fault}") from error
+
+
+@contextlib.contextmanager
+def listing_suspects(graph: fx.Graph) -> Iterator[None]:
+    """Surrounds a whole compile. A fault in scheduling or in building a kernel belongs to no one op."""
+    try:
+        yield
+    except InductorError as error:
+        ours = [node for node in graph.nodes if getattr(node.target, "namespace", None) == "inductor_ext"]
+        if ours and _VARIABLE not in str(error) and not isinstance(error.inner_exception, SyclError):
+            suspects = list(dict.fromkeys(_described(node.target, node.stack_trace) for node in ours))
+            lines = [
+                str(error),
+                "The cause may be one of inductor-ext's ops in this graph:",
+                *suspects[:_MOST_SUSPECTS],
+            ]
+            error.args = ("\n".join(lines),)
+        raise

@@ -1,0 +1,22 @@
+"""Patches that change one object of torch's, and leave its class and all other objects alone.
+
+The replacement needs code from a higher folder, so its caller supplies it through ``Patch.put``.
+"""
+
+from inductor_ext._core.compat.patches import Patch
+
+NODE_CODEGEN = Patch(
+    "node_codegen",
+    avoids="Without it, the scheduler node of an assert would write a store, and not its check or its trap.",
+    until="Inductor's C++ scheduling accepts subclasses of SchedulerNode",
+)
+KERNEL_METADATA = Patch(
+    "kernel_metadata",
+    avoids="With assert_indirect_indexing off, Inductor would build a kernel without the device assert of our trap.",
+    until="a kernel can ask for device asserts apart from that option",
+)
+COUNTED_CONTROL_FLOW = Patch(
+    "counted_control_flow",
+    avoids="Torch's FLOP counter raises for every higher-order op other than cond and Triton kernels.",
+    until="FlopCounterMode runs the higher-order ops that it cannot count",
+)

@@ -1,0 +1,57 @@
+"""Hides the differences between the supported torch versions. Each part can go with the oldest version that needs it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+from torch._C._dynamo import eval_frame
+from torch._inductor import custom_graph_pass
+from torch._inductor.runtime import triton_heuristics
+from torch._inductor.scheduler import SchedulerNode
+
+# Newer versions tell passes of this class whether the graph is for inference.
+GraphPass: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", custom_graph_pass.CustomGraphPass)
+# Newer versions cache only under scheduler passes of this class.
+SchedulerPass: Any = getattr(custom_graph_pass, "CustomSchedulerPass", custom_graph_pass.CustomGraphPass)
+
+
+def run_pass(graph_pass: Callable[..., Any], graph: fx.Graph, **context: Any) -> None:
+    """Hands on the arguments that a ``GraphPass`` of ours was called with, if ``graph_pass`` takes them."""
+    graph_pass(graph, **(context if isinstance(graph_pass, GraphPass) else {}))
+
+
+def custom_passes(configured: Any) -> tuple[Callable[..., Any], ...]:
+    """The passes in a ``*_custom_*_pass`` setting: one or none, and in newer versions also a list."""
+    if configured is None:
+        return ()
+    return tuple(configured) if isinstance(configured, (list, tuple)) else (configured,)
+
+
+def invalidate(entry: Any, dead_guards: Any) -> None:
+    """Keeps an entry of Dynamo's cache from ever matching again."""
+    if by_guards := getattr(eval_frame, "_invalidate_cache_entry", None):
+        by_guards(entry.guard_manager, dead_guards)
+    elif state := entry.guard_manager.extra_state:
+        state.invalidate(entry, dead_guards)
+
+
+def builds_asserts_on_rocm() -> bool:
+    """Torch 2.11 never has Triton build device asserts for ROCm. Later versions do from Triton 3.7 on."""
+    decides = getattr(triton_heuristics, "_should_enable_triton_debug_asserts", None)
+    return bool(decides and decides({"is_hip": True}))
+
+
+class SeesSchedule:
+    """A mixin for template kernels, which learn of their node and of those fused after it before they are written."""
+
+    def scheduled(self, node: SchedulerNode, epilogue: Sequence[SchedulerNode]) -> None:
+        raise NotImplementedError
+
+    def codegen_template_override(self, scheduling: Any, node: Any, epilogue: Any, *rest: Any) -> None:
+        """The hook of torch 2.11. Returning nothing lets the usual path go on."""
+        self.scheduled(node, epilogue)
+
+    def codegen_template_body(self, *args: Any, **kwargs: Any) -> str:
+        """The hook of later versions, with the same leading arguments."""
+        self.scheduled(*args[1:3])
+        return super().codegen_template_body(*args, **kwargs)  # type: ignore[misc]

@@ -1,0 +1,75 @@
+"""The backend's own settings, from ``options=`` and the environment."""
+
+import contextlib
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from inductor_ext._core.errors import SettingsError
+
+OPTION_PREFIX = "ext."
+VARIABLES = {
+    "ext.disable": "INDUCTOR_EXT_DISABLE",
+    "ext.asserts": "INDUCTOR_EXT_ASSERTS",
+    "ext.target": "INDUCTOR_EXT_TARGET",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything that changes what we generate. Its ``repr`` is part of the cache key."""
+
+    disabled: tuple[str, ...] = ()
+    asserts: str = "trap"
+    target: str = "auto"
+
+    @classmethod
+    def read(cls, options: Mapping[str, Any], families: Collection[str]) -> "Settings":
+        for name in options:
+            if name.startswith(OPTION_PREFIX) and name not in VARIABLES:
+                raise SettingsError(f"unknown option {name!r}; inductor-ext's options are {', '.join(VARIABLES)}")
+        return cls(
+            disabled=_parse_families(*_lookup("ext.disable", options), families),
+            asserts=_parse_choice(*_lookup("ext.asserts", options), ("trap", "raise")),
+            target=_parse_choice(*_lookup("ext.target", options), ("auto", "sycl")),
+        )
+
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        outer = active_settings.set(self)
+        try:
+            yield
+        finally:
+            active_settings.reset(outer)
+
+
+# Those of the graph that is being compiled.
+active_settings = ContextVar("inductor_ext settings", default=Settings())  # noqa: B039 (it is frozen)
+
+
+def _lookup(option: str, options: Mapping[str, Any]) -> tuple[str, Any]:
+    """The value in force, after the name under which the user gave it."""
+    if options.get(option) is not None:
+        return f"options[{option!r}]", options[option]
+    return VARIABLES[option], os.environ.get(VARIABLES[option], "")
+
+
+def _parse_choice(origin: str, value: Any, choices: Sequence[str]) -> str:
+    """The first choice is the default."""
+    word = value.strip().lower() or choices[0] if isinstance(value, str) else None
+    if word is None or word not in choices:
+        raise SettingsError(f"{origin} must be one of {', '.join(choices)}, not {value!r}")
+    return word
+
+
+def _parse_families(origin: str, value: Any, families: Collection[str]) -> tuple[str, ...]:
+    parts = value if isinstance(value, (list, tuple, set, frozenset)) else [value]
+    if not all(isinstance(part, str) for part in parts):
+        raise SettingsError(f"{origin} must be a string or a list of strings, not {value!r}")
+    words = {word for part in parts for word in part.lower().replace(",", " ").split()}
+    valid = [*families, "all"]
+    if unknown := sorted(words.difference(valid)):
+        raise SettingsError(f"{origin} holds the unknown word {unknown[0]!r}; valid words are {', '.join(valid)}")
+    return tuple(sorted(families if "all" in words else words))

@@ -1,0 +1,39 @@
+"""Adds nodes to an FX graph, and removes them."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+
+
+def call_beside(node: fx.Node, op: Callable[..., Any], *args: Any) -> fx.Node:
+    """A new node with the source line of ``node``. It comes just after ``node`` if it reads it, and else before."""
+    with node.graph.inserting_after(node) if any(each is node for each in args) else node.graph.inserting_before(node):
+        call = node.graph.call_function(op, args)
+    call.meta |= {key: node.meta[key] for key in ("stack_trace", "original_aten", "custom") if key in node.meta}
+    values = fx.map_arg(args, lambda each: each.meta["val"])
+    with detect_fake_mode(values) or contextlib.nullcontext(), enable_python_dispatcher():
+        call.meta["val"] = op(*values)
+    return call
+
+
+def pass_through(node: fx.Node, op: Callable[..., Any], *args: Any) -> fx.Node:
+    """Makes every user of ``node`` read ``op(node, *args)`` in its place, and returns that new node."""
+    users = list(node.users)
+    call = call_beside(node, op, node, *args)
+    for user in users:
+        user.replace_input_with(node, call)
+    return call
+
+
+def erase_unused(nodes: Sequence[fx.Node]) -> None:
+    """Erases those of ``nodes`` that nothing uses, and whatever only they used."""
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        if not node.users and not node._erased and not node.is_impure():
+            pending += node.all_input_nodes
+            node.graph.erase_node(node)

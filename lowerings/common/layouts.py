@@ -1,0 +1,90 @@
+"""How the operands and the results of the op that is being lowered lie in memory.
+
+Inductor leaves the layout of a computed buffer open until something needs its strides. Only ``freeze_layout`` closes
+it. The other functions change nothing, and see an open layout as contiguous.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch._inductor import dependencies, ir
+from torch._inductor.virtualized import V
+
+from inductor_ext.lowerings.common.graph_queries import readers
+
+_WIDEST_ALIGNMENT = 16  # This many elements fill the widest load for any type.
+
+
+def accesses_of(body: Callable[..., Any], *sizes: Sequence[sympy.Expr]) -> dependencies.ReadWrites:
+    """Returns what ``body`` reads and writes, and leaves open layouts open."""
+    with mock.patch.object(ir.FlexibleLayout, "allow_indexing", True):  # Inductor's own queries set this flag too.
+        return dependencies.extract_read_writes(body, *sizes)
+
+
+def freeze_layout(x: ir.IRNode) -> None:
+    """Makes Inductor choose the strides of the buffer that ``memory_strides`` describes, so that those stay true."""
+    read, _ = _largest_read(x)
+    if read and isinstance(buffer := V.graph.try_get_buffer(read.name), ir.ComputedBuffer):
+        buffer.decide_layout()
+
+
+def memory_strides(x: ir.IRNode) -> list[int]:
+    """Returns how far a step along each dimension of ``x`` moves in the largest buffer that ``x`` is computed from.
+
+    The strides in the FX graph would not do, because Inductor changes layouts, as it does around convolutions.
+    """
+    read, variables = _largest_read(x)
+    if read is None:
+        return list(V.graph.sizevars.optimization_hints(ir.FlexibleLayout.contiguous_strides(x.get_size())))
+    return [abs(stride) for stride in V.graph.sizevars.stride_hints(read.index, variables)]
+
+
+def _largest_read(x: ir.IRNode) -> tuple[dependencies.MemoryDep | None, list[sympy.Symbol]]:
+    accesses = accesses_of(x.make_loader(), x.get_size())
+    direct = [dep for dep in accesses.reads if isinstance(dep, dependencies.MemoryDep) and not dep.is_indirect()]
+    read = max(direct, key=lambda dep: (len(dep.index.free_symbols), dep.numbytes_hint()), default=None)
+    return read, accesses.range_vars or []
+
+
+def is_channels_last(x: ir.IRNode, spatial_rank: int, allow_gaps: bool = False) -> bool:
+    """Whether the channels of ``x``, which come just before its spatial dimensions, vary fastest in memory.
+
+    Neighbouring channels must also be adjacent, as vector loads need them to be, unless ``allow_gaps`` is set.
+    """
+    if len(x.get_size()) <= spatial_rank:
+        return False
+    channel, *spatial = memory_strides(x)[-spatial_rank - 1 :]
+    return 0 < channel < min(filter(None, spatial), default=2) and (allow_gaps or channel == 1)
+
+
+def memory_order(rank: int, channels_last: bool, channel_dim: int = 1) -> list[int]:
+    """The dimensions of a dense tensor, slowest first."""
+    return sorted(range(rank), key=lambda dim: channels_last and dim == channel_dim)
+
+
+def slowest_first(strides: Sequence[int]) -> list[int]:
+    """Dimensions by falling stride. Those that are broadcast or of size one (stride 0) come first."""
+    return sorted(range(len(strides)), key=lambda dim: (strides[dim] != 0, -strides[dim]))
+
+
+def result_order(input_order: Sequence[int]) -> Sequence[int]:
+    """The order in which to lay out the result: eager's if it leaves the graph, else that of the input."""
+    node = V.graph.current_node
+    if all(reader.op != "output" for reader in readers(node)):
+        return input_order
+    value = node.meta["val"]
+    example = value if isinstance(value, torch.Tensor) else value[0]
+    strides = V.graph.sizevars.optimization_hints(ir.convert_shape_to_inductor(example.stride()))
+    sizes = ir.convert_shape_to_inductor(example.shape)
+    return slowest_first([0 if size == 1 else stride for size, stride in zip(sizes, strides)])
+
+
+def alignment(size: Sequence[sympy.Expr], strides: Sequence[int]) -> int:
+    """The largest power of two known to divide the length and the start of every contiguous run, up to 16."""
+    if 1 not in strides or not size[strides.index(1)].is_number:
+        return 1
+    return math.gcd(_WIDEST_ALIGNMENT, int(size[strides.index(1)]), *(stride for stride in strides if stride != 1))

@@ -1,0 +1,90 @@
+"""Folds the pads before a convolution and the slice after it into its own geometry."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+
+from inductor_ext.lowerings.common.graph_edits import erase_unused
+from inductor_ext.lowerings.common.graph_queries import readers
+
+aten = torch.ops.aten
+
+
+def absorb_pads_and_slices(conv1d: OpOverload, weight_gradient: OpOverload, graph: fx.Graph) -> None:
+    """It runs before the partitioner, which then saves the unpadded input and the sliced output."""
+    node: Any
+    for node in graph.find_nodes(op="call_function", target=conv1d):
+        x, weight, bias, stride, left, dilation, length = node.args
+        bare, in_front = _without_zeros(x)
+        node.args = bare, weight, bias, stride, left + in_front, dilation, length
+        erase_unused([x])
+        _absorb_slice(node)
+    for node in graph.find_nodes(op="call_function", target=weight_gradient):
+        grad, x, inputs, taps, stride, left, dilation = node.args
+        (bare_grad, skipped), (bare, in_front) = _without_zeros(grad), _without_zeros(x)
+        node.args = bare_grad, bare, inputs, taps, stride, left + in_front - skipped * stride, dilation
+        erase_unused([grad, x])
+
+
+def _is_zeros(node: Any) -> bool:
+    return node.target is aten.full.default and node.args[1] == 0
+
+
+def _without_zeros(node: fx.Node) -> tuple[fx.Node, int]:
+    """The tensor that ``node`` extends with zeros along its rows, and how many it puts in front.
+
+    A scatter may also cast or broadcast, and a tensor with no element has no address to read.
+    """
+    bare, in_front = _padded_operand(node)
+    inner, outer = bare.meta["val"], node.meta["val"]
+    is_alike = (inner.dtype, inner.device, inner.dim()) == (outer.dtype, outer.device, outer.dim())
+    is_alike = is_alike and all(statically_known_true(a == b) for a, b in zip(inner.shape[:2], outer.shape))
+    return (bare, in_front) if is_alike and not guard_or_false(inner.shape[2] == 0) else (node, 0)
+
+
+def _padded_operand(node: Any) -> tuple[fx.Node, int]:
+    if node.target is aten.constant_pad_nd.default and not node.kwargs:
+        x, pads, *value = node.args
+        if pads and all(isinstance(pad, int) and pad >= 0 for pad in pads) and not any([*pads[2:], *value]):
+            return x, pads[0]
+    if node.target is aten.slice_scatter.default and len(node.args) == 5 and not node.kwargs:  # a slice's gradient
+        base, x, dim, start, _ = node.args
+        if _is_zeros(base) and dim in (2, -1) and isinstance(start, int) and start >= 0:
+            return x, start
+    return node, 0
+
+
+def _absorb_slice(conv: Any) -> None:
+    """Not where the slice is an output or ``as_strided`` may see it, since its strides change."""
+    user: Any = next(iter(conv.users), None)
+    if len(conv.users) != 1 or user.target is not aten.slice.Tensor or len(user.args) != 4 or user.kwargs:
+        return
+    if any(reader.op == "output" for reader in readers(user)):
+        return
+    if user.graph.find_nodes(op="call_function", target=aten.as_strided.default):
+        return
+    _, dim, start, end = user.args
+    x, weight, bias, stride, left, dilation, whole = conv.args
+    kept, start = user.meta["val"].shape[2], start or 0
+    if dim not in (2, -1) or not isinstance(start, int) or start < 0 or not statically_known_true(kept > 0):
+        return
+    length = kept if isinstance(kept, int) else _offset_from([end, whole], kept, user)
+    if length is not None:
+        user.target, user.args = conv.target, (x, weight, bias, stride, left - start * stride, dilation, length)
+        user.meta["val"] = user.meta["val"].new_empty(user.meta["val"].shape)
+        conv.graph.erase_node(conv)
+
+
+def _offset_from(candidates: list[Any], size: torch.SymInt, before: fx.Node) -> fx.Node | None:
+    """A node for ``size``, if it differs from one of ``candidates`` by a constant."""
+    for candidate in candidates:
+        if isinstance(candidate, fx.Node) and (offset := size.node.expr - candidate.meta["val"].node.expr).is_Integer:
+            with before.graph.inserting_before(before):
+                node = before.graph.call_function(operator.add, (candidate, int(offset)))
+            node.meta["val"] = size
+            return node
+    return None

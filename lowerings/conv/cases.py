@@ -1,0 +1,205 @@
+"""The facts about a conv1d that its routes ask for. The limits follow the timings in ``docs/performance.md``."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import sympy
+import torch
+from torch import Tensor
+from torch._inductor import ir
+from torch._inductor import lowering as stock
+from torch._inductor.virtualized import V
+from torch.utils._sympy.functions import FloorDiv, ModularIndexing
+
+from inductor_ext.codegen.common.arithmetic import hint, traced_hint
+from inductor_ext.codegen.common.target import Target, target_of
+from inductor_ext.codegen.common.windows import Filter
+from inductor_ext.codegen.cpp.loop_buffer import is_worth_a_loop
+from inductor_ext.codegen.triton.conv.plan import SHARING_CHANNELS, SHORT_FILTER
+from inductor_ext.lowerings.common.graph_queries import all_readers_fuse
+from inductor_ext.lowerings.common.ir_builders import Index, expression
+from inductor_ext.lowerings.common.layouts import is_channels_last
+from inductor_ext.lowerings.common.producers import operation_count
+
+MATRIX_SIDE = 16  # Matrix instructions multiply tiles of at least this many rows, columns and terms.
+_MOST_DIRECT_TERMS = 64  # With more products for each output, matrix instructions beat plain multiply-adds.
+
+# On a CPU, oneDNN is ahead only on an input with at least this many elements and channels.
+_ONEDNN_ELEMENTS, _ONEDNN_CHANNELS = 1 << 17, 32
+_MOST_ONEDNN_PADDING = 4  # With more padding, oneDNN takes ten times as long.
+# For each instruction set, these are the types in which oneDNN is fast, with the row length from which we are faster.
+_ONEDNN_ROWS: dict[str | None, dict[torch.dtype, int]] = {
+    "AVX2": {torch.float32: 8},
+    "AVX512": {torch.float32: 12, torch.bfloat16: 32},
+}
+
+_WIDEST_LOOP_STRIDE = 64  # Our C++ loop keeps twice this many vectors on the stack to shuffle them.
+_LONGEST_LOOP_FILTER = 1 << 14  # It keeps the weights on the stack too.
+_SHORT_ROW = 256  # In a shorter row, the padded ends take much of the time.
+_SHORT_PADDING = 64  # This many elements of padding are cheap, however short the row is.
+# A fused producer runs again for each load of an element. It may add this many operations for each element.
+_MOST_REPEATED_OPERATIONS = 64
+
+
+def is_narrow(conv: Filter) -> bool:
+    """Whether plain multiply-adds beat the library's backward. They use full float32, whatever the TF32 settings."""
+    if conv.group_inputs == 1 and conv.group_outputs < MATRIX_SIDE:
+        return True
+    return conv.terms <= _MOST_DIRECT_TERMS and conv.group_inputs <= MATRIX_SIDE
+
+
+def pads_compactly(x: ir.IRNode, conv: Filter) -> bool:
+    """Whether a padded copy of a row is about as long as the row. With a large dilation it could be any length."""
+    return (conv.taps - 1) * (conv.dilation - 1) + conv.stride <= max(2 * hint(x.get_size()[2]), _SHORT_PADDING)
+
+
+def needs_padded_copy(x: ir.IRNode, conv: Filter) -> bool:
+    """Whether the portable form copies its input first, to spare explicit vector code its strided and masked loads."""
+    is_slow = conv.stride > 1 or x.get_dtype().itemsize == 2 or conv.terms > SHORT_FILTER
+    return is_slow and conv.taps > 1 and target_of(x).has_explicit_vectors and pads_compactly(x, conv)
+
+
+def store_if_repeated(x: ir.TensorBox, conv: Filter) -> None:
+    """Gives ``x`` a buffer of its own, unless its producer is cheap enough to run again for each output that reads it."""
+    rereads = conv.group_outputs * math.ceil(min(conv.taps, SHORT_FILTER) / conv.stride)
+    if operation_count(x) * rereads > _MOST_REPEATED_OPERATIONS:
+        x.realize()
+
+
+@dataclass(frozen=True)
+class TracedCall:
+    """A call of ATen's convolution while the graph is traced, when we can still leave it to stock."""
+
+    x: Tensor
+    weight: Tensor
+    conv: Filter
+    groups: int
+    is_transposed: bool
+
+    @property
+    def target(self) -> Target:
+        return target_of(self.x.device)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.x.dtype
+
+
+@dataclass(frozen=True)
+class TracedForward(TracedCall):
+    length: torch.SymInt | int  # This is the length of an output row.
+
+    @property
+    def suits_direct_kernel(self) -> bool:
+        """Whether plain multiply-adds beat the library's forward. With many inputs, a tile of outputs must share them."""
+        conv = self.conv
+        fills_tiles = self.groups == 1 or conv.group_outputs % SHARING_CHANNELS == 0
+        shares_inputs = conv.group_outputs >= SHARING_CHANNELS and fills_tiles
+        return is_narrow(conv) and (shares_inputs or conv.group_inputs == 1 or conv.terms <= MATRIX_SIDE)
+
+    @property
+    def suits_onednn(self) -> bool:
+        """Whether the CPU's library, whose vectors span channels, beats our C++, whose vectors run along a row."""
+        x, conv, size = self.x, self.conv, list(map(traced_hint, self.x.shape))
+        return (
+            traced_hint(self.length) < _ONEDNN_ROWS.get(self.target.onednn_instruction_set, {}).get(x.dtype, 0)
+            and conv.is_depthwise
+            and (conv.stride > 1 or x.dtype != torch.float32)
+            and conv.left <= _MOST_ONEDNN_PADDING
+            and traced_hint(x.stride(2)) == 1
+            and size[1] >= _ONEDNN_CHANNELS
+            and math.prod(size) >= _ONEDNN_ELEMENTS
+        )
+
+
+@dataclass(frozen=True)
+class TracedBackward(TracedCall):
+    grad: Tensor
+    filters: Sequence[Filter]  # These are the forward's, and that of the input's gradient if it is wanted.
+
+
+@dataclass(frozen=True)
+class Forward:
+    x: ir.TensorBox
+    weight: ir.TensorBox
+    bias: ir.TensorBox | None
+    conv: Filter
+    groups: int
+    size: Sequence[sympy.Expr]  # This is the size of the output.
+
+    @property
+    def target(self) -> Target:
+        return target_of(self.x)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.x.get_dtype()
+
+    @property
+    def operands(self) -> list[ir.TensorBox]:
+        return [each for each in (self.x, self.weight, self.bias) if each is not None]
+
+    @property
+    def is_channels_last(self) -> bool:
+        return is_channels_last(self.x, 1, allow_gaps=True)
+
+    @property
+    def fits_cpp_loop(self) -> bool:
+        """Whether our C++ loop can compute it, and the input is large enough for that to pay."""
+        conv = self.conv
+        fits_stack = conv.stride <= _WIDEST_LOOP_STRIDE and conv.taps <= _LONGEST_LOOP_FILTER
+        is_possible = conv.is_depthwise and fits_stack and pads_compactly(self.x, conv)
+        return is_possible and is_worth_a_loop(self.target, self.x.get_size())
+
+    @property
+    def has_short_rows(self) -> bool:
+        return hint(self.x.get_size()[2]) < _SHORT_ROW
+
+    @property
+    def has_nothing_to_fuse(self) -> bool:
+        return operation_count(self.x) == 0 and not all_readers_fuse(V.graph.current_node)
+
+
+@dataclass(frozen=True)
+class WeightGradientCase:
+    grad: ir.TensorBox
+    x: ir.TensorBox
+    conv: Filter
+    channels: int  # This is the number of output channels.
+
+    @property
+    def target(self) -> Target:
+        return target_of(self.x)
+
+    @property
+    def is_channels_last(self) -> bool:
+        return is_channels_last(self.x, 1, allow_gaps=True)
+
+    @property
+    def size(self) -> list[sympy.Expr]:
+        """The size of ``grad``, with one channel for each pair of an output channel and an input of its group."""
+        batch, _, length = self.grad.get_size()
+        return [batch, sympy.Integer(self.channels * self.conv.group_inputs), length]
+
+    def paired_sources(self) -> list[ir.Pointwise]:
+        """Returns the input and the gradient, each with one channel for each of those pairs."""
+        x, conv, load_x, load_grad = self.x, self.conv, self.x.make_loader(), self.grad.make_loader()
+
+        def paired_input(index: Index) -> object:
+            output, member = FloorDiv(index[1], conv.group_inputs), ModularIndexing(index[1], 1, conv.group_inputs)
+            return load_x([index[0], conv.input_channel(output, member, self.channels), index[2]])
+
+        def paired_gradient(index: Index) -> object:
+            return load_grad([index[0], FloorDiv(index[1], conv.group_inputs), index[2]])
+
+        return [
+            expression(x, [*self.size[:2], x.get_size()[2]], paired_input, x.get_dtype()),
+            expression(x, self.size, paired_gradient, x.get_dtype()),
+        ]
+
+    def results(self, of_taps: ir.TensorBox, of_bias: ir.TensorBox) -> tuple[ir.TensorBox, ...]:
+        """Turns the sums for each pair into the gradients of the weight and of the bias."""
+        pairs = [self.channels, self.conv.group_inputs]
+        views = stock.view(of_taps, [*pairs, self.conv.taps]), stock.select(stock.view(of_bias, pairs), 1, 0)
+        return tuple(stock.clone(stock.to_dtype(view, self.x.get_dtype())) for view in views)

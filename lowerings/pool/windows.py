@@ -1,0 +1,114 @@
+"""The windows of an adaptive pool in Inductor IR: which elements they read, and how many they hold."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import ir
+from torch._inductor.utils import sympy_product
+from torch._inductor.virtualized import ops
+from torch.utils._sympy.functions import Min
+
+from inductor_ext.codegen.common.arithmetic import ceil_div
+from inductor_ext.codegen.common.windows import Axis
+from inductor_ext.lowerings.common.ir_builders import Index, Loader
+
+
+class Windows:
+    """The windows of the trailing dimensions, all padded to the size of the largest."""
+
+    def __init__(self, x: ir.IRNode, axes: Sequence[Axis]) -> None:
+        self._x = x
+        self.axes = axes
+        self.batch_rank = len(x.get_size()) - len(axes)
+        self.result_size = [*x.get_size()[: self.batch_rank], *(axis.bins for axis in axes)]
+        self.extent = [axis.widest for axis in axes]
+
+    def element(self, index: Index, inner: Index) -> list[sympy.Expr]:
+        starts = [axis.start(each) for axis, each in zip(self.axes, index[self.batch_rank :])]
+        return [*index[: self.batch_rank], *(start + step for start, step in zip(starts, inner))]
+
+    def read(self, load: Loader, index: Index, inner: Index, padding: float) -> Any:
+        tests = [
+            ops.lt(_integer(axis, step * axis.bins), _reach(axis, each))
+            for axis, each, step in zip(self.axes, index[self.batch_rank :], map(sympy.sympify, inner))
+            if not axis.is_uniform and not (step.is_number and step < axis.narrowest)
+        ]
+        if not tests:
+            return load(self.element(index, inner))
+        return ops.masked(functools.reduce(ops.and_, tests), lambda: load(self.element(index, inner)), padding)
+
+
+class InsetWindows(Windows):
+    """Windows that are moved back from the end of their axis until they fit, so that no load needs a mask.
+
+    In C++ a masked load of half precision is a scalar loop.
+    """
+
+    def __init__(self, x: ir.IRNode, axes: Sequence[Axis]) -> None:
+        super().__init__(x, axes)
+        self.extent = [axis.widest if axis.is_uniform else Min(axis.widest, axis.size) for axis in axes]
+
+    def read(self, load: Loader, index: Index, inner: Index, padding: float) -> Any:
+        element, tests = list(index[: self.batch_rank]), []
+        for axis, extent, each, step in zip(self.axes, self.extent, index[self.batch_rank :], inner):
+            start = axis.start(each)
+            fits = axis.is_uniform or (axis.is_static and axis.start(axis.bins - 1) + extent <= axis.size)
+            origin = start if fits else Min(start, axis.size - extent)
+            element.append(origin + step)
+            if not axis.is_uniform:
+                depth = ops.sub(_integer(axis, sympy.sympify(step)), _integer(axis, start - origin))
+                tests.append(ops.lt(ops.mul(depth, _integer(axis, axis.bins)), _reach(axis, each)))
+                tests += [] if fits else [ops.ge(depth, _integer(axis, sympy.S.Zero))]
+        if not tests:
+            return load(element)
+        return ops.where(functools.reduce(ops.and_, tests), load(element), ops.constant(padding, self._x.get_dtype()))
+
+
+def _integer(axis: Axis, value: sympy.Expr) -> Any:
+    return ops.index_expr(value, torch.int32 if axis.fits_int32 else torch.int64)
+
+
+def _reach(axis: Axis, index: sympy.Expr) -> Any:
+    """``Axis.reach``, kept out of sympy where it is computed in int32.
+
+    Inductor evaluates an index expression that repeats along a dimension on the flat index of the whole tensor, where
+    its products can overflow.
+    """
+    if not axis.is_static:
+        return _integer(axis, axis.reach(index))
+    product, bins = _integer(axis, index * axis.size), _integer(axis, axis.bins)
+    return ops.add(ops.sub(product, ops.mul(ops.truncdiv(product, bins), bins)), _integer(axis, axis.size))
+
+
+def overlaps_previous(axis: Axis, index: sympy.Expr) -> Any:
+    """Whether the first element of bin ``index`` is also the last of the bin before it."""
+    return ops.ne(_reach(axis, index), _integer(axis, axis.size))
+
+
+def area(axes: Sequence[Axis], bins: Index, dtype: torch.dtype) -> Any:
+    """The number of elements in a window."""
+    factors = [ops.index_expr(sympy_product([axis.widest for axis in axes if axis.is_uniform]), dtype)]
+    for axis, index in zip(axes, bins):
+        if not axis.is_uniform and not axis.is_static:
+            factors.append(ops.index_expr(ceil_div(axis.reach(index), axis.bins), dtype))
+        elif not axis.is_uniform:
+            rounded_up = ops.add(_reach(axis, index), _integer(axis, axis.bins - 1))
+            factors.append(ops.to_dtype(ops.truncdiv(rounded_up, _integer(axis, axis.bins)), dtype))
+    return functools.reduce(ops.mul, factors)
+
+
+def inverse_area(axes: Sequence[Axis], bins: Index, dtype: torch.dtype) -> Any:
+    """A static axis has bins of at most two widths, so it needs no division."""
+    if not all(axis.is_static for axis in axes):
+        return ops.reciprocal(area(axes, bins, dtype))
+    factors = [ops.constant(1 / math.prod(axis.narrowest for axis in axes if axis.is_uniform), dtype)]
+    for axis, index in zip(axes, bins):
+        if not axis.is_uniform:
+            is_wide = ops.gt(_reach(axis, index), _integer(axis, axis.narrowest * axis.bins))
+            wide, narrow = (ops.constant(1 / int(width), dtype) for width in (axis.widest, axis.narrowest))
+            factors.append(ops.where(is_wide, wide, narrow))
+    return functools.reduce(ops.mul, factors)

@@ -1,0 +1,1 @@
+"""Tests of the kernels that we generate, of their fusion and of their builds."""

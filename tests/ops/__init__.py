@@ -1,0 +1,1 @@
+"""Tests that compare each op and its neighbours with eager."""

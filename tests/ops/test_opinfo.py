@@ -1,0 +1,59 @@
+"""PyTorch's own samples and error inputs for our ops."""
+
+import functools
+
+import pytest
+import torch
+
+NAMES = [f"nn.functional.adaptive_{kind}_pool{rank}d" for kind in ("avg", "max") for rank in (1, 2, 3)]
+NAMES.append("torch.ops.aten._safe_softmax.default")
+
+
+@functools.cache
+def opinfo(name):
+    # Importing it would otherwise forbid setting backend flags, for the whole process.
+    with torch.backends.__allow_nonbracketed_mutation():
+        from torch.testing._internal.common_methods_invocations import op_db
+
+    return next(info for info in op_db if info.name == name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sampled(cpp="avg_pool2d|max_pool1d|softmax", interpreter="avg_pool[23]d|max_pool[12]d|softmax")
+def test_samples(target, name):
+    info = opinfo(name)
+    op, samples = info.op, list(info.sample_inputs("cpu", torch.float32))
+    assert samples
+    calls = [(sample.args, sample.kwargs) for sample in samples]
+
+    def all_samples(*inputs):  # one graph, since a compile costs far more than a sample
+        return [op(x, *args, **kwargs) for x, (args, kwargs) in zip(inputs, calls)]
+
+    target.check(all_samples, *(sample.input for sample in samples), grad=True)
+
+
+@pytest.mark.slow
+def test_conv1d_samples(any_target):
+    info = opinfo("nn.functional.conv1d")
+    samples = list(info.sample_inputs("cpu", torch.float64))
+    options = [sample.kwargs for sample in samples]
+    assert samples
+
+    def all_samples(*operands):
+        return [info.op(*args, **kwargs) for args, kwargs in zip(operands, options)]
+
+    any_target.check(all_samples, *([sample.input, *sample.args] for sample in samples), grad=True)
+
+
+@pytest.mark.parametrize("name", NAMES[:-1])
+def test_error_inputs(target, name):
+    info = opinfo(name)
+    errors = list(info.error_inputs(target.device))
+    assert errors
+    for error in errors:
+        sample = error.sample_input
+        torch.compiler.reset()
+        compiled = torch.compile(info.op, backend="inductor_ext", options=target.options)
+        with pytest.raises(Exception, match=error.error_regex):
+            compiled(sample.input, *sample.args, **sample.kwargs)

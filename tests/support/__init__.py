@@ -1,0 +1,1 @@
+"""Helpers that the tests share. They hold no tests."""

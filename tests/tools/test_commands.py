@@ -1,0 +1,128 @@
+"""The commands and the demo, run as their users run them. ``test_trace.py`` has the ``trace`` command."""
+
+import json
+import re
+import sys
+
+import pytest
+import torch
+
+from inductor_ext._cli.main import main
+from inductor_ext._measure.accuracy import Difference
+from inductor_ext._reports import probes
+from inductor_ext.benchmarks.measure import bytes_of
+from inductor_ext.benchmarks.sweep import sweep
+from inductor_ext.lowerings.pool import portable as pool_portable
+from tests.support.harness import python
+
+
+@pytest.mark.slow
+def test_benchmark_checks_times_saves_and_plots(tmp_path):
+    files = "--json", tmp_path / "times.json", "--plot", tmp_path / "times.svg"
+    done = python("-m", "benchmarks", "avg_small_odd", "--device", "cpu", *files)
+    report = json.loads((tmp_path / "times.json").read_text())
+    (result,) = report["results"]
+    assert report["version"] == 1
+    assert (result["name"], list(result["microseconds"])) == ("avg_small_odd", ["copy", "eager", "stock", "ours"])
+    assert "ours" not in result["wrong"]
+    assert "avg_small_odd" in done.stdout
+    assert ">avg_small_odd<" in (tmp_path / "times.svg").read_text()
+
+
+def test_benchmark_names_an_unknown_workload():
+    done = python("-m", "benchmarks", "nonesuch", check=False)
+    assert done.returncode == 2
+    assert "no workload starts with 'nonesuch'" in done.stderr
+
+
+def test_a_sweep_repeats_and_varies():
+    drawn = sweep(100, seed=0)
+    assert drawn[:10] == sweep(10, seed=0) != sweep(10, seed=1)
+    assert [len({getattr(each, name) for each in drawn}) for name in ("dtype", "channels_last", "dynamic")] == [4, 2, 2]
+    for workload in drawn:
+        fn, make = workload.build(torch.device("meta"))
+        args = make()
+        assert bytes_of(args, fn(*args)) > 4 << 20
+
+
+def test_benchmark_check_tells_rounding_from_error():
+    def agrees(got, exact):
+        return Difference(got, exact).is_rounding
+
+    exact = torch.randn(1000, dtype=torch.float64)
+    assert agrees(exact.bfloat16(), exact)
+    assert not agrees((exact * 1.03).bfloat16(), exact)
+    assert not agrees(exact.bfloat16().index_fill(0, torch.tensor(5), float("nan")), exact)
+    assert not agrees(torch.tensor([1, 2]), torch.tensor([1, 3]))
+
+
+FACTORIES = """
+import torch
+
+def pooling():
+    return lambda image: torch.nn.functional.adaptive_avg_pool2d(image, (3, 4)), {"image": torch.randn(1, 2, 20, 27)}
+
+def bare():
+    return torch.nn.ReLU()
+
+def broken():
+    return torch.nn.Linear(2, 2), torch.ones(3)
+"""
+
+
+@pytest.fixture
+def factories(tmp_path, monkeypatch):
+    (tmp_path / "my_models.py").write_text(FACTORIES)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    sys.modules.pop("my_models", None)
+
+
+def test_compare_exits_with_1_on_a_mismatch(factories, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(pool_portable, "average", pool_portable.maximum)
+    assert main(["compare", "my_models.py:pooling", "--json", "report.json"]) == 1
+    assert "inductor_ext (mismatch)" in capsys.readouterr().out
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert [bool(each["mismatch"]) for each in report["contenders"]] == [False, False, True, False]
+
+
+def test_compare_exits_with_0_on_a_match(factories, monkeypatch, capsys):
+    monkeypatch.setenv("INDUCTOR_EXT_DISABLE", "pool")  # which leaves nothing to compile
+    assert main(["compare", "my_models:pooling"]) == 0
+    assert "mismatch" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("reference", "cause"),
+    [
+        ("my_models.py", "name the factory as FILE.py:FACTORY"),
+        ("other.py:pooling", "there is no Python file other.py"),
+        ("other:pooling", "there is no module other"),
+        ("my_models.py:other", "has no function other"),
+        ("my_models.py:bare", "must return a model and a tuple of its arguments, not a ReLU"),
+        ("my_models.py:broken", "does not run in eager: .*mat1 and mat2"),
+    ],
+)
+def test_compare_names_what_is_wrong_with_a_factory(factories, capsys, reference, cause):
+    assert main(["compare", reference]) == 2
+    assert re.search(cause, capsys.readouterr().err)
+
+
+def test_doctor_reports_what_compiling_gave(tmp_path, monkeypatch, capsys):
+    for name in set(probes.PROBES) - {"adaptive average pool"}:
+        monkeypatch.delitem(probes.PROBES, name)
+    assert main(["doctor", "--json", str(tmp_path / "doctor.json")]) == 0
+    report = json.loads((tmp_path / "doctor.json").read_text())
+    assert (report["tools"]["torch"], report["cells"][0]["generators"]) == (torch.__version__, ["cpp"])
+    monkeypatch.setattr(pool_portable, "average", pool_portable.maximum)
+    assert main(["doctor"]) == 1
+    assert "FAILED" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_demo_reports_both_models():
+    output = python("-m", "examples.demo").stdout
+    assert output.count("inductor_ext") == 2
+    assert "Pyramid pooling head" in output
+    assert "Transformer" in output
