@@ -22,9 +22,9 @@ class Result:
     group: str
     shape: tuple[int, ...]
     bytes: int
-    microseconds: dict[str, float]  # of the copy and of each contender
-    wrong: list[str]  # the contenders whose results are off
-    scratch_bytes: int | None  # what one call of ours allocates beyond its outputs; known on CUDA only
+    microseconds: dict[str, float]  # It holds the time of the copy and of each contender.
+    wrong: list[str]  # These contenders gave wrong results.
+    scratch_bytes: int | None  # One call of ours allocates this much beyond its outputs. It is known only on CUDA.
 
     def over_copy(self, contender: str) -> float:
         return self.microseconds[contender] / self.microseconds["copy"]
@@ -40,7 +40,7 @@ def measure(workload: Workload, device: torch.device, dynamic: bool, target: str
     fn, make = workload.build(device)
     args = make()
     moved = bytes_of(args, fn(*args))
-    if dynamic or workload.dynamic:  # not dynamic=True: stock cannot compile a symbolic output size
+    if dynamic or workload.dynamic:  # We avoid ``dynamic=True``, because stock cannot compile a symbolic output size.
         for arg in args:
             torch._dynamo.maybe_mark_dynamic(arg, list(range(arg.dim())))
     contenders = {
@@ -53,7 +53,7 @@ def measure(workload: Workload, device: torch.device, dynamic: bool, target: str
     inputs = _input_sets(make, moved, device)
     copy_before = _copy_microseconds(moved, device)
     times = dict(zip(contenders, microseconds_per_call(list(contenders.values()), inputs, device)))
-    # A slow reading of the floor would flatter every ratio.
+    # The copy is timed twice and its lower time counts, since a slow reading would flatter every ratio.
     times = {"copy": min(copy_before, _copy_microseconds(moved, device)), **times}
     return Result(workload.name, workload.group, workload.shape, moved, times, wrong, scratch)
 
@@ -85,7 +85,7 @@ def _scratch_bytes(fn: Callable[..., Any], args: tuple[Tensor, ...]) -> int:
 def _wrong_contenders(
     fn: Callable[..., Any], contenders: dict[str, Callable[..., Any]], args: tuple[Tensor, ...]
 ) -> list[str]:
-    """The reference is eager in float64, since some of eager's own half-precision sums are wrong."""
+    """Checks each contender against eager in float64, since some of eager's own half-precision sums are wrong."""
     exact = tree_leaves(fn(*in_float64(args)))
     return [
         name for name, contender in contenders.items() if not all(map(_agrees, tree_leaves(contender(*args)), exact))

@@ -1,4 +1,4 @@
-"""Each contender's time as a multiple of the copy's."""
+"""Draws each contender's time as a multiple of the copy's."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,5 +29,5 @@ def plot(results: Sequence[Result], title: str, path: Path) -> None:
     axes.tick_params("y", labelsize=8)
     axes.grid(color="#e8e8e8")
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
-    with matplotlib.rc_context({"svg.fonttype": "none"}):
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "inductor-ext"}):
         figure.savefig(path, dpi=130, facecolor="white")

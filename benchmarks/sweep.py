@@ -1,4 +1,4 @@
-"""Random workloads of realistic shape, for which nobody has tuned."""
+"""Draws random workloads of realistic shape, to measure cases for which nobody has tuned."""
 
 import math
 import random
@@ -14,7 +14,7 @@ _CHANNELS = [3, 24, 64, 80, 96, 160, 256, 320, 512, 768, 1024, 2048]
 
 
 def sweep(count: int, seed: int) -> list[Workload]:
-    """A longer sweep starts with the workloads of a shorter one."""
+    """Draws ``count`` workloads. With the same seed, a longer sweep starts with the workloads of a shorter one."""
     draw = random.Random(seed)
     return [_drawn(draw, number) for number in range(count)]
 

@@ -1,4 +1,4 @@
-"""The workloads, each a function and a maker of its inputs."""
+"""The fixed workloads. Each one builds a function to time, and a function that makes inputs for it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ Case = tuple[Callable[..., Any], Callable[[], tuple[Tensor, ...]]]
 
 @dataclass(frozen=True)
 class Conv:
-    channels: int | None  # of the output; None for a depthwise filter
+    channels: int | None  # This counts the output channels. It is None for a depthwise filter.
     taps: int
     stride: int = 1
     padding: int = 0
@@ -41,13 +41,13 @@ class Workload:
         return self.kind(self, device)
 
     def shrunk(self, elements: int) -> "Workload":
-        """The same planes or rows, but fewer of them, down to about ``elements`` in all."""
+        """Returns the workload with fewer planes or rows of the same size, so that it has about ``elements`` in all."""
         shape = list(self.shape)
         fixed = len(self.out) if self.kind is not pyramid else 2
         for dim in range(len(shape) - max(fixed, 1)):
             if dim != self.dim % len(shape):
                 shape[dim] = max(shape[dim] * elements // max(math.prod(shape), elements), min(shape[dim], 2))
-        if self.conv and self.conv.channels:  # its output is the larger tensor
+        if self.conv and self.conv.channels:  # Here the output is the larger tensor.
             shape = [1, self.shape[1], min(self.shape[2], elements * self.conv.stride // self.conv.channels)]
         return replace(self, shape=tuple(shape))
 
@@ -143,7 +143,7 @@ def causal_conv_silu(w: Workload, device: torch.device) -> Case:
 
 
 def conv1d_training(w: Workload, device: torch.device) -> Case:
-    """The forward and all three gradients, of a depthwise filter that keeps the length."""
+    """Computes the forward and all three gradients of a depthwise filter that keeps the length."""
     assert w.conv is not None
     conv, inputs = conv1d(w, device)
     geometry = [w.conv.stride], [w.conv.padding], [w.conv.dilation], False, [0], w.shape[1]

@@ -1,1 +1,1 @@
-"""How kernels are written and run."""
+"""The code that writes kernels in Triton, C++ and SYCL, and that builds and launches the SYCL ones."""

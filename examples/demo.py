@@ -46,7 +46,8 @@ class EncoderLayer(nn.Module):
 
     def forward(self, tokens: Tensor, real: Tensor) -> Tensor:
         q, k, v = self.project(tokens).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        visible = real[:, None, :, None] & real[:, None, None, :]  # a padding token sees nothing: its row is dead
+        # A padding token attends to nothing, so its row of scores is all -inf.
+        visible = real[:, None, :, None] & real[:, None, None, :]
         with sdpa_kernel(SDPBackend.MATH):
             attended = F.scaled_dot_product_attention(q, k, v, visible)
         tokens = tokens + self.merge(attended.transpose(1, 2).flatten(2))
@@ -54,7 +55,7 @@ class EncoderLayer(nn.Module):
 
 
 def launches(fn: Callable[..., Any], args: tuple[Tensor, ...], code: list[str]) -> int:
-    """Kernels and library calls in generated code; for eager, the ATen ops that are not views."""
+    """Counts the kernels and library calls in generated code, or for eager the ATen ops that are not views."""
     if code:
         call = r"^ +(?:\w+ = )?(?:triton_\w+\.run|cpp_fused\w*|extern_kernels\.\w+|torch\.ops\.[\w.]+)\("
         return len(re.findall(call, "\n".join(code), re.MULTILINE))

@@ -30,7 +30,7 @@ class Decisions(logging.Handler):
 
 
 def check(name: str, model: nn.Module, **inputs: Tensor) -> bool:
-    """A deep model amplifies rounding, eager's too. So eager's distance from float64 is the yardstick."""
+    """Compares our error from float64 with eager's, because a deep model amplifies any rounding, eager's too."""
 
     def forward(model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
         output = model(**inputs)
@@ -39,7 +39,7 @@ def check(name: str, model: nn.Module, **inputs: Tensor) -> bool:
     decisions, log = Decisions(), logging.getLogger("inductor_ext")
     log.setLevel(logging.INFO)
     log.addHandler(decisions)
-    with torch.compiler.config.patch(force_disable_caches=True):  # a cache hit decides nothing
+    with torch.compiler.config.patch(force_disable_caches=True):  # A graph from a cache would log no decisions.
         results = torch.compile(forward, backend="inductor_ext", dynamic=False)(model, inputs), forward(model, inputs)
     log.removeHandler(decisions)
     exact = forward(model.double(), in_float64(inputs))

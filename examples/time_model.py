@@ -1,4 +1,7 @@
-"""Measures one model under one backend on a CUDA GPU. A process for each keeps one's warm-up from serving the other."""
+"""Measures one model under one backend on a CUDA GPU.
+
+Each backend needs a process of its own, so that the warm-up of one does not serve the other.
+"""
 
 import argparse
 import functools
@@ -18,7 +21,7 @@ GPUS = [torch.device("cuda")]
 
 
 def make_step(name: str, backend: str) -> Callable[[], Any]:
-    """The forward, and in training the gradients of all parameters."""
+    """Returns a function that runs the forward, and in training also computes the gradients of all parameters."""
     torch.manual_seed(0)
     parameters: list[Tensor] = []
     with nn.modules.module.register_module_parameter_registration_hook(lambda *args: parameters.append(args[2])):

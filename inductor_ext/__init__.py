@@ -28,7 +28,7 @@ __all__ = [
     "generated_code",
 ]
 
-# Imported at first use, so that generated code and the backend load none of them.
+# These are imported at their first use, so that generated code and the backend load none of them.
 _MODULES = {
     "FlopCounter": "_flops.counter",
     "aoti_compile_and_package": "_compile.export",

@@ -1,4 +1,4 @@
-"""``python -m inductor_ext`` is ``inductor-ext``."""
+"""``python -m inductor_ext`` runs the ``inductor-ext`` command."""
 
 import sys
 

@@ -1,4 +1,7 @@
-"""The ``torch.compile`` entry point."""
+"""The entry point that ``torch.compile`` calls.
+
+It imports the compiler late, so that a torch version which lacks one of our hooks gives an error that says so.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -56,7 +59,7 @@ class Backend(precompile.KeyedBackend):
                 return precompile.Owner(precompile_key(graph_passes(settings).values(), patches), settings)
 
     def reset(self) -> None:
-        """Called by ``torch.compiler.reset()``."""
+        """Frees our CUDA graphs. ``torch.compiler.reset()`` calls it."""
         if self._used_cuda_graphs:
             from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 

@@ -16,14 +16,14 @@ from tests.support import interpreter
 
 pytest.register_assert_rewrite("tests.support.harness")
 
-os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic mode may demand it
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Deterministic mode may demand this setting.
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 if HAS_TRITON and not HAS_GPU:
     assert "triton" not in sys.modules, "the interpreter must be chosen before Triton is imported"
     interpreter.install()
 
-# Each example is a compile, so there are few, always the same, and no shrinking unless asked for.
+# Each example is a compile. So we draw few examples, always the same ones, and do not shrink them.
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=3, derandomize=True, phases=[Phase.generate], **_common)
 settings.register_profile("thorough", max_examples=100, phases=[Phase.generate], **_common)
@@ -48,21 +48,21 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    # Compiles allocate much, and each full collection would walk all of torch and sympy.
+    # Compiles allocate many objects, and each full garbage collection would walk all of torch and sympy.
     gc.freeze()
     gc.set_threshold(100_000)
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_call():
-    """Pytest gives torch's trace logger handlers, for which torch then renders every graph at every stage."""
+    """Removes the handlers that pytest gives torch's trace logger, for which torch would render every graph."""
     with mock.patch.object(logging.getLogger("torch.__trace"), "handlers", []):
         return (yield)
 
 
 @pytest.fixture(autouse=True, scope="session")
 def dtype_rules_built_once():
-    """Inductor builds this singleton anew for each operation that it writes, which takes a tenth of a compile."""
+    """Caches a singleton that Inductor builds anew for each operation, which takes a tenth of a compile."""
     from torch._inductor.dtype_propagation import DtypePropagationOpsHandler as Handler
 
     stock, rules = Handler.__init__, torch._inductor.utils.op_dtype_propagation_rules
@@ -79,7 +79,7 @@ def isolated_compiles(monkeypatch):
     """
     for variable in [name for name in os.environ if name.startswith("INDUCTOR_EXT_")]:
         monkeypatch.delenv(variable)
-    monkeypatch.setenv("COLUMNS", "160")  # of printed reports
+    monkeypatch.setenv("COLUMNS", "160")  # This is the width of printed reports.
     torch.manual_seed(0)
     torch.compiler.reset()
     with (

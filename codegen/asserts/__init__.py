@@ -1,1 +1,1 @@
-"""Asserts in two halves: a check raises a flag from inside any kernel, and a report turns flags into a failure."""
+"""The code of an assert, in two halves. A *check* sets a flag from inside any kernel, and a *report* fails on it."""

@@ -20,8 +20,8 @@ from inductor_ext.codegen.asserts.text import inert
 from inductor_ext.codegen.common.arithmetic import hint
 
 _MOST_THREADS = 1024
-_LARGE = 1 << 21  # elements, which fill a GPU even at 16 for each thread
-# ATen tests a mask of several vectors lane by lane, so they are merged first.
+_LARGE = 1 << 21  # This many elements fill a GPU even if each thread takes 16 of them.
+# ATen tests a mask of several vectors lane by lane, so this function merges the vectors first.
 _ANY_LANE = (
     "[](auto mask) { auto any = mask[0];"
     " for (int part = 1; part < mask.size() / any.size(); part++) any = any | mask[part];"
@@ -30,7 +30,7 @@ _ANY_LANE = (
 
 
 def take_over_codegen(node: SchedulerNode) -> None:
-    """Patches the instance, since Inductor's C++ scheduling accepts no subclass of ``SchedulerNode``."""
+    """Makes the scheduler node of a check or a trap write its effect where it would write a store."""
     effect = node.node
     assert isinstance(effect, KernelEffect)
 
@@ -69,29 +69,31 @@ class _EffectHandler(WrapperHandler):
 
     def _load_flag(self, slot: int) -> CSEVariable | str:
         flags = self._effect.flags
-        if V.graph.get_numel(flags) == 1:  # this kernel may be the one that computes it
+        if V.graph.get_numel(flags) == 1:  # This kernel may itself compute the flag.
             return self._inner.load(flags, sympy.S.Zero)
         return f"tl.load({_flag_address(flags, slot)})"
 
 
 def _flag_address(flags: str, slot: int) -> str:
-    """The slot is an argument of the kernel, so that equal layers share one kernel and one build.
+    """Returns the address of a flag. The slot is an argument of the kernel, so that equal layers share one kernel.
 
-    Inductor specialises a kernel on an integer argument that is 1 or a multiple of 16, and this one is neither.
+    Inductor specialises a kernel on an integer argument that is 1 or a multiple of 16, so the argument is ``2*slot +
+    3``.
     """
     args = V.kernel.args
     return f"{args.input(flags)} + (({args.seed_offset('flag_slot', 2 * slot + 3)} - 3) >> 1)"
 
 
 def _triton_check(kernel: Any, flag: str, failed: CSEVariable, index: sympy.Expr) -> None:
-    """Sums ``failed``, under the mask that a store of it would have. A float is zero, or NaN for a failure."""
+    """Sets the flag if the sum of ``failed`` is not zero. ``failed`` holds booleans, or zeros and NaNs."""
     indexing = kernel.indexing(index, dense_indexing=True)
     counts = failed if failed.dtype != torch.bool else f"{failed}.to(tl.int32)"
     counts = f"tl.where({indexing.mask_str}, {counts}, 0)" if indexing.has_mask() else counts
     if not _is_large_and_flat(kernel):
         kernel.stores.writeline(f"tl.store({flag}, 1, tl.sum({counts} + tl.zeros([1], tl.int32)) != 0)")
         return
-    # Each thread stores for its own vector, so no warp waits for another. Two vectors a thread hide the extra work.
+    # Each thread tests its own vector, so no warp waits for another. With two vectors for each thread, the extra work
+    # hides behind the loads.
     kernel.min_elem_per_thread = max(kernel.min_elem_per_thread, 16)
     sums = f"tl.sum(tl.reshape(tl.broadcast_to({counts}, [XBLOCK]), [XBLOCK // 8, 8]), 1)"
     kernel.stores.writeline(f"tl.store({flag} + tl.zeros([XBLOCK // 8], tl.int32), 1, {sums} != 0)")
@@ -103,12 +105,12 @@ def _is_large_and_flat(kernel: Any) -> bool:
 
 
 def _triton_trap(kernel: Any, flag: CSEVariable | str, message: str) -> None:
-    # Triton's cache key may not cover the value of a global, so the name does.
+    # Triton's cache key may not cover the value of a global, so the global's name holds a hash of the message.
     constant = kernel.helper_functions.add(
         f'from urllib.parse import unquote\n{{name}} = tl.constexpr(unquote("{inert(message)}"))',
         base_name=f"message_{hashlib.sha256(message.encode()).hexdigest()[:12]}_",
     )
-    # A smaller tensor would be repeated over the threads, and each copy would print.
+    # Only one thread may fail. Triton would repeat a smaller tensor over the threads, and each copy would print.
     others = f"tl.arange(0, {_MOST_THREADS}) != 0"
     live = f"tl.where(xmask, {flag}, 0)" if _has_idle_lanes(kernel) else flag
     kernel.stores.writeline(
@@ -123,7 +125,7 @@ def _has_idle_lanes(kernel: TritonKernel) -> bool:
 
 def _cpp_check(kernel: Any, flag: str, failed: Any) -> None:
     if isinstance(kernel, CppVecKernel) and failed.is_vec:
-        # Not only tails have idle lanes: a vector of bytes holds more than a loop's step.
+        # Any vector can have idle lanes, not only the last: a vector of bytes holds more elements than a loop's step.
         mask, live = f"decltype({failed})", kernel.index_to_str(kernel.num_elems)
         failed = f"{_ANY_LANE}({mask}::set({mask}::from(false), {failed}, {live}))"
     kernel.stores.writeline(f"if ({failed}) *const_cast<volatile int32_t*>({flag}) = 1;")

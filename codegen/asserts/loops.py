@@ -1,4 +1,4 @@
-"""Gives a check the loops of a node that reads the same memory. On a CPU, Inductor fuses only loops that match."""
+"""Gives a check the loops of a node that reads the same memory, because on a CPU only matching loops fuse."""
 
 from collections.abc import Sequence
 
@@ -28,7 +28,7 @@ def adopt_loops(check: SchedulerNode, candidates: Sequence[BaseSchedulerNode]) -
 
 
 def _direct_reads(node: SchedulerNode) -> list[MemoryDep]:
-    """In terms of the node's own loops, which its recorded reads are not."""
+    """Returns the node's reads in terms of its own loop variables. The reads that it has recorded use other ones."""
     reads = dependencies.extract_read_writes(node._body, *node.get_ranges(), normalize=False).reads
     return [dep for dep in reads if isinstance(dep, MemoryDep) and not dep.is_indirect()]
 

@@ -24,7 +24,7 @@ class KernelEffect(ir.ComputedBuffer):
         self.slot = slot
 
         def body(index: Sequence[sympy.Expr]) -> Any:
-            # The load ties the node to the flags. The op is what the scheduler knows as a side effect.
+            # The load makes the node depend on the flags. The op tells the scheduler that the node has a side effect.
             ops.device_assert_async(ops.load(self.flags, sympy.Integer(slot)), "")
             return failed(index)
 
@@ -35,7 +35,7 @@ class KernelEffect(ir.ComputedBuffer):
 
 
 class Check(KernelEffect):
-    """Sets ``flags[slot]`` if any element fails. Checks cannot be told apart by when they run, so they fuse freely."""
+    """Sets ``flags[slot]`` if any element fails. The order in which checks run does not matter, so they fuse freely."""
 
 
 class WritesChecks(abc.ABC):
@@ -47,14 +47,14 @@ class WritesChecks(abc.ABC):
 
 
 class Report:
-    """Fails with the message of the first of its slots that is set."""
+    """Fails with the message of the first of its flags that is set."""
 
     flags: str
     messages: dict[int, str]
 
 
 class Trap(KernelEffect, Report):
-    """Reports through a device assert."""
+    """Reports through a device assert, which stops the GPU."""
 
     def __init__(self, flags: ir.TensorBox, slot: int, message: str) -> None:
         super().__init__(flags, slot, [], lambda index: ops.constant(False, torch.bool))
@@ -62,7 +62,7 @@ class Trap(KernelEffect, Report):
 
 
 class HostEffect(ir.ExternKernel):
-    """Code of the wrapper that has no result."""
+    """A node that runs in the generated wrapper, outside any kernel, and has no result."""
 
     def __init__(self, inputs: Sequence[ir.IRNode]) -> None:
         layout = ir.NoneLayout(device=inputs[0].get_device())
@@ -74,15 +74,15 @@ class HostEffect(ir.ExternKernel):
 
     def codegen(self, wrapper: PythonWrapperCodegen) -> None:
         if not V.graph.cpp_wrapper:
-            wrapper.writeline(f"{self.get_name()} = None")  # the wrapper may delete it by name
+            wrapper.writeline(f"{self.get_name()} = None")  # The wrapper may delete the node by its name.
 
 
 class KeepAlive(HostEffect):
-    """Uses its inputs, so that whatever computes them runs."""
+    """A dummy consumer of its inputs, so that dead-code elimination keeps whatever computes them."""
 
 
 class Raise(HostEffect, Report):
-    """Reports through an exception. On a GPU it waits for the flags."""
+    """Reports through an exception. On a GPU, the host first has to wait for the flags."""
 
     def __init__(self, flags: ir.TensorBox, slot: int, message: str) -> None:
         super().__init__([flags])

@@ -1,4 +1,4 @@
-"""Orders each report after its checks and the report before it, and ahead of everything that an assert guards."""
+"""Makes each report run after its checks and the previous report, and before every node that the assert guards."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from inductor_ext.codegen.asserts.nodes import Check, KeepAlive, KernelEffect, R
 
 aten = torch.ops.aten
 
-# Library calls that neither index by nor object to the values they are given. Any other may do both.
+# No value in their operands makes these library calls fail or index out of bounds. Any other call may do both.
 _HARMLESS_CALLS = {
     aten.mm,
     aten.bmm,
@@ -30,7 +30,10 @@ _INTEGER_DIVISIONS = ("floordiv", "truncdiv", "mod", "remainder", "fmod")
 
 
 def order_asserts(nodes: list[BaseSchedulerNode]) -> list[BaseSchedulerNode]:
-    """``nodes`` come in program order. Reports with nothing guarded between them are merged into the last."""
+    """Adds the ordering edges to ``nodes``, which are in program order.
+
+    Reports with no guarded node between them are merged into the last of them.
+    """
     if not any(isinstance(node.node, Report) for node in nodes):
         return nodes
     checks: list[BaseSchedulerNode] = []
@@ -90,7 +93,7 @@ def _belongs_to(node: BaseSchedulerNode, report: Report) -> bool:
 
 
 def _run_after(node: BaseSchedulerNode, earlier: Sequence[BaseSchedulerNode]) -> None:
-    """The scheduler fuses across no such edge, so ``earlier`` has finished everywhere when ``node`` starts."""
+    """Makes ``earlier`` finish on every thread before ``node`` starts. The scheduler fuses across no such edge."""
     for each in earlier:
         edge = WeakDep(each.get_outputs()[0].get_name(), node.get_name(), is_fake=True)
         for member in node.get_nodes():
@@ -105,7 +108,7 @@ def _drop(node: BaseSchedulerNode, nodes: list[BaseSchedulerNode]) -> None:
 
 
 def _update_ancestors(nodes: Sequence[BaseSchedulerNode]) -> None:
-    """``Scheduler.compute_ancestors`` cannot run again once foreach nodes are grouped."""
+    """Adds the new edges to each node's ancestors. Stock's function for that fails once foreach nodes are grouped."""
     for node in nodes:
         for member in node.get_nodes():
             for dep in member.unmet_dependencies:

@@ -1,4 +1,4 @@
-"""Users' messages, in forms that stay text wherever generated code puts them."""
+"""Escapes users' messages, so that they stay text wherever generated code puts them."""
 
 import re
 from urllib.parse import quote
@@ -8,7 +8,7 @@ _MEANINGFUL = re.compile(r"[^\w .,:;/()\[\]=!+-]|(?<=[A-Z])_", re.ASCII)
 
 
 def inert(message: str) -> str:
-    """``message`` with no character that means anything to a code generator. ``unquote`` brings it back."""
+    """Escapes each character of ``message`` that means something to a code generator. ``unquote`` undoes that."""
     return _MEANINGFUL.sub(lambda match: quote(match[0], safe="").replace("_", "%5F"), message)
 
 

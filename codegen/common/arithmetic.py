@@ -11,12 +11,12 @@ _UNKNOWN_SIZE = 64  # This stands in for a size that depends on the data, and so
 
 
 def hint(size: sympy.Expr | int) -> int:
-    """A typical value of ``size``. It adds no guard, so it may only steer speed."""
+    """Returns a typical value of ``size``. It adds no guard, so the result may decide speed but never correctness."""
     return V.graph.sizevars.optimization_hint(size, fallback=_UNKNOWN_SIZE)
 
 
 def traced_hint(size: torch.SymInt | int) -> int:
-    """The same, for a size or a stride of a tensor that is being traced."""
+    """Does what ``hint`` does, for a size or a stride of a tensor that is being traced."""
     return size if isinstance(size, int) else int(size.node.hint or _UNKNOWN_SIZE)
 
 
@@ -33,7 +33,7 @@ def ceil_div(dividend: sympy.Expr | int, divisor: sympy.Expr | int) -> sympy.Exp
 
 
 def unravel(flat: sympy.Expr, sizes: Sequence[sympy.Expr], order: Sequence[int]) -> list[sympy.Expr]:
-    """The coordinates of ``flat`` when the dimensions are laid out in ``order``, slowest first."""
+    """Returns the coordinates of position ``flat``, when the dimensions lie in ``order``, slowest first."""
     coordinates = [sympy.S.Zero] * len(sizes)
     varying = [dim for dim in order if sizes[dim] != 1]
     stride = sympy.S.One

@@ -1,4 +1,4 @@
-"""Adds IR nodes that are built by hand to the graph."""
+"""Adds IR nodes that we construct ourselves to the graph that is being lowered."""
 
 from torch._inductor import ir
 from torch._inductor.virtualized import V
@@ -10,7 +10,10 @@ def register(node: ir.OperationBuffer) -> None:
 
 
 class ExtraOutput(ir.TemplateBuffer):
-    """A buffer with no operation of its own. Inductor takes only a few classes, this one among them, as realized."""
+    """A further output of a template, which has no operation of its own.
+
+    It is a ``TemplateBuffer`` because Inductor counts only a few classes as already computed, and that is one of them.
+    """
 
     def __init__(self, producer: ir.TemplateBuffer, layout: ir.FixedLayout) -> None:
         ir.OperationBuffer.__init__(self, name=None, layout=layout)

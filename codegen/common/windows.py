@@ -1,4 +1,4 @@
-"""Bin arithmetic of adaptive pooling along one axis, for static and symbolic sizes."""
+"""Which inputs an output reads along one axis, for adaptive pools and for filters. Sizes may be symbolic."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,10 @@ from inductor_ext.codegen.common.arithmetic import ceil_div
 
 @dataclass(frozen=True)
 class Axis:
-    """``size`` elements pooled into ``bins``. Bin ``i`` is ``[floor(i*size/bins), ceil((i+1)*size/bins))``."""
+    """An axis of ``size`` elements that is pooled into ``bins`` outputs.
+
+    A *bin* is the window of one output. Bin ``i`` is ``[floor(i*size/bins), ceil((i+1)*size/bins))``.
+    """
 
     size: sympy.Expr
     bins: sympy.Expr
@@ -34,19 +37,19 @@ class Axis:
 
     @property
     def is_uniform(self) -> bool:
-        """Whether the bins are known to be equal, though they may overlap."""
+        """Whether the bins are known to have the same size, though they may overlap."""
         return self.is_even or bool(self.widest == self.narrowest)
 
     @property
     def widest(self) -> sympy.Expr:
-        """The size of the largest bin; with symbolic sizes, a bound on it."""
+        """The size of the largest bin. With symbolic sizes it is an upper bound."""
         if self.is_even:
             return self.size / self.bins
         return ceil_div(self.size + self.bins - self._gcd, self.bins)
 
     @property
     def exactly_widest(self) -> sympy.Expr:
-        """With symbolic sizes this is too involved for Inductor's index arithmetic, so only a host may evaluate it."""
+        """The exact size of the largest bin. If it is symbolic, it is so involved that only the host may compute it."""
         if self.is_static or self.is_even:
             return self.widest
         spare = Mod(self.size, self.bins)
@@ -54,7 +57,7 @@ class Axis:
 
     @property
     def narrowest(self) -> int:
-        """A size that every bin reaches."""
+        """A lower bound on the size of every bin."""
         return int(ceil_div(self.size, self.bins)) if self.is_static else 1
 
     @property
@@ -77,27 +80,28 @@ class Axis:
         return (index + 1) * self.widest if self.is_even else ceil_div((index + 1) * self.size, self.bins)
 
     def reach(self, index: sympy.Expr) -> sympy.Expr:
-        """Step ``n`` from the start of a bin is inside it if ``n * bins < reach``.
+        """Returns the limit for bin ``index``: step ``n`` from the bin's start is inside it if ``n * bins < limit``.
 
         Kernels use this in place of ``end - start``. ptxas 12.8 fuses a 64-bit subtraction into the multiplication that
-        stands for a division, and drops the carry when zero is subtracted.
+        stands for a division, and drops the carry when zero is subtracted. Kernels can subtract again once no supported
+        Triton ships that ptxas.
         """
         return ModularIndexing(index * self.size, 1, self.bins) + self.size
 
     def transposed(self) -> "Axis":
-        """The axis whose bin ``i`` lists the bins of this one that cover element ``i``."""
+        """Returns the axis whose bin ``i`` lists the bins of this axis that cover element ``i``."""
         return Axis(self.bins, self.size)
 
 
 @dataclass(frozen=True)
 class Filter:
-    """Output ``i`` reads the inputs ``i*stride + tap*dilation - left``. Those outside the input are zero."""
+    """The geometry of a conv1d. Output ``i`` reads the inputs ``i*stride + tap*dilation - left``, padded with zeros."""
 
     taps: int
     stride: int
     left: int
     dilation: int
-    group_inputs: int  # channels
+    group_inputs: int  # This many input channels form a group.
     group_outputs: int
 
     @property
@@ -113,6 +117,6 @@ class Filter:
         return output * self.stride + tap * self.dilation - self.left
 
     def input_channel(self, channel: sympy.Expr, member: sympy.Expr | int, channels: sympy.Expr) -> sympy.Expr:
-        """Input ``member`` of the group of output ``channel``, which is one of ``channels``."""
+        """Returns input channel ``member`` of the group of output ``channel``, which is one of ``channels`` outputs."""
         group = 0 if channels == self.group_outputs else FloorDiv(channel, self.group_outputs)
         return sympy.sympify(group * self.group_inputs + member)

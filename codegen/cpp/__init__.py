@@ -1,1 +1,1 @@
-"""C++ kernels that are written by hand, for loops that Inductor's generator cannot express."""
+"""Our own C++ loops, for the cases that Inductor's C++ generator cannot express well."""

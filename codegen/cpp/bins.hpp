@@ -14,7 +14,7 @@ struct Axis {
   int64_t widest() const { return std::min(size / bins + 2, size); }
 };
 
-// Of a dense tensor, slowest first. Unless the channels are last, they count as planes.
+// The sizes of a dense tensor, from the slowest in memory to the fastest. Channels that are not last count as planes.
 struct Shape {
   int64_t planes;
   Axis depth, height, width;

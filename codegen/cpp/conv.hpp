@@ -1,5 +1,5 @@
-// A depthwise filter. A stretch of a row is widened and padded, and then dealt out to one row for each phase of the
-// stride. In these, what a tap meets at neighbouring outputs is a vector.
+// A depthwise filter. A block of a row is widened, padded and split into one row for each phase of the stride. In those
+// rows, the inputs that one tap reads for neighbouring outputs lie side by side, and load as a vector.
 #ifndef INDUCTOR_EXT_CONV
 #define INDUCTOR_EXT_CONV
 namespace inductor_ext {
@@ -16,7 +16,7 @@ struct Rows {
 template <int64_t taps, int64_t stride, int64_t left, int64_t dilation> struct Depthwise {
   static constexpr int64_t reach = (taps - 1) * dilation, phases = std::min(stride, reach + 1);
 
-  // Each part may write up to a vector too much, which the next overwrites.
+  // Each step may write up to one vector too much, which the next step overwrites.
   template <typename T> static void pad(const T* row, int64_t length, const T* end, Span stretch, Wide<T>* padded) {
     const auto write = [&](int64_t start, int64_t stop, auto values) C10_ALWAYS_INLINE_ATTRIBUTE {
       for (int64_t at = start; at < stop; at += Vector<T>::size()) values(at).store(padded + (at - stretch.start));
@@ -32,7 +32,8 @@ template <int64_t taps, int64_t stride, int64_t left, int64_t dilation> struct D
     write(last, stretch.end, zeros);
   }
 
-  // A perfect shuffle of n values doubles each index, modulo n - 1. Multiplying it by n / stride sorts them by phase.
+  // A perfect shuffle of n values doubles each index, modulo n - 1. Repeated shuffles multiply the index by n / stride,
+  // which sorts the values by phase.
   template <typename Value> static void deal(const Value* padded, int64_t steps, Value* dealt, int64_t pitch) {
     using Values = Vector<Value>;
     constexpr int64_t lanes = Values::size();
@@ -73,7 +74,8 @@ template <int64_t taps, int64_t stride, int64_t left, int64_t dilation> struct D
     if (rows.outputs == 0) return;
     constexpr int64_t lanes = Vector<T>::size(),
                       cached = std::max({1024 / stride, 4 * reach / stride, 8 * lanes});  // steps
-    // A long row is cut into blocks. Short ones are dealt together, or each load would wait for the stores before it.
+    // A long row is cut into blocks. Several short rows are split at once, or each load would wait for the stores just
+    // before it.
     const int64_t blocks = ceil_div(rows.outputs, cached), block = ceil_div(rows.outputs, blocks);
     const int64_t steps = block + reach / stride, together = std::max<int64_t>(cached / steps, 1);
     const int64_t pitch = (ceil_div(together * steps, 2 * lanes) * 2 + 1) * lanes;

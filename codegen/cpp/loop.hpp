@@ -1,4 +1,4 @@
-// What every loop needs: vectors, scratch memory, and a share of the work for each thread.
+// Helpers that every loop needs: vector loads, scratch memory, and a share of the work for each thread.
 #ifndef INDUCTOR_EXT_LOOP
 #define INDUCTOR_EXT_LOOP
 namespace inductor_ext {
@@ -16,7 +16,7 @@ template <typename T> inline Vector<T> load_wide(const T* from) {
   }
 }
 
-// Partial loads are slow, so only the end of the tensor gets one. Elsewhere, spare lanes hold what follows in memory.
+// Partial loads are slow, so only the end of the tensor gets one. Elsewhere the spare lanes hold whatever follows.
 template <typename T> inline Vector<T> load_wide(const T* from, const T* end) {
   if (C10_LIKELY(end - from >= Vector<T>::size())) return load_wide(from);
   T padded[Vector<T>::size()] = {};
@@ -26,7 +26,8 @@ template <typename T> inline Vector<T> load_wide(const T* from, const T* end) {
 
 constexpr int64_t usual_lead = 1 << 14;  // bytes
 
-// The CPU's own prefetcher loses track of short runs, and rests while a loop computes. Any address is harmless.
+// The CPU's own prefetcher loses track of short rows, and pauses while a loop computes. Prefetching an address outside
+// the tensor does no harm.
 inline void prefetch(const void* from, int64_t lead = usual_lead) {
 #ifdef __GNUC__
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + lead), 0, 2);
@@ -48,7 +49,8 @@ struct Span {
   bool operator==(const Span& other) const { return start == other.start && end == other.end; }
 };
 
-// Whole cache lines for each thread, allocated where a failure can still throw. They are left uninitialised.
+// Uninitialised scratch memory, in whole cache lines for each thread. It is allocated outside the parallel region,
+// where a failure can still throw.
 template <typename T> class Scratch {
   struct alignas(64) Line {
     T elements[64 / sizeof(T)];

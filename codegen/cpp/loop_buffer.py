@@ -9,7 +9,7 @@ from typing import Any
 
 import sympy
 import torch
-import torch._inductor.lowering  # first, or torch's template modules import each other in a circle
+import torch._inductor.lowering  # This import comes first, or torch's template modules import each other in a circle.
 from torch._inductor import config, dependencies, ir
 from torch._inductor.codegen.cpp_template_kernel import CppTemplateKernel
 from torch._inductor.codegen.cpp_utils import cexpr_index
@@ -22,16 +22,16 @@ from inductor_ext.codegen.common.operations import ExtraOutput
 from inductor_ext.codegen.common.target import Target
 
 _INCLUDES = ("torch/csrc/inductor/cpp_prefix.h", "c10/util/bit_cast.h", "array", "cstring", "functional", "numeric")
-_LARGE = 1 << 17  # elements; below, one more call and one more build cost more than a loop saves
+_LARGE = 1 << 17  # On fewer elements, one more call and one more build cost more than a loop saves.
 
 
 @dataclass(frozen=True)
 class Loop:
-    """``function`` takes a struct of sizes, the number of threads, the inputs and the outputs."""
+    """A call of a C++ function, which takes a struct of sizes, the number of threads, the inputs and the outputs."""
 
     headers: Sequence[str]
     function: str
-    sizes: tuple[Any, ...]  # nested as the struct is
+    sizes: tuple[Any, ...]  # The tuples are nested as the fields of the struct are.
 
 
 def is_worth_a_loop(target: Target, size: Sequence[sympy.Expr]) -> bool:
@@ -40,7 +40,7 @@ def is_worth_a_loop(target: Target, size: Sequence[sympy.Expr]) -> bool:
 
 
 class LoopBuffer(ir.CppTemplateBuffer):
-    """Its operands are dense, and an output that nothing reads is passed as null. Nothing fuses with it."""
+    """The IR node of a loop. Nothing fuses with it. Its operands are dense, and an unused output is passed as null."""
 
     def __init__(self, loop: Loop, inputs: Sequence[ir.IRNode], layouts: Sequence[ir.FixedLayout]) -> None:
         ir.TemplateBuffer.__init__(self, layouts[0], inputs, self._make_kernel)
@@ -70,14 +70,15 @@ class LoopBuffer(ir.CppTemplateBuffer):
                 return f"{{{', '.join(map(spelled, size))}}}"
             return cexpr_index(kernel.rename_indexing(sympy.sympify(size)))
 
-        loop, sizes = self._loop, spelled(self._loop.sizes)  # which adds their symbols to the arguments
+        # Spelling the sizes adds their symbols to the kernel's arguments.
+        loop, sizes = self._loop, spelled(self._loop.sizes)
         inputs: Sequence[Any] = self.inputs
         pointers = [f"{kernel.args.input(x.get_name())} + {spelled(x.get_layout().offset)}" for x in inputs]
         for name in (output.get_name() for output in self.get_outputs()):
             pointers.append("{}" if name in V.graph.removed_buffers else kernel.args.output(name))
         is_fixed = config.cpp.threads >= 1 and not config.cpp.dynamic_threads
         threads = config.cpp.threads if is_fixed else "omp_get_max_threads()"
-        # The text of the headers makes the generated code, and a package, stand alone.
+        # The headers are pasted in, so that the generated code and an AOTInductor package need no file of ours.
         lines = [
             *(f"#include <{name}>" for name in _INCLUDES),
             *((Path(__file__).parent / name).read_text() for name in ("loop.hpp", *loop.headers)),
@@ -96,7 +97,7 @@ def launch_loop(
     order: Sequence[int],
     dtypes: Sequence[torch.dtype],
 ) -> list[ir.TensorBox]:
-    """Adds ``loop`` to the graph. All its operands have their dimensions in ``order``, slowest first."""
+    """Adds ``loop`` to the graph, with dense operands whose dimensions lie in ``order``, slowest first."""
 
     def strides(size: Sequence[sympy.Expr]) -> Sequence[Any]:
         return ir.FlexibleLayout.fill_ordered(size, [dim for dim in reversed(order) if dim < len(size)])

@@ -1,6 +1,6 @@
-// A pool is folded in two steps, both in vectors. First, contiguous runs of the input are folded into each other. With
-// many channels last, a run is one position and that is all. Otherwise what is left is a row of columns. Several such
-// rows are then transposed, so that their windows lie side by side.
+// A pool is reduced in two steps, both in vectors. The first step reduces contiguous runs of the input into each other.
+// With many channels last, a run is one position, and the first step is the only one. Otherwise it leaves a row of
+// reduced columns. The second step transposes several such rows, so that their windows lie side by side.
 #ifndef INDUCTOR_EXT_POOL
 #define INDUCTOR_EXT_POOL
 namespace inductor_ext {
@@ -47,13 +47,13 @@ template <Fold fold, typename T> struct Folder {
     return choose(held, next, is_larger | wins_as_nan | ((next.values == held.values) & is_earlier));
   }
 
-  // How many bytes ahead to prefetch, if the loads that come next are `elements` further on.
+  // Returns how many bytes ahead to prefetch, if the next loads are `elements` further on.
   static int64_t lead_for(int64_t elements) {
     const int64_t bytes = elements * sizeof(T);
     return bytes > 16 * usual_lead ? usual_lead : std::max(bytes, usual_lead / 4);
   }
 
-  // Folds runs of `run` positions into `row`. Each lane's position is that of the start of its run.
+  // Reduces runs of `run` positions into `row`. The position that each lane keeps is that of the start of its run.
   static C10_ALWAYS_INLINE void fold_runs(const Shape& shape, const T* plane, const T* end, Span layers, Span rows,
                                           Span columns, int64_t run, int64_t lead, Row row) {
     const int64_t channels = shape.channels;
@@ -77,7 +77,7 @@ template <Fold fold, typename T> struct Folder {
       prefetch(from, lead);
       return Partial{load_wide(from, end), c10::bit_cast<Value>(Position(position))};
     };
-    // A vector at a time keeps the result in a register, but walks over the window once for each.
+    // Reducing one vector at a time keeps the result in a register, but walks over the window once for each vector.
     const int64_t volume = layers.size() * rows.size() * columns.size() * channels;
     if (run * channels > (volume > 4096 ? lanes : 4 * lanes)) {
       return for_each_run(
@@ -160,7 +160,7 @@ template <Fold fold, typename T> struct Folder {
 
   static void by_row(const Shape& shape, int threads, const T* x, T* out, int64_t* indices) {
     constexpr int64_t cached = 256;  // elements of a row
-    // Long runs are faster to fold, but leave more to transpose, which only tall windows make up for.
+    // Long runs are faster to reduce, but leave more to transpose, which only tall windows make up for.
     const int64_t short_run = shape.depth.widest() * shape.height.widest() >= 16 ? 256 : 32;
     const auto layers = shape.depth.windows(), rows = shape.height.windows(), columns = shape.width.windows();
     const int64_t channels = shape.channels, plane_size = shape.elements() * channels, widest = shape.width.widest();

@@ -8,7 +8,7 @@ template <typename T> std::vector<Wide<T>> inverse_widths(Axis axis) {
   return inverses;
 }
 
-// Neighbouring elements that lie in the same bins, and so get the same gradient from an average.
+// A stretch is a range of elements that lie in the same bins, and so get the same gradient from an average.
 struct Stretch {
   Span elements, bins;
 };
@@ -131,7 +131,7 @@ void dense_max_gradient(const Shape& shape, int threads, int64_t block, const T*
   }
 }
 
-// One thread scatters all the bins of a channel, so the sums repeat.
+// One thread scatters all the bins of a channel, so every run adds them in the same order.
 template <typename T>
 void max_gradient(const Shape& shape, int threads, const T* grad, const int64_t* indices, T* out) {
   if (shape.is_empty()) return;

@@ -1,1 +1,1 @@
-"""A SYCL code generator for Inductor's loop-level IR, and what builds and launches its kernels."""
+"""A SYCL code generator for Inductor's loop-level IR, with the runtime that builds and launches its kernels."""

@@ -28,7 +28,7 @@ _SIGNATURES: dict[str, list[Any]] = {
 
 
 def load(path: str, failure: type[Exception]) -> ctypes.CDLL:
-    """The built library at ``path``. A function of it that fails raises ``failure``."""
+    """Loads the built library at ``path``. A function of the library that fails raises ``failure``."""
 
     def raise_on_error(error: bytes | None, function: Any, arguments: Any) -> None:
         if error is not None:
@@ -42,7 +42,7 @@ def load(path: str, failure: type[Exception]) -> ctypes.CDLL:
 
 
 def collected(function: Callable[..., None], *args: Any) -> list[bytes]:
-    """What a function of the library hands to the sink that is its last parameter."""
+    """Calls a function of the library, and returns the byte strings that it hands to its last parameter."""
     pieces: list[bytes] = []
     function(*args, _Sink(lambda address, size: pieces.append(ctypes.string_at(address, size))))
     return pieces
@@ -51,7 +51,7 @@ def collected(function: Callable[..., None], *args: Any) -> list[bytes]:
 def compiled(
     library: ctypes.CDLL, queue: int | c_void_p, source: str, flags: Sequence[str], machine_code: bool
 ) -> list[bytes]:
-    """The images that ``source`` gives for the device of a SYCL queue, as machine code or as SPIR-V."""
+    """Builds ``source`` for the device of a SYCL queue, and returns its images as machine code or as SPIR-V."""
     array = (c_char_p * (len(flags) + 1))(*map(os.fsencode, flags))
     return collected(library.sycl_compile, queue, source.encode(), array, machine_code)
 

@@ -22,7 +22,7 @@ from inductor_ext.codegen.sycl.pointwise import POINTWISE_OPS, PointwiseOps, Val
 
 OPS = POINTWISE_OPS | {"load", "store", "reduction", "store_reduction", "index_expr", "value_expr", "check_bounds"}
 
-_LONG_SUM = 1024  # terms for each work-item
+_LONG_SUM = 1024  # A float32 sum is compensated if a work-item adds more terms than this.
 
 
 @dataclass(eq=False)
@@ -36,7 +36,7 @@ class _Block:
 
 @dataclass(eq=False)
 class _Loop(_Block):
-    """One pass over a row."""
+    """One pass over a row, with the accumulators that it fills."""
 
     accumulators: dict[Any, str] = field(default_factory=dict)
     results: list[Callable[[], None]] = field(default_factory=list)
@@ -70,7 +70,7 @@ class Body(PointwiseOps):
         return self._blocks[-1].code
 
     def in_loop(self) -> contextlib.AbstractContextManager[None]:
-        """What is written outside, until ``end_loop``, comes ahead of the loop."""
+        """Sends statements into the current loop. Until that loop ends, all other statements are put before it."""
         return self._inside(self._loop)
 
     def end_loop(self) -> None:
@@ -99,7 +99,7 @@ class Body(PointwiseOps):
         return value
 
     def require(self, condition: str, message: str) -> None:
-        """A work-item that has failed goes on, since others may wait for it, but it touches no more memory."""
+        """Writes a check. A work-item that fails goes on, since others may wait for it, but touches no more memory."""
         if message not in self.errors:
             self.errors.append(message)
         self.code.writeline(f"ok &= ext::require({condition}, error, {self.errors.index(message) + 1});")
@@ -111,7 +111,7 @@ class Body(PointwiseOps):
         return self.let(compute_dtype(dtype), self._grid.text(expr))
 
     def from_host(self, python: str, dtype: torch.dtype) -> Value:
-        """The value of an expression of the wrapper. Every scalar parameter is an int64, so a float comes as bits."""
+        """Passes in a value that the wrapper computes. Every scalar parameter is an int64, so a float comes as bits."""
         if not dtype.is_floating_point:
             return self.let(dtype, self._grid.host_argument(python))
         width = 8 * dtype.itemsize
@@ -148,13 +148,13 @@ class Body(PointwiseOps):
 
     def load(self, name: str, index: sympy.Expr) -> Value:
         for block in reversed(self._blocks):
-            if name in block.stored:  # the scheduler fuses a read only with the write of the same element
+            if name in block.stored:  # The scheduler fuses a read only with the write of the same element.
                 return block.stored[name]
         if name in self._held and self._loop in self._blocks:
             self._held_and_read.add(name)
             return self._held[name]
         if name in self._kernel.store_buffer_names:
-            self._kernel.must_keep_buffers.add(name)  # this work-item stored it in an earlier loop
+            self._kernel.must_keep_buffers.add(name)  # This work-item stored the buffer in an earlier loop.
         stored = V.graph.get_dtype(name)
         text = cast(Value(f"{self._kernel.args.input(name)}[{self._grid.text(index)}]", stored), compute_dtype(stored))
         return self.let(compute_dtype(stored), f"ok ? {text} : 0" if self.errors else text)
@@ -177,11 +177,11 @@ class Body(PointwiseOps):
         if self._grid.mapping.lanes > 1 and self._loop not in self._blocks:
             conditions.append("lane == 0")
             if overwritten or name in kernel.args.inplace_buffers:
-                self.code.writeline("sycl::group_barrier(group);")  # the other lanes read the old value
+                self.code.writeline("sycl::group_barrier(group);")  # The other lanes still read the old value.
         self.code.writeline(DeferredLine(name, f"if ({' && '.join(conditions)}) {line}" if conditions else line))
 
     def _hold(self, name: str, value: Value) -> None:
-        """Keeps the row in a private array, should a later loop read it."""
+        """Keeps the row in a private array, in case a later loop reads it."""
 
         def if_read(line: str) -> _Optional:
             return _Optional(lambda: name in self._held_and_read, line)

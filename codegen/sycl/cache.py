@@ -1,4 +1,4 @@
-"""Build products on disk, beside Inductor's own. Each ends with a digest of itself, which shows damage."""
+"""Keeps built files on disk, beside Inductor's own. Each file ends with a digest of itself, which reveals damage."""
 
 import hashlib
 import os
@@ -14,14 +14,14 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def entry(*inputs: str) -> Path:
-    """The path, without a suffix, of whatever is built from ``inputs``."""
+    """Returns the path, without a suffix, of whatever is built from ``inputs``."""
     folder = Path(cache_dir(), "inductor_ext_sycl")
     folder.mkdir(parents=True, exist_ok=True)
     return folder / hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
 
 
 def read_or_build(path: Path, build: Callable[[], bytes]) -> bytes:
-    """Of several processes that miss at once, one builds and the others wait for it."""
+    """Returns the content at ``path``, and builds it if needed. If several processes miss at once, only one builds."""
     if (content := _read(path)) is not None:
         return content
     with FileLock(path.with_suffix(".lock")):

@@ -1,4 +1,4 @@
-"""Which nodes the SYCL generator can write."""
+"""Finds out whether the SYCL generator can write a node, and gives the reason if it cannot."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -63,7 +63,8 @@ class _Float64Survey(DefaultHandler):
         self.in_values |= any(each is torch.float64 for each in (*args, *kwargs.values()))
         if name in ("load", "store", "store_reduction"):
             self.in_memory |= V.graph.get_dtype(args[0]) == torch.float64
-        return sympy_index_symbol("tmp0") if name == "indirect_indexing" else (None,) * 3  # as many as Welford gives
+        # The op with the most results, Welford's reduction, has three.
+        return sympy_index_symbol("tmp0") if name == "indirect_indexing" else (None,) * 3
 
     def from_host(self, python: str, dtype: torch.dtype) -> None:
         self.in_values |= dtype == torch.float64
@@ -73,7 +74,7 @@ class _Float64Survey(DefaultHandler):
 
 
 def _has_needless_float64(node: SchedulerNode) -> bool:
-    """Whether float64 arithmetic is left after the host has taken its share, with no float64 tensor to call for it."""
+    """Whether the kernel would compute in float64, even after the host's share, although no tensor has that type."""
     blocks = node._body.root_block, *node._body.subblocks.values()
     mentioned = {each for block in blocks for call in block.graph.nodes for each in _dtypes(call)}
     if torch.float64 not in mentioned | set(map(V.graph.get_dtype, node.read_writes.buffer_names())):

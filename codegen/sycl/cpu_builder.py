@@ -22,13 +22,16 @@ from inductor_ext.codegen.sycl import binding, toolchain
 
 # The CPU driver of release 2026.2 has a pass that moves chains of scalar integer operations into vector registers. With
 # AVX-512 it encodes the all-ones operand of a complement as a compare into a mask register, so ``~x`` is computed from
-# whatever the vector register held before.
+# whatever the vector register held before. The pass can run again once every supported driver has mended it.
 FAULTY_PASS_OFF = "disable-x86-scalar-to-vector"
 
 
 @functools.cache
 def _driver_options() -> str:
-    """A driver hangs on an option that it does not know, so the option is looked for in the driver's file."""
+    """Returns the option that turns the faulty pass off.
+
+    A driver hangs on an option that it does not know, so the option is first looked for in the driver's file.
+    """
     with toolchain.cpu_driver().open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         return f"-{FAULTY_PASS_OFF}" if content.find(FAULTY_PASS_OFF.encode()) >= 0 else ""
 
@@ -92,7 +95,7 @@ class _Helper:
             process.wait()
 
 
-_helpers: dict[int, _Helper] = {}  # by process, since a fork must not share its parent's pipes
+_helpers: dict[int, _Helper] = {}  # Each process has its own, since a fork must not share its parent's pipes.
 
 
 def _helper() -> _Helper:
@@ -103,5 +106,5 @@ atexit.register(lambda: _helper().stop())
 
 
 def machine_code(source: str, flags: Sequence[str]) -> list[bytes] | str:
-    """The images that ``source`` gives, or the compiler's words if it rejects the source."""
+    """Returns the images that ``source`` builds to, or the compiler's message if it rejects the source."""
     return _helper().ask(source, flags)

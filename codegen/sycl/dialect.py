@@ -115,7 +115,7 @@ def literal(value: Any, dtype: torch.dtype) -> str:
         number = int(value)
         return "INT64_MIN" if number == -(2**63) else f"{number}{'u' * (number >= 2**63)}"
     real = float(value)
-    if dtype == torch.float32 and abs(real) > torch.finfo(dtype).max:  # no literal may overflow
+    if dtype == torch.float32 and abs(real) > torch.finfo(dtype).max:  # A literal must not overflow its type.
         real = ctypes.c_float(real).value
     if math.isfinite(real):
         return f"{real!r}{'f' * (dtype == torch.float32)}"
@@ -123,7 +123,7 @@ def literal(value: Any, dtype: torch.dtype) -> str:
 
 
 class IndexPrinter(CppPrinter):
-    """Writes integer expressions, in the kernel's ``index_t``. The host computes those with floats in them."""
+    """Writes integer expressions in the kernel's ``index_t``. The host computes the expressions that hold floats."""
 
     TERMS = (
         *(sympy.Symbol, sympy.Integer, sympy.Add, sympy.Mul, sympy.Pow, sympy.Min, sympy.Max, sympy.Abs, sympy.Mod),
@@ -133,7 +133,7 @@ class IndexPrinter(CppPrinter):
     )
 
     def __init__(self, narrows: Callable[[sympy.Expr], bool]) -> None:
-        """``narrows`` picks the dividends to cast to 32 bits, in which vector units divide by constants."""
+        """``narrows`` picks the dividends to cast to 32 bits, because vector units can divide those by a constant."""
         super().__init__()
         self._narrows = narrows
 

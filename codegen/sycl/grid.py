@@ -1,4 +1,4 @@
-"""The variables that place a work-item in a kernel's space, and index expressions over them."""
+"""Writes the variables that tell a work-item which row it computes, and the index expressions that use them."""
 
 import contextlib
 import math
@@ -19,7 +19,7 @@ from inductor_ext.codegen.sycl.mapping import GROUP_ITEMS, Mapping, Owner
 from inductor_ext.codegen.sycl.space import Space
 
 _SLOW, _FAST = sympy_index_symbol("xslow"), sympy_index_symbol("xfast")
-_INT32_LIMIT = 2**31 - 2 * GROUP_ITEMS  # the grid and the loops overshoot by up to a group
+_INT32_LIMIT = 2**31 - 2 * GROUP_ITEMS  # The grid and the loops run past the end by up to one work-group.
 
 
 class Grid:
@@ -28,12 +28,12 @@ class Grid:
         self._target = target
         self.space = space
         self.mapping = mapping
-        self.host_arguments: dict[str, str] = {}  # the parameter that takes each expression of the wrapper
+        self.host_arguments: dict[str, str] = {}  # It maps each expression that the wrapper computes to its parameter.
         variables = list(space.row_dims)
         count = len(variables) - mapping.fast_dims
         self._axes = {_SLOW: variables[:count], _FAST: variables[count:]}
         self.ranges = space.dims | {axis: sympy_product(self._sizes(axis)) for axis in self._axes}
-        # The CPU compiler takes an int32 offset for one that may wrap, and gathers where it could load a vector.
+        # The CPU compiler assumes that an int32 offset may wrap around, and then gathers where it could load a vector.
         self._prefers_int64 = self.needs_int64 = target.is_host
 
     @property
@@ -42,7 +42,7 @@ class Grid:
 
     @property
     def held_trips(self) -> int | None:
-        """How many elements of a row each work-item computes, if it can hold that many."""
+        """How many elements of a row each work-item computes, or None if it cannot hold that many."""
         lanes, length = self.mapping.lanes, self.space.length
         fits = lanes > 1 and len(self.space.loop_dims) == 1 and self._target.can_hold_row(length)
         return math.ceil(length / lanes) if fits else None
@@ -60,7 +60,7 @@ class Grid:
         return printer.doprint(self._kernel.rename_indexing(scalars.without_floats(index, self._from_host)))
 
     def host_argument(self, python: str) -> str:
-        """The name of an int64 parameter, for which the wrapper passes the value of ``python``."""
+        """Returns the name of an int64 parameter, for which the wrapper passes the value of ``python``."""
         return self.host_arguments.setdefault(python, f"host{len(self.host_arguments)}")
 
     def _from_host(self, term: sympy.Basic) -> sympy.Basic:
@@ -70,7 +70,7 @@ class Grid:
         return sympy.Symbol(name, integer=True, nonnegative=term.is_nonnegative or None)
 
     def _joined(self, index: sympy.Expr) -> sympy.Expr:
-        """Undoes the division of an axis into dimensions. Through it, no compiler sees that lanes read neighbours."""
+        """Rewrites ``index`` in terms of whole grid axes, so that the compiler sees which loads are adjacent."""
         for axis, variables in self._axes.items():
             if len(variables) > 1:
                 sizes, step = self._sizes(axis), index.coeff(variables[-1])
@@ -80,7 +80,7 @@ class Grid:
         return index
 
     def _fits_int32(self, index: sympy.Expr) -> bool:
-        """Symbolic sizes get int64, which needs no guard on them."""
+        """Whether no step of ``index`` can overflow int32. Symbolic sizes always get int64, which needs no guard."""
         limits = {symbol: self.ranges.get(symbol, symbol) for symbol in index.free_symbols}
         if not all(limit.is_Integer and limit > 0 for limit in limits.values()):
             return False
@@ -90,7 +90,10 @@ class Grid:
         return all(each.lower > -_INT32_LIMIT and each.upper < _INT32_LIMIT for each in bounds)
 
     def place(self, code: IndentedBuffer) -> None:
-        """Rows past the end leave at once. All the work-items of such a row do, so none waits for another."""
+        """Writes the work-item's position.
+
+        The work-items of a row past the end return at once. All of them do, so none is left waiting for another.
+        """
         owner = self.mapping.owner
         code.writeline("auto item = ext::this_item();")
         if owner is Owner.ITEM:
@@ -114,7 +117,7 @@ class Grid:
 
     @contextlib.contextmanager
     def loops(self, code: IndentedBuffer) -> Iterator[None]:
-        """The loops over a row. The lanes share out the innermost."""
+        """Opens the loops over a row. The work-items that share the row share out the innermost loop."""
         dims = [(variable, self._printed(size)) for variable, size in self.space.loop_dims.items()]
         brackets = [(f"for (index_t {each} = 0; {each} < {size}; ++{each}) {{", "}") for each, size in dims]
         if self.mapping.lanes > 1:
@@ -122,6 +125,7 @@ class Grid:
             body = f"[&](index_t {variable}, index_t trip) {{"
             # Only some lanes run the last iteration of the innermost loop. Without a barrier before the outer loop goes
             # on, Intel's CPU driver assumes that all lanes added equally many terms, and gets a variance's count wrong.
+            # The barrier can go once every supported driver counts each lane's terms.
             rejoin = " sycl::group_barrier(item.get_sub_group());" if len(dims) > 1 else ""
             brackets[-1] = f"ext::share_out<{self.mapping.lanes}>(lane, {size}, {body}", "});" + rejoin
         with contextlib.ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""What generated wrappers call to compute a kernel's scalars on the host. See ``scalars`` for why they do."""
+"""The functions with which generated wrappers compute a kernel's scalars on the host. ``scalars`` says why they do."""
 
 import ctypes
 import math
@@ -14,7 +14,7 @@ def _rounding(function: Callable[[float], int]) -> Callable[[float], float]:
     return lambda x: math.copysign(function(x), x)
 
 
-# Inductor's ops that hold for integers too.
+# These ops of Inductor's give the right result for integers too.
 INTEGER_OPS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs")},
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
@@ -33,7 +33,7 @@ OPS: dict[str, Callable[..., Any]] = {
 
 
 def apply(name: str, *operands: float) -> Any:
-    """The result of one of ``OPS``. Where Python raises, a kernel gives an infinity or a NaN, and so does torch."""
+    """Computes one of ``OPS``. Where Python would raise, it gives an infinity or a NaN, as a kernel does."""
     try:
         return OPS[name](*operands)
     except (ArithmeticError, ValueError):
@@ -42,7 +42,7 @@ def apply(name: str, *operands: float) -> Any:
 
 
 def to_int64(x: float) -> int:
-    """A value out of range, or a NaN, gives the lowest integer, as in eager on x86."""
+    """Truncates ``x``. A NaN or a value out of range gives the lowest integer, as it does in eager on x86."""
     return int(x) if abs(x) < 2**63 else -(2**63)
 
 

@@ -1,4 +1,4 @@
-"""One fused group of nodes as one SYCL kernel: its source, and the wrapper's call of it."""
+"""Turns one group of fused nodes into one SYCL kernel: its source, and the wrapper's call of it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +21,7 @@ from inductor_ext.codegen.sycl.space import Space
 
 
 class SyclKernel(Kernel[Any], WritesChecks):
-    """Inductor's base class keeps the arguments, and drops the buffers that never leave the kernel."""
+    """Its base class keeps track of the arguments, and drops the buffers that never leave the kernel."""
 
     overrides = object  # type: ignore[assignment]
 
@@ -59,7 +59,7 @@ class SyclKernel(Kernel[Any], WritesChecks):
         self.body.code.writeline(f"ext::require(!{failed}, {flag}, 1);")
 
     def _arguments(self) -> tuple[dict[str, str], dict[str, str]]:
-        """The declaration and the wrapper's value of each pointer, and of each integer."""
+        """Returns the pointers and the integers, each as a map from a declaration to the value that is passed."""
         pointers, sizes = {}, {}
         for parameter, value, _, kind in zip(*self.args.python_argdefs()):
             if not isinstance(kind, torch.dtype):

@@ -1,4 +1,7 @@
-"""Which work-items compute which elements. Neighbouring items are SIMD lanes, so they should read neighbours."""
+"""Chooses which work-items compute which elements.
+
+Neighbouring work-items are the lanes of a vector, so they should read neighbouring elements.
+"""
 
 import enum
 import math
@@ -14,12 +17,12 @@ from inductor_ext.codegen.common.arithmetic import hint
 from inductor_ext.codegen.common.target import SUB_GROUP, SyclTarget
 from inductor_ext.codegen.sycl.space import Space
 
-GROUP_ITEMS = 256
-_LONG_ROW = 16 * GROUP_ITEMS
+GROUP_ITEMS = 256  # A work-group has at most this many work-items.
+_LONG_ROW = 16 * GROUP_ITEMS  # From this length, a row has enough work for a whole work-group.
 
 
 class Owner(enum.Enum):
-    """What computes one row. A row of a pointwise kernel is one element."""
+    """The unit that computes one row. In a pointwise kernel, a row is one element."""
 
     ITEM = "work-item"
     SUB_GROUP = "sub-group"
@@ -30,7 +33,7 @@ class Owner(enum.Enum):
 class Mapping:
     owner: Owner
     group: tuple[int, int]
-    fast_dims: int = 0  # how many of the last row dimensions run along the fast axis of the grid
+    fast_dims: int = 0  # This many of the last row dimensions run along the fast axis of the grid.
 
     @property
     def lanes(self) -> int:
@@ -72,7 +75,7 @@ def _lanes_suit_the_loop(space: Space, nodes: Sequence[SchedulerNode]) -> bool:
 
 
 def _steps(space: Space, nodes: Sequence[SchedulerNode], *variables: sympy.Symbol) -> list[tuple[int, ...]]:
-    """For each read of a reduction, how many dimensions it varies with, and its strides along ``variables``."""
+    """Returns, for each read of a reduction, how many dimensions it varies with and its strides along ``variables``."""
     found = []
     for node in filter(SchedulerNode.is_reduction, nodes):
         indices = node._body.indexing_from_args(space.indices(node))

@@ -1,4 +1,4 @@
-"""The ops that compute on values. Half-precision values are floats from their load to their store."""
+"""Writes the ops that compute on values. A half-precision value is a float from its load to its store."""
 
 import abc
 import functools
@@ -40,7 +40,7 @@ def cast(value: Value, dtype: torch.dtype) -> str:
 
 
 def _common_dtype(operands: tuple[Any, ...]) -> torch.dtype:
-    """Inductor promotes the operands of most ops itself, but not those of the ops that its lowerings build."""
+    """Returns the type to compute in. Inductor promotes the operands of ATen's ops, but not those in a lowering."""
     dtype = functools.reduce(torch.promote_types, {each.dtype for each in operands if isinstance(each, Value)})
     return torch.float32 if any(isinstance(each, float) for each in operands) and not dtype.is_floating_point else dtype
 
@@ -48,7 +48,7 @@ def _common_dtype(operands: tuple[Any, ...]) -> torch.dtype:
 class PointwiseOps(DefaultHandler, abc.ABC):
     @abc.abstractmethod
     def let(self, dtype: torch.dtype, text: str) -> Value:
-        """A variable that holds ``text``."""
+        """Returns a variable that holds the value of ``text``."""
 
     @abc.abstractmethod
     def require(self, condition: str, message: str) -> None:

@@ -1,4 +1,4 @@
-// What generated kernels call.
+// The functions and accumulators that generated kernels use.
 #pragma once
 
 #if __has_include(<sycl/khr/split_headers/math.hpp>) // these take a third of the time to parse
@@ -23,7 +23,8 @@ constexpr float nan = std::numeric_limits<float>::quiet_NaN();
 
 inline sycl::nd_item<2> this_item() { return sycl::ext::oneapi::this_work_item::get_nd_item<2>(); }
 
-// SYCL's own bfloat16 needs a device library, which a kernel that is loaded from the cache does not get.
+// SYCL's own bfloat16 needs a device library, which a kernel that is loaded from the cache does not get. This type can
+// go when the runtime links that library into a loaded image.
 struct bfloat16 {
   uint16_t bits;
   explicit bfloat16(float x) {
@@ -36,7 +37,7 @@ struct bfloat16 {
 template <class T> T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> T minimum(T a, T b) { return a < b || a != a ? a : b; }
 
-// The lowest value divided by -1 would trap.
+// These divisions treat a divisor of -1 apart, because the lowest integer divided by -1 would trap.
 template <class T> T trunc_div(T a, T b) {
   return std::is_signed_v<T> && b == T(-1) ? T(0 - uint64_t(a)) : a / b;
 }
@@ -74,7 +75,8 @@ inline bool require(bool holds, const int32_t *flag, int32_t code) {
   return holds;
 }
 
-// The last, partial trip stands apart. A mask on every trip makes a CPU load 16-bit values one by one.
+// The last, partial iteration is a separate statement, because a mask on every iteration would make a CPU load 16-bit
+// values one by one.
 template <int lanes, class Index, class Body>
 [[gnu::always_inline]] void share_out(Index lane, int64_t length, Body body) {
   Index whole = length / lanes * lanes;
@@ -99,7 +101,7 @@ template <class T> using Product = Fold<T, sycl::multiplies<>, 1>;
 template <class T> using Xor = Fold<T, sycl::bit_xor<>, 0>;
 template <class T> using Any = Fold<bool, sycl::bit_or<>, 0>;
 
-// Kahan's sum: in a long row, a plain float total stops growing.
+// This is Kahan's compensated sum. In a long row, a plain float total would stop growing.
 template <class T> struct LongSum : Sum<T> {
   T lost = 0;
   void add(T x) {
@@ -128,7 +130,7 @@ template <class T, bool largest> struct Extreme {
 template <class T> using Max = Extreme<T, true>;
 template <class T> using Min = Extreme<T, false>;
 
-// The lowest position of a NaN, or else of the extreme.
+// Finds the first position of a NaN, or else the first position of the extreme value.
 template <class T, class Index, bool largest> struct ArgExtreme {
   static constexpr Index none = std::numeric_limits<Index>::max();
   static bool same(T a, T b) { return (a == b) | ((a != a) & (b != b)); }

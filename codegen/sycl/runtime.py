@@ -1,4 +1,4 @@
-"""What generated wrappers call: a graph's kernels, built together when the first of them is launched."""
+"""The classes that generated wrappers call. A graph's kernels are built together, when the first one is launched."""
 
 import ctypes
 import io
@@ -35,7 +35,7 @@ class Queue:
     is_ours: bool
 
     def function(self, name: str) -> Callable[..., None]:
-        """The host library's function of that name for this kind of queue."""
+        """Returns the host library's function of that name for this kind of queue."""
         return getattr(toolchain.host(), f"{'opencl' if self.is_ours else 'sycl'}_{name}")
 
 
@@ -56,7 +56,7 @@ class Program:
         return Kernel(self, name, errors)
 
     def handle(self, name: str, device: torch.device, queue: Queue) -> ctypes.c_void_p:
-        """All of torch's queues for a device share one context, and so can share one build."""
+        """Returns a built kernel. All of torch's queues for a device share one context, and so can share one build."""
         with self._lock:
             if device not in self._handles:
                 self._handles[device] = self._load(queue)
@@ -75,7 +75,7 @@ class Program:
 
 
 def _compiled(source: str, queue: Queue) -> list[bytes] | str:
-    """The images that ``source`` gives, or the compiler's words if it rejects the source."""
+    """Returns the images that ``source`` builds to, or the compiler's message if it rejects the source."""
     flags = [*FLAGS, f"-I{toolchain.FOLDER}"]
     if queue.is_ours:
         return cpu_builder.machine_code(source, flags)
@@ -86,7 +86,7 @@ def _compiled(source: str, queue: Queue) -> list[bytes] | str:
 
 
 def _images(source: str, queue: Queue) -> Iterator[bytes]:
-    """Machine code for the CPU device. For an XPU it is SPIR-V, and the driver caches what it makes of that."""
+    """Yields the built images: machine code for the CPU device, and SPIR-V for an XPU, whose driver caches the rest."""
     prelude = (toolchain.FOLDER / "prelude.hpp").read_text()
     device = b" ".join(binding.collected(queue.function("describe"), queue.address)).decode(errors="replace")
     # Processors of one name may differ in their instructions.
@@ -108,7 +108,7 @@ def _images(source: str, queue: Queue) -> Iterator[bytes]:
 
 
 class Kernel:
-    """A kernel that can fail takes a flag as its last pointer, and leaves in it the number of one of ``errors``."""
+    """A callable kernel. If it can fail, its last pointer is a flag that receives the number of one of ``errors``."""
 
     def __init__(self, program: Program, name: str, errors: Sequence[str]) -> None:
         self._program = program
@@ -133,7 +133,10 @@ class Kernel:
             raise RuntimeError(self._errors[code - 1])
 
     def _flag(self, queue: Queue) -> Tensor:
-        """Nothing waits for an XPU, so there the flag is in pinned memory, and a later launch may find the failure."""
+        """Returns the flag for errors.
+
+        Nothing waits for an XPU, so there the flag is in pinned memory, and a later launch may find the failure.
+        """
         if queue.is_ours:
             return torch.zeros((), dtype=torch.int32, device="cpu")
         if self._lasting_flag is None:

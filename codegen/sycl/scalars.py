@@ -20,7 +20,7 @@ from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from inductor_ext.codegen.sycl import dialect, host_math
 
-MODULE = "sycl_math"  # the wrapper's name for host_math
+MODULE = "sycl_math"  # The generated wrapper imports ``host_math`` under this name.
 
 _SIZES = (SymT.SIZE, SymT.UNBACKED_INT, SymT.PRECOMPUTED_SIZE)
 _LONGEST_TEXT = 4000  # An operand that is used twice is spelled twice, so a text could otherwise double with each op.
@@ -37,7 +37,7 @@ def is_uniform(term: sympy.Basic) -> bool:
 
 
 def without_floats(term: sympy.Basic, argument: Callable[[sympy.Basic], sympy.Basic]) -> sympy.Basic:
-    """Puts what ``argument`` gives in the place of each integer that comes from floats, such as ``int(1.5 * s)``."""
+    """Replaces each integer that comes from floats, such as ``int(1.5 * s)``, with the result of ``argument``."""
     parts = [
         part
         for part in sympy.preorder_traversal(term)
@@ -95,14 +95,14 @@ class _Scalar:
 
     python: str
     dtype: torch.dtype
-    in_kernel: Callable[[], Any] | None = None  # writes a value that the kernel can have with no argument
+    in_kernel: Callable[[], Any] | None = None  # If the kernel can compute the value with no argument, this writes it.
 
     def as_float64(self) -> "_Scalar":
         return self if self.dtype == torch.float64 else _Scalar(f"float({self.python})", torch.float64)
 
 
 class HostScalars(DefaultHandler):
-    """Stands before the handler that writes a kernel, and keeps from it the ops that the host can compute.
+    """Wraps the handler that writes a kernel, and withholds from it the ops that the host can compute.
 
     That handler's ``from_host(python, dtype)`` gives the value of an expression of the wrapper.
     """

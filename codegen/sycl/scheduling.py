@@ -26,7 +26,7 @@ sycl_program = Program()
 
 
 def claim_nodes(nodes: list[BaseSchedulerNode]) -> list[BaseSchedulerNode]:
-    """Changing the scheduler's own backends leaves Inductor's registry, and so every other compile, as it is."""
+    """Hands the nodes to our scheduling. Only this scheduler's backends change, so other compiles are not affected."""
     claimed: set[str] = set()
     for node in nodes:
         device = node.get_device()
@@ -93,7 +93,7 @@ class SyclScheduling(BaseScheduling):
         if not self._is_ours(node):
             super().codegen_node(node)
             return
-        self.flush()  # the C++ generator holds back its calls
+        self.flush()  # The C++ generator holds its calls back, and they have to come before ours.
         nodes, device = members(node), node.get_device()
         assert device is not None
         kernel = SyclKernel(nodes, device)
@@ -111,7 +111,7 @@ class SyclScheduling(BaseScheduling):
 def _define(kernel: SyclKernel, nodes: Sequence[SchedulerNode]) -> str:
     wrapper, source = V.graph.wrapper_code, kernel.source(_NAME)
     key = source + repr(kernel.body.errors)
-    if _PROGRAM not in wrapper.src_to_kernel:  # subgraphs share this table, and so the program
+    if _PROGRAM not in wrapper.src_to_kernel:  # Subgraphs share this table, and so they share the program.
         wrapper.src_to_kernel[_PROGRAM] = "sycl_program"
         _root(wrapper).header.splice(_PROGRAM)
     if key not in wrapper.src_to_kernel:

@@ -1,4 +1,4 @@
-"""The loops that the nodes of one kernel share."""
+"""Finds the loops that all the nodes of one kernel can share."""
 
 import functools
 import itertools
@@ -14,7 +14,7 @@ from torch.utils._sympy.functions import ModularIndexing
 
 @functools.lru_cache(4096)
 def _factored(size: sympy.Expr) -> sympy.Expr:
-    """One spelling for equal products. Sympy multiplies out ``2*(s + 1)``, and then does not see its factors."""
+    """Gives equal products the same form. Sympy multiplies out ``2*(s + 1)``, and then does not see its factors."""
     return size if size.is_number else sympy.factor(size)
 
 
@@ -31,13 +31,13 @@ def _lead(nodes: Iterable[SchedulerNode]) -> SchedulerNode:
 
 
 def extent(nodes: Iterable[SchedulerNode]) -> tuple[sympy.Expr, sympy.Expr]:
-    """How many rows there are, and how many elements each one reduces."""
+    """Returns the number of rows, and the number of elements that each row reduces."""
     rows, length = map(product, _lead(nodes).get_ranges())
     return rows, length
 
 
 def follow_softmax(node: SchedulerNode) -> None:
-    """Moves innermost the loop of ``node`` along which a softmax that it reads was reduced, so that the two fuse."""
+    """Reorders the loops of ``node`` to match those of a safe softmax that it reads, so that the two can fuse."""
     body = node._body
     for entry in body.memory_usage[MemoryUsageType.LOAD] if not node.is_reduction() else ():
         producer = getattr(node.scheduler.name_to_buf.get(entry.buffer_name or ""), "defining_op", None)
@@ -53,7 +53,7 @@ def follow_softmax(node: SchedulerNode) -> None:
 
 
 def _strides(sizes: Sequence[sympy.Expr], unit: sympy.Expr = sympy.S.One) -> list[sympy.Expr]:
-    """The whole extent, and then the stride of each dimension."""
+    """Returns the product of all the sizes, followed by the stride of each dimension."""
     return [product([*sizes[dim:], unit]) for dim in range(len(sizes) + 1)]
 
 
@@ -62,9 +62,10 @@ def _divides(a: sympy.Expr, b: sympy.Expr) -> bool:
 
 
 class Space:
-    """Rows by the elements that a row reduces, cut into as many dimensions as its nodes tell apart.
+    """The iteration space of a kernel: its rows, and the elements that each row reduces.
 
-    Nodes agree on flat positions. One that has an element for each row runs outside the loops over a row.
+    Both are cut into as many dimensions as the kernel's nodes tell apart. The nodes agree on the flat position of each
+    element. A node that has one element for each row runs outside the loops over a row.
     """
 
     def __init__(self, nodes: Sequence[SchedulerNode]) -> None:
@@ -94,12 +95,12 @@ class Space:
             span = slice(self._cuts.index(outer), self._cuts.index(inner))
             return sympy_dot(variables[span], [_factored(stride / inner) for stride in strides[span]])
         size = _factored(outer / inner)
-        if _divides(self.length, inner):  # it may be needed outside the loops
+        if _divides(self.length, inner):  # The value may be needed outside the loops over a row.
             return ModularIndexing(self._between(self._cuts[0], self.length), _factored(inner / self.length), size)
         return ModularIndexing(sympy_dot(variables, strides), inner, size)
 
     def indices(self, node: SchedulerNode) -> list[list[sympy.Expr]]:
-        """The values of the node's own pointwise and reduction variables."""
+        """Returns the values of the node's own pointwise variables and reduction variables."""
         values = list(itertools.starmap(self._between, itertools.pairwise(self._strides_of(node))))
         count = len(node.get_ranges()[0])
         return [values[:count], values[count:]]

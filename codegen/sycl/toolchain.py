@@ -56,7 +56,7 @@ def _build_host_library(libraries: Path) -> bytes:
         library = Path(folder, "host.so")
         command = [compiler, "-std=c++17", "-O1", "-w", "-shared", "-fPIC", f"-I{headers}", str(source)]
         command += ["-o", str(library), f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lsycl", "-lOpenCL"]
-        # With the old kind of path, it also serves libOpenCL, which has none of its own.
+        # With the older RPATH tag, the search path also applies to libOpenCL, which has none of its own.
         command += ["-ldl", "-Wl,--disable-new-dtags"]
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
@@ -65,7 +65,7 @@ def _build_host_library(libraries: Path) -> bytes:
 
 
 def host_path() -> Path:
-    """Where the host library is. It is built if the cache lacks it."""
+    """Returns the path of the host library, and builds the library if the cache lacks it."""
     libraries = _installed("intel-sycl-rt", "libsycl.so").parent
     recipe = (FOLDER / "host.cpp").read_text(), Path(__file__).read_text()
     path = cache.entry(*recipe, version(), str(libraries)).with_suffix(".so")
@@ -80,7 +80,7 @@ def host() -> ctypes.CDLL:
 
 @functools.cache
 def cpu_queue() -> int:
-    """An OpenCL queue of the CPU device. It does not depend on which devices SYCL sees, nor does it change them."""
+    """Returns an OpenCL queue of the CPU device. It neither depends on nor changes which devices SYCL sees."""
     library, driver, queue = host(), cpu_driver(), ctypes.c_void_p()
     try:
         library.opencl_open_cpu(os.fsencode(driver), ctypes.byref(queue))

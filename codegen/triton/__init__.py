@@ -1,1 +1,1 @@
-"""Triton kernels whose tiles and loops we shape ourselves, where Inductor IR stays far from the memory floor."""
+"""Tile kernels: Triton that we write ourselves, for ops where Inductor's own kernels are far slower than a copy."""

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
             report = compare(fn, *inputs, backward=args.backward, **settings)
     except (UsageError, SettingsError, SyclError):
         raise
-    except Exception as error:  # status 1 has to mean a mismatch
+    except Exception as error:  # The user's code may raise anything, and status 1 has to mean a mismatch.
         traceback.print_exc()
         raise UsageError(f"{args.factory} does not run in eager: {error}") from None
     if args.json:
@@ -63,14 +63,14 @@ def _made_by(reference: str) -> tuple[Any, tuple[Any, ...]]:
     if not (isinstance(made, (tuple, list)) and len(made) == 2 and callable(made[0])):
         raise UsageError(f"{name}() must return a model and a tuple of its arguments, not a {type(made).__name__}")
     fn, inputs = made
-    if hasattr(inputs, "keys"):  # as tokenizers give them
+    if hasattr(inputs, "keys"):  # A tokenizer returns such a mapping.
         keywords = list(inputs.keys())
         return (lambda *values: fn(**dict(zip(keywords, values)))), tuple(inputs[key] for key in keywords)
     return fn, tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,)
 
 
 def _file(path: Path) -> ModuleType:
-    """Its folder is on the import path, as for a script. It is registered, since Dynamo imports modules by name."""
+    """Imports a file with its folder on the import path, as for a script. Dynamo looks for it in ``sys.modules``."""
     name = "_inductor_ext_factory"
     spec = importlib.util.spec_from_file_location(name, path.resolve()) if path.is_file() else None
     if not spec or not spec.loader:

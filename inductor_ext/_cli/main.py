@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, (module_name, summary) in _COMMANDS.items():
         command = commands.add_parser(name, help=summary)
-        if name in argv[:1]:  # importing torch takes seconds, which --help should not
+        if name in argv[:1]:  # Importing torch takes seconds, and ``--help`` should not wait for that.
             module = importlib.import_module(f"inductor_ext.{module_name}")
             command.description = module.__doc__
             module.add_arguments(command)

@@ -1,4 +1,4 @@
-"""Stock's ``compile_fx`` with our passes, for one compile at a time."""
+"""Runs stock's ``compile_fx`` with our passes, which hold for that one compile."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -23,7 +23,7 @@ from inductor_ext.lowerings.corrections import donation
 
 
 def read_options(mode: str | None, options: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
-    """Our settings, and Inductor's as stock checks them."""
+    """Splits ``options`` into our settings and Inductor's. Stock checks the latter."""
     settings = Settings.read(options, FAMILIES)
     stock_options = {name: value for name, value in options.items() if not name.startswith(OPTION_PREFIX)}
     return settings, torch._TorchCompileInductorWrapper(mode, stock_options, None).config
@@ -36,7 +36,7 @@ def compile_whole(
     inner_compile: Callable[..., Any],
     config_patches: Mapping[str, Any],
 ) -> Any:
-    """Stock's ``compile_fx``, with our passes and decompositions."""
+    """Compiles a graph from Dynamo or from export, with our passes and our decompositions."""
     with config.patch(dict(config_patches)):
         passes = graph_passes(settings)
         decompositions = DecompositionTable(settings)
@@ -46,7 +46,7 @@ def compile_whole(
 
 
 def compile_graph(settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
-    """Compiles a forward or backward graph, the latter possibly long after ``Backend`` has returned."""
+    """Compiles a forward or a backward graph. A backward may be compiled long after the backend has returned."""
     mends = corrects_stock(settings)
     mends_training = mends and not kwargs.get("is_inference")
     with (

@@ -1,4 +1,4 @@
-"""AOTInductor with our lowerings."""
+"""Compiles an exported program ahead of time, with our lowerings."""
 
 import functools
 import os
@@ -20,9 +20,9 @@ def aoti_compile_and_package(
     package_path: str | os.PathLike[str],
     inductor_configs: Mapping[str, Any] | None = None,
 ) -> str:
-    """As torch's function of this name, with our kernels and asserts. The package runs without inductor-ext.
+    """Works like torch's function of this name, with our kernels and asserts. The package runs without inductor-ext.
 
-    ``inductor_configs`` may hold ``ext.`` options too. The result is the path of the package.
+    ``inductor_configs`` may hold ``ext.`` options too. It returns the path of the package.
     """
     if not isinstance(exported_program, ExportedProgram):
         raise TypeError(f"the first argument must come from torch.export.export, not be a {type(exported_program)}")

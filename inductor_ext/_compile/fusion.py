@@ -1,4 +1,4 @@
-"""What the scheduler may fuse with our nodes."""
+"""Decides what the scheduler may fuse with our nodes."""
 
 from typing import Any
 
@@ -11,11 +11,11 @@ from inductor_ext.codegen.cpp.loop_buffer import LoopBuffer
 from inductor_ext.codegen.triton.tile.buffer import TileBuffer
 from inductor_ext.codegen.triton.tile.build_cost import ACCESS, BuildCost
 
-_OWN_STEP = BuildCost(3, 20)  # about what a tile kernel itself spells out for each of its stores
+_OWN_STEP = BuildCost(3, 20)  # A tile kernel's own code costs about this much for each of its stores.
 
 
 class Fusion:
-    """Inductor's heuristics (``V.choices``), amended for our kernels and asserts alone."""
+    """Wraps Inductor's fusion heuristics, ``V.choices``. It changes their answers only for our kernels and asserts."""
 
     def __init__(self, stock: Any) -> None:
         self._stock = stock
@@ -31,12 +31,13 @@ class Fusion:
             return False
         if isinstance(tile, TileBuffer):
             if second.is_foreach():
-                return False  # stock would judge by one member, and then fuse them all, whatever their sizes
+                # Stock would judge by one member of the foreach op, and then fuse them all, whatever their sizes.
+                return False
             reads = second.read_writes.reads
             if not any(dep.name in first.get_buffer_names() for dep in reads) and not _checks_input(first, second):
                 return False
             if tile.program.stores_twice and any(isinstance(dep, MemoryDep) and dep.is_indirect() for dep in reads):
-                return False  # a bounds check could fire on the value that is later replaced
+                return False  # A bounds check could fail on the value that is later replaced.
             if tile.program.stores > 1 and not _builds_quickly(tile.program.stores, first, second):
                 return False
             # Stock may see no shared data, since our write is flat and the consumer's loops are not merged yet.
@@ -50,7 +51,7 @@ class Fusion:
 
 
 def _builds_quickly(stores: int, *fused: BaseSchedulerNode) -> bool:
-    """Whether a tile kernel can spell out the pointwise nodes among ``fused`` at each of its ``stores``."""
+    """Whether a tile kernel can afford to repeat the pointwise nodes among ``fused`` at each of its ``stores``."""
     nodes = [node for each in fused for node in each.get_nodes() if isinstance(node.node, ir.ComputedBuffer)]
     written = {name for each in fused for name in each.get_buffer_names()}
     loads = {dep for node in nodes for dep in node.read_writes.reads if dep.name not in written}
@@ -59,7 +60,11 @@ def _builds_quickly(stores: int, *fused: BaseSchedulerNode) -> bool:
 
 
 def _can_host_effects(host: BaseSchedulerNode, guest: BaseSchedulerNode) -> bool:
-    """Stock's templates write fused code in ways of their own, and its foreach kernels share their metadata."""
+    """Whether ``host`` can take the checks and traps in ``guest``.
+
+    Stock's templates cannot, because they write fused code in their own ways. Nor can its foreach kernels, because
+    their parts share one set of metadata.
+    """
     effects = [node.node for node in guest.get_nodes() if isinstance(node.node, KernelEffect)]
     if not effects or not (host.is_template() or host.is_foreach()):
         return True

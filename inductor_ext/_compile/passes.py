@@ -1,4 +1,4 @@
-"""Hands the ops of each enabled family to our lowerings, and keys the compile caches on that."""
+"""The decompositions and the graph passes that hand the ops of each enabled family to our lowerings."""
 
 import functools
 from collections.abc import Callable
@@ -28,7 +28,7 @@ _CORRECTIONS = {Stage.EARLY_JOINT: extreme_gradients.store_compared_elements, St
 
 
 class DecompositionTable(dict[Any, Callable[..., Any]]):
-    """Stock's table, in which the enabled families' ATen ops become ours."""
+    """Stock's table of decompositions, in which the ATen ops of the enabled families become ours."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(select_decomp_table())
@@ -38,7 +38,7 @@ class DecompositionTable(dict[Any, Callable[..., Any]]):
                 self[op] = functools.partial(_decompose, op, family, name in settings.disabled, self.get(op))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The FX graph cache pickles the table into its key, and gives up on the functions in it.
+        # The FX graph cache pickles the table into its key, and would turn itself off on meeting the functions in it.
         return type(self), (self._settings,)
 
 
@@ -89,7 +89,7 @@ class Retarget(versions.GraphPass):
 
 
 class BeforeFusion(versions.SchedulerPass):
-    """Orders the asserts, then runs the user's pass, which so sees their edges, then hands nodes to SYCL."""
+    """Orders the asserts, runs the user's pass so that it sees that order, and then hands nodes to SYCL."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -105,7 +105,7 @@ class BeforeFusion(versions.SchedulerPass):
 
 
 def corrects_stock(settings: Settings) -> bool:
-    """Whether we also mend the wrong results of stock's own lowerings. With nothing of ours on, the code is stock's."""
+    """Whether we also mend stock's own faults. With every family disabled we do not, so that the code is stock's."""
     return set(settings.disabled) != set(FAMILIES) or settings.target != "auto"
 
 
@@ -116,7 +116,7 @@ def prepare(graph: fx.GraphModule, settings: Settings) -> None:
 
 
 def graph_passes(settings: Settings) -> dict[str, Any]:
-    """Inductor config entries that install our passes beside those that the config holds now."""
+    """Returns the Inductor settings that install our passes. Ours also run the passes that are configured now."""
     passes = {stage.value: Retarget(stage, settings) for stage in Stage}
     return {**passes, "_pre_fusion_custom_pass": BeforeFusion(settings)}
 

@@ -23,7 +23,7 @@ class LoweringError(RuntimeError):
 
 
 def users_line(stack_trace: str) -> tuple[str, int, str] | tuple[None, None, None]:
-    """The innermost frame outside torch. A model that is all ``torch.nn`` has none, and gets the innermost of all."""
+    """Returns the file, line and code of the innermost frame outside torch, or else of the innermost frame of all."""
     frames = [each for each in _FRAME.findall(stack_trace) if not Path(each[0]).is_relative_to(_OUR_FRAMES)]
     outside = [each for each in frames if not Path(each[0]).is_relative_to(_TORCH)]
     if not frames:
@@ -40,7 +40,7 @@ def _described(op: object, stack_trace: str | None) -> str:
 
 @contextlib.contextmanager
 def blaming(op: object, stack_trace: str | None) -> Iterator[None]:
-    """Surrounds code of ours that works on one op."""
+    """Names ``op`` and the user's line in any error from the block, in which our code works on that op."""
     try:
         yield
     except (LoweringError, SyclError):
@@ -52,7 +52,7 @@ def blaming(op: object, stack_trace: str | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def listing_suspects(graph: fx.Graph) -> Iterator[None]:
-    """Surrounds a whole compile. A fault in scheduling or in building a kernel belongs to no one op."""
+    """Lists our ops in any error from a whole compile, since a fault in scheduling or building belongs to no one op."""
     try:
         yield
     except InductorError as error:

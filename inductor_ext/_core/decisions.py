@@ -1,4 +1,4 @@
-"""The log of what became of each op, and why."""
+"""Records what became of each op, and why, in the log and for the reports."""
 
 import contextlib
 import enum
@@ -34,7 +34,7 @@ class Decision(NamedTuple):
     choice: Choice
     reason: str
     stack_trace: str
-    node: fx.Node | None  # None while the graph is still being traced
+    node: fx.Node | None  # It is None while the graph is still being traced.
 
 
 _collected: ContextVar[list[Decision] | None] = ContextVar("inductor_ext decisions", default=None)
@@ -42,7 +42,7 @@ _collected: ContextVar[list[Decision] | None] = ContextVar("inductor_ext decisio
 
 @contextlib.contextmanager
 def collecting_decisions() -> Iterator[list[Decision]]:
-    """The decisions on ops that this thread makes meanwhile."""
+    """Collects the decisions on ops that this thread makes inside the block."""
     decisions: list[Decision] = []
     outer = _collected.set(decisions)
     try:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from importlib import metadata
 
-# Not in _compat, which imports the internals whose absence this module reports.
+# This list is not in ``compat``, because that folder imports the internals whose absence this module reports.
 _TESTED_TORCH = ("2.11", "2.13", "2.14", "2.16")
 _OF_A_CHANGED_HOOK = (ImportError, ModuleNotFoundError, AttributeError, TypeError)
 
@@ -23,7 +23,7 @@ class _UntestedTorch(RuntimeError):
 
 @contextlib.contextmanager
 def naming_untested_torch() -> Iterator[None]:
-    """Inductor's internals change between releases. What such a change raises gets its likely cause and the cure."""
+    """Adds the likely cause and the cure to an error that looks like a changed internal of an untested torch."""
     try:
         yield
     except Exception as error:

@@ -45,19 +45,19 @@ class Settings:
             active_settings.reset(outer)
 
 
-# Those of the graph that is being compiled.
+# These are the settings of the graph that is being compiled.
 active_settings = ContextVar("inductor_ext settings", default=Settings())  # noqa: B039 (it is frozen)
 
 
 def _lookup(option: str, options: Mapping[str, Any]) -> tuple[str, Any]:
-    """The value in force, after the name under which the user gave it."""
+    """Returns the name under which the user gave ``option``, and the value that is in force."""
     if options.get(option) is not None:
         return f"options[{option!r}]", options[option]
     return VARIABLES[option], os.environ.get(VARIABLES[option], "")
 
 
 def _parse_choice(origin: str, value: Any, choices: Sequence[str]) -> str:
-    """The first choice is the default."""
+    """Returns the chosen word. An empty value chooses the first of ``choices``."""
     word = value.strip().lower() or choices[0] if isinstance(value, str) else None
     if word is None or word not in choices:
         raise SettingsError(f"{origin} must be one of {', '.join(choices)}, not {value!r}")

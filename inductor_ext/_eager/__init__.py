@@ -1,1 +1,1 @@
-"""Our kernels in the place of ATen's, for code that is not compiled."""
+"""Eager mode, which runs our kernels in place of ATen's in code that is not compiled."""

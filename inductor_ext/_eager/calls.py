@@ -1,4 +1,4 @@
-"""Restates a call of ATen's as one of ours, over as few dimensions as will do, so that many shapes share a graph."""
+"""Restates a call of an ATen op as a call of ours, with as few dimensions as possible so that shapes share a graph."""
 
 import functools
 import math
@@ -16,29 +16,29 @@ from inductor_ext.lowerings.softmax.routes import why_aten as why_no_softmax
 
 aten = torch.ops.aten
 
-_LARGE = 1 << 20  # elements; below, the launch takes longer than a poorly planned kernel
+_LARGE = 1 << 20  # On fewer elements, the launch takes longer than even a poorly planned kernel.
 
 
 class Operand(NamedTuple):
-    position: int  # among ATen's arguments
+    position: int  # This is its position among the arguments of ATen's op.
     dtype: torch.dtype
     shape: tuple[int, ...]
 
 
 class Call(NamedTuple):
-    """It stands for ``op(*operands, sizes, *constants)``, without ``sizes`` if there are none."""
+    """Stands for ``op(*operands, sizes, *constants)``. ``sizes`` is left out if it is empty."""
 
     op: OpOverload
     operands: Sequence[Operand]
-    layout: torch.memory_format  # of every operand
+    layout: torch.memory_format  # Every operand has this layout.
     sizes: Sequence[int]
     constants: tuple[Hashable, ...]
-    size_class: Hashable  # calls of one class are served well by one launch plan
+    size_class: Hashable  # One launch plan serves all calls of one class well.
     result_shape: Sequence[int]
 
 
 def _size_class(elements: int, results: int) -> tuple[int, ...]:
-    """Steps of 4 in the elements behind each result, and of 16 in the results. Small tensors get far wider ones."""
+    """Classes grow by a factor of 4 in the elements for each result, and of 16 in the results. Small ones are wider."""
     bits = (elements // results).bit_length()
     return (bits // 2, results.bit_length() // 4) if elements >= _LARGE else (bits // 5,)
 
@@ -86,7 +86,7 @@ def _pool_backward(op: OpOverload, rank: int, grad: Tensor, x: Tensor, *indices:
     return Call(op, operands, _layout(last), x.shape[-rank:], (last,), _size_class(x.numel(), grad.numel()), x.shape)
 
 
-# Each gives the call of ours, or the reason to leave it to ATen.
+# Each of these functions returns the call of our op, or the reason to leave the call to ATen.
 RESTATED: dict[OpOverload, Callable[..., Call | str]] = {
     aten._safe_softmax.default: _softmax,
     **{

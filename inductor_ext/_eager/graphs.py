@@ -1,6 +1,6 @@
 """Compiles one op of ours with symbolic sizes, through the backend's own lowerings but without Dynamo.
 
-So the kernels have no recompile limit, outlive ``torch.compiler.reset()``, and cost no guards at a call.
+Without Dynamo, the kernels have no recompile limit, outlive ``torch.compiler.reset()``, and check no guards at a call.
 """
 
 import collections
@@ -23,11 +23,11 @@ from inductor_ext._compile.passes import graph_passes
 from inductor_ext._core.settings import Settings
 from inductor_ext._eager.calls import Call
 
-# Takes a list of the symbolic sizes and then the operands, which it empties.
+# A compiled graph takes one list with the symbolic sizes and then the operands, and empties that list.
 Compiled = Callable[[list[Any]], Sequence[torch.Tensor]]
 
-# Inside a kernel, the dispatcher's state on the calling thread is not fit for tracing. The thread stays, since torch
-# 2.11 may keep a pointer into the first one that traces.
+# We compile on another thread, because inside a kernel the dispatcher's state is not fit for tracing. That thread never
+# ends, since torch 2.11 may keep a pointer into the first thread that traces.
 _compiler = ThreadPoolExecutor(1, "inductor_ext")
 
 
@@ -46,7 +46,7 @@ class Graphs:
         return sum(map(len, self._variants.values()))
 
     def lookup(self, call: Call, device: torch.device) -> tuple[Compiled, list[int]]:
-        """The graph for ``call``, and the values of its symbolic sizes. Sizes of one are constants."""
+        """Returns the graph for ``call``, and the values of its symbolic sizes. A size of one is a constant."""
         sizes = [*call.operands[0].shape, *call.sizes]
         symbolic = [size for size in sizes if size != 1]
         types, ones = tuple(each.dtype for each in call.operands), tuple(size == 1 for size in sizes)
@@ -75,7 +75,8 @@ class Graphs:
         graph = make_fx(forward, tracing_mode="symbolic")(*inputs)
         # Autotuning would sync, and could pick another order of summation in each process.
         patches = {"triton.cudagraphs": False, "triton.autotune_pointwise": False, "deterministic": True}
-        # The graph cache cannot pickle this graph into a key in torch 2.11. The kernels still come from their own.
+        # In torch 2.11 the graph cache cannot pickle this graph into a key. The kernels still come from their own
+        # cache.
         patches |= {"fx_graph_cache": False, "fx_graph_remote_cache": False}
         with (
             config.patch({**patches, **self._options}),

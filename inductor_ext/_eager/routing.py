@@ -25,7 +25,7 @@ Launch = Callable[[Sequence[Any]], Any]
 
 
 class Router:
-    """It is in the dispatcher for as long as it has a user."""
+    """Keeps our kernels in the dispatcher for as long as at least one user has acquired it."""
 
     def __init__(self, dispatch_keys: Sequence[str], options: Mapping[str, Any]) -> None:
         self._dispatch_keys = dispatch_keys
@@ -105,7 +105,7 @@ def _launch(call: Call, compiled: Compiled, sizes: Sequence[int], args: Sequence
 
 
 class EagerKernels:
-    """What ``eager_kernels`` returns. Dropping it changes nothing."""
+    """The result of ``eager_kernels``. Our kernels stay in use until it is closed, even if it is garbage-collected."""
 
     def __init__(self, router: Router) -> None:
         router.acquire()

@@ -35,7 +35,7 @@ class FlopCounter(FlopCounterMode):
                 self.flop_registry[packet] = functools.partial(_flops, name)
 
     def get_uncounted(self) -> dict[str, int]:
-        """The ops that computed something which is in no total, each with its number of calls."""
+        """Returns the ops that computed something which is in no total, each with its number of calls."""
         return dict(self._uncounted.most_common())
 
     def get_table(self, depth: int | None = None) -> str:
@@ -49,7 +49,7 @@ class FlopCounter(FlopCounterMode):
         return self
 
     def _run_control_flow(self, stock: Any, op: Any, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Torch's counter raises for all but ``cond`` and Triton kernels."""
+        """Runs a higher-order op that torch's counter would reject, and lists it as uncounted."""
         if (result := stock(op, types, args, kwargs)) is not NotImplemented:
             return result
         self._uncounted[op.name()] += 1
@@ -61,7 +61,7 @@ class FlopCounter(FlopCounterMode):
         if flops is not None:
             for module in set(self.mod_tracker.parents):
                 self.flop_counts[module][func_packet] += flops
-        elif not hasattr(func_packet, "_qualified_op_name"):  # a Triton kernel
+        elif not hasattr(func_packet, "_qualified_op_name"):  # Only a Triton kernel lacks this attribute.
             self._uncounted[func_packet.__name__] += 1
         elif ops.computes(func_packet._qualified_op_name):
             self._uncounted[str(func_packet)] += 1

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 class Cost(NamedTuple):
     flops: int
-    written: int  # elements of the results
-    indices: int = 0  # int64 elements besides
+    written: int  # The results have this many elements.
+    indices: int = 0  # The op also writes this many int64 indices.
 
 
 Arguments = Mapping[str, Any]
-# There is no cost for a call that the formula does not cover.
+# A formula returns None for a call that it does not cover.
 Formula = Callable[[Arguments], Cost | None]
 
 
@@ -74,26 +74,26 @@ def _matrix_product(left: str, right: str, args: Arguments) -> Cost:
 
 
 def _attention(args: Arguments) -> Cost:
-    """The two matrix products. Masks spare nothing, as in torch's counter."""
+    """Counts the two matrix products. A mask saves nothing, as in torch's counter."""
     query, key, value = args["query"], args["key"], args["value"]
     rows = math.prod(query[:-1])
     return Cost(2 * rows * key[-2] * (query[-1] + value[-1]), rows * value[-1])
 
 
 def _attention_backward(args: Arguments) -> Cost:
-    """It computes the scores again, and then two products for each of the forward's."""
+    """The backward computes the scores again, and then two products for each product of the forward."""
     query, key, value = args["query"], args["key"], args["value"]
     scores = math.prod(query[:-1]) * key[-2]
     return Cost(2 * scores * (3 * query[-1] + 2 * value[-1]), sum(map(math.prod, (query, key, value))))
 
 
 def _safe_softmax(args: Arguments) -> Cost:
-    """For each element a comparison, a subtraction, an exponential, an addition and a division."""
+    """Each element takes a comparison, a subtraction, an exponential, an addition and a division."""
     return Cost(5 * math.prod(args["self"]), math.prod(args["self"]))
 
 
 def _window_elements(x: Sequence[int], bins: Sequence[int]) -> int:
-    """Neighbouring bins share an element, except at the ``gcd - 1`` borders that fall between two."""
+    """Sums the sizes of all windows. Neighbouring bins share an element, except at ``gcd - 1`` of the borders."""
     along = (
         size + count - math.gcd(int(size), int(count)) if count else 0 for size, count in zip(x[-len(bins) :], bins)
     )
@@ -115,7 +115,7 @@ def _max_pool_backward(args: Arguments) -> Cost:
 
 
 def _global_pool(args: Arguments) -> Cost | None:
-    """ATen turns an average pool to size one into this very mean. Other means have no formula."""
+    """Counts the mean into which ATen turns an average pool of output size one. Other means have no formula."""
     dims = list(args.get("dim") or ())
     if dims not in ([-1, -2], [-1, -2, -3]) or not args["keepdim"]:
         return None

@@ -1,4 +1,4 @@
-"""What can be told of an op from its name and schema alone."""
+"""Classifies ops by their names and schemas alone, which is all that a profiler trace gives us."""
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-# These touch no element.
+# These ops touch no element.
 _BOOKKEEPING = frozenset(
     """
     empty empty_like empty_strided empty_permuted new_empty new_empty_strided _unsafe_view unsafe_split
@@ -15,7 +15,7 @@ _BOOKKEEPING = frozenset(
     _has_compatible_shallow_copy_type _fused_sdp_choice _use_cudnn_ctc_loss
     """.split()  # noqa: SIM905
 )
-# These only make, pick, cast or move elements.
+# These ops only make, pick, cast or move elements.
 _MOVES = frozenset(
     """
     _to_copy copy clone cat stack _local_scalar_dense lift_fresh_copy _pin_memory fill zero zeros zeros_like new_zeros
@@ -30,7 +30,7 @@ _MOVES = frozenset(
 
 @functools.lru_cache(maxsize=4096)
 def overloads(name: str) -> tuple[OpOverload, ...]:
-    """Those of ``namespace::op`` that have a kernel, fewest arguments first. An unknown name has none."""
+    """Returns the overloads of ``namespace::op`` that have a kernel, those with the fewest arguments first."""
     namespace, _, op = name.partition("::")
     if not (namespace.isidentifier() and op.isidentifier() and torch._C._jit_get_schemas_for_operator(name)):
         return ()
@@ -41,7 +41,7 @@ def overloads(name: str) -> tuple[OpOverload, ...]:
 
 
 def by_name(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments under their names in the schema, with its defaults. Callers know the op, but not its overload."""
+    """Returns the arguments under their names in the schema, with its defaults. The overload is found from them."""
     if not overloads(name):
         return {}
     fitting = [each for each in overloads(name) if _takes(each, len(args), kwargs)]
@@ -68,7 +68,7 @@ def is_bookkeeping(name: str) -> bool:
 
 
 def computes(name: str) -> bool:
-    """An op that is not known to be free of arithmetic is taken to have some."""
+    """Whether the op does arithmetic. We assume that it does, unless it is known not to."""
     return not is_bookkeeping(name) and name.removeprefix("aten::").removesuffix("_") not in _MOVES
 
 

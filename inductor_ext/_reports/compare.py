@@ -1,4 +1,4 @@
-"""One call under eager, stock Inductor and this backend, side by side."""
+"""``compare``: checks and measures one call in eager, under stock Inductor and under this backend."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,7 +27,7 @@ OURS = "inductor_ext"
 @dataclass(frozen=True)
 class Contender:
     name: str
-    mismatch: str | None  # how it differs from eager, or what it raised
+    mismatch: str | None  # This says how it differs from eager, or what it raised.
     error: float | None = None
     launches: int | None = None
     compile_seconds: float | None = None
@@ -42,7 +42,7 @@ class Contender:
 class Comparison(Report):
     kind = "compare"
 
-    matches: bool  # whether this backend gives eager's results
+    matches: bool  # It is true if this backend gives eager's results.
     contenders: list[Contender]
     devices: list[str]
     backward: bool
@@ -152,7 +152,7 @@ class _Bench:
         ):
             try:
                 return self._measured(name, fn, graphs, is_compiled=True)
-            except Exception as error:  # eager ran, so this is a finding, and the other contenders still count
+            except Exception as error:  # Eager ran, so this is a finding, and the other contenders still count.
                 return Contender(name, cause_of(error))
 
     def _measured(
@@ -160,7 +160,7 @@ class _Bench:
     ) -> Contender:
         first_seconds = usage.one_call(self._subject, fn)[1]
         seconds = usage.median_seconds(self._subject, fn)
-        # Not the first call's results: CUDA graphs, for one, take over only later.
+        # We judge a later call and not the first, since CUDA graphs take over only later.
         outcome = verdict.Outcome.of(usage.one_call(self._subject, fn)[0], self._subject.state)
         error, mismatch = self._judge(outcome)
         launches, peak_bytes, device_seconds = usage.profiled(self._subject, fn, graphs)
@@ -184,7 +184,7 @@ class _NoModules:
 
 
 def _least_traffic(subject: Subject, results: Results) -> int:
-    """Each tensor that the call finds, read once, and each that it returns or changes, written once."""
+    """Counts the bytes of each tensor that the call reads, and of each that it returns or changes, once."""
     gradients = *results.argument_gradients, *results.parameter_gradients
     returned = [*results.outputs.values(), *gradients, *subject.state.written]
     written = {id(each): each.numel() * each.element_size() for each in returned if isinstance(each, Tensor)}

@@ -15,14 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Values for which ``==`` tells the whole story, provided that the type is exactly one of these.
+# A value of exactly one of these types can be compared with ``==``.
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented))
 _TORCH_SCALARS = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme)
-# Things that belong to the program and not to a result, and so have to be the very same in each run.
+# These belong to the program and not to a result, and so have to be the very same object in each run.
 _DEFINITIONS = (type, enum.Enum, types.ModuleType, types.CodeType, logging.Logger)
 _OPERATORS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 _SEQUENCES = (list, tuple, collections.deque)
-_ARRAY_VALUES = "[...]"  # ends the path of the tensor that holds a NumPy array's values
+_ARRAY_VALUES = "[...]"  # This ends the path of the tensor that holds a NumPy array's values.
 _POINTER_BYTES = struct.calcsize("P")
 
 
@@ -47,7 +47,7 @@ class Existing:
     identity: int
 
 
-Parts = list[tuple[str, Any]]  # each with what it adds to the path
+Parts = list[tuple[str, Any]]  # Each part comes with the text that it adds to the path.
 
 
 def contents(name: str, value: Any, existing: Container[int] = ()) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def contents(name: str, value: Any, existing: Container[int] = ()) -> dict[str, 
 
 
 def float_types_of_arrays(found: Mapping[str, Any]) -> set[torch.dtype]:
-    """The floating-point types of the NumPy arrays in a result of ``contents``."""
+    """Returns the floating-point types of the NumPy arrays in a result of ``contents``."""
     arrays = [each for path, each in found.items() if path.endswith(_ARRAY_VALUES) and isinstance(each, Tensor)]
     return {each.dtype.to_real() for each in arrays if each.is_floating_point() or each.is_complex()}
 
@@ -85,7 +85,7 @@ def is_array(value: Any) -> bool:
 
 
 def slots_of(value: Any) -> dict[str, types.MemberDescriptorType]:
-    """The descriptors of the slots that the classes of ``value`` declare, whether or not they are set."""
+    """Returns the descriptors of the slots that the classes of ``value`` declare, whether or not they are set."""
     classes = [each for each in type(value).__mro__ if "__slots__" in vars(each)]
     members = [(name, member) for each in reversed(classes) for name, member in vars(each).items()]
     return {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}
@@ -94,7 +94,7 @@ def slots_of(value: Any) -> dict[str, types.MemberDescriptorType]:
 def slot_values(value: Any) -> dict[str, Any]:
     values = {}
     for name, slot in slots_of(value).items():
-        with contextlib.suppress(AttributeError):  # which is how Python says that a slot is not set
+        with contextlib.suppress(AttributeError):  # Python raises this for a slot that is not set.
             values[name] = slot.__get__(value)
     return values
 
@@ -153,7 +153,7 @@ def _opened_array(value: Any) -> tuple[Any, Parts]:
 def _is_plain(item: Any) -> bool:
     if type(item) is tuple:
         return all(map(_is_plain, item))
-    if isinstance(item, types.BuiltinFunctionType):  # which is also the type of a method such as ``tensor.add``
+    if isinstance(item, types.BuiltinFunctionType):  # A method such as ``tensor.add`` has this type too.
         return item.__self__ is None or isinstance(item.__self__, _DEFINITIONS)
     return type(item) in (*_SCALARS, *_TORCH_SCALARS, Form) or isinstance(item, (*_DEFINITIONS, *_OPERATORS))
 
@@ -167,7 +167,7 @@ def _entries(mapping: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _attributes(item: Any) -> Parts:
-    """They are sorted, because Dynamo may set them in another order."""
+    """Returns the attributes sorted by name, because Dynamo may set them in another order than eager does."""
     attributes = {**(vars(item) if type(item).__dictoffset__ else {}), **slot_values(item)}
     return [(f".{name}", attributes[name]) for name in sorted(attributes, key=str)]
 
@@ -191,7 +191,7 @@ def _hidden_parts(item: Any) -> Parts:
     if isinstance(item, weakref.ref):
         return [("()", item())]
     reduced = item.__reduce_ex__(4)
-    if isinstance(reduced, str):  # the name of a global
+    if isinstance(reduced, str):  # Such a string is the name of a global.
         return [(".__reduce__()", reduced)]
     # The first element only rebuilds the object, and the fourth and fifth are iterators over its items.
     return [(".__reduce__()", (*reduced[1:3], *(list(each or ()) for each in reduced[3:5])))]

@@ -1,4 +1,4 @@
-"""What is installed, and what each op becomes with it."""
+"""``doctor``'s report: what is installed, and what each op becomes on each device."""
 
 import os
 import platform
@@ -52,7 +52,7 @@ def _summary(cell: Cell) -> str:
 
 
 def survey() -> tuple[dict[str, str], list[tuple[str, str]]]:
-    """What was found, and each pair of a device and a target that is worth trying."""
+    """Returns the tools that were found, and each pair of a device and a target that is worth trying."""
     Settings.read({}, FAMILIES)
     tools = {"inductor-ext": metadata.version("inductor-ext"), "Python": platform.python_version()}
     tools |= {"torch": str(torch.__version__), "Triton": _triton(), "C++ compiler": _compiler()}

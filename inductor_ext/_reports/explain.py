@@ -1,4 +1,4 @@
-"""What became of each op of ours in a function."""
+"""``explain``: tells what became of each op of ours in a function."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,13 +25,13 @@ from inductor_ext.lowerings.common.graph_queries import is_view
 class ExplainedOp:
     op: str
     family: str | None
-    operand: str  # the type, shape and device of the first
+    operand: str  # This gives the type, shape and device of the first operand.
     file: str | None
     line: int | None
     code: str | None
     choice: str
     reason: str
-    kernels: list[str]  # keys of ``Explanation.kernels``
+    kernels: list[str]  # These are keys of ``Explanation.kernels``.
     fused_with: list[str]
 
 
@@ -40,8 +40,8 @@ class Explanation(Report):
     kind = "explain"
 
     ops: list[ExplainedOp]
-    kernels: dict[str, str]  # the source of every generated kernel, by name
-    graphs: list[str]  # the whole generated module of each graph
+    kernels: dict[str, str]  # It holds the source of every generated kernel, by name.
+    graphs: list[str]  # It holds the whole generated module of each graph.
 
     def _parts(self) -> Iterator[RenderableType]:
         if not self.ops:
@@ -72,7 +72,7 @@ def explain(
 
     The last three keywords are ``torch.compile``'s. Tensors, modules and compiled functions are left as they were.
     """
-    Settings.read(options or {}, FAMILIES)  # so that a bad one is not wrapped in Dynamo's exception
+    Settings.read(options or {}, FAMILIES)  # A bad option should raise here, and not inside Dynamo's exception.
     with (
         Subject(fn, args, backward) as subject,
         subject.compiled("inductor_ext", dynamic, mode, options) as compiled,
@@ -115,6 +115,6 @@ def _computes(node: fx.Node) -> bool:
 
 
 def _name(node: Any) -> str:
-    """As the user knows it: ``silu``, not the ops that it decomposes into."""
+    """Returns the name by which the user knows the op, such as ``silu`` and not the ops that it decomposes into."""
     op = node.target if family_of(node.target) else node.meta.get("original_aten") or node.target
     return str(getattr(op, "overloadpacket", op)).rpartition(".")[2]

@@ -1,4 +1,4 @@
-"""A small use of each op of ours, to find out by compiling it what it becomes on a device."""
+"""Compiles and checks the probe of each op, to find out what the op becomes on a device."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -22,14 +22,14 @@ class Cell:
     target: str
     choice: str | None = None
     reason: str | None = None
-    generators: Sequence[str] = ()  # that wrote its kernels
+    generators: Sequence[str] = ()  # These generators wrote its kernels.
     fault: str | None = None
 
 
 def try_out(name: str, device: str, options: Mapping[str, Any]) -> Cell:
     probe, cell = PROBES[name], Cell(name, device, options.get("ext.target", "auto"))
     generator = torch.Generator().manual_seed(0)
-    # Short binary fractions, whose products are exact even in TF32.
+    # The inputs are short binary fractions, whose products are exact even in TF32.
     args = [torch.randint(-16, 16, list(shape), generator=generator).to(device) / 8 for shape in probe.shapes]
     try:
         with (
@@ -40,7 +40,7 @@ def try_out(name: str, device: str, options: Mapping[str, Any]) -> Cell:
             watching_codegen() as graphs,
         ):
             got, want = (verdict.Outcome.of(subject.call(fn), subject.state) for fn in (compiled, subject.eager))
-    except Exception as error:  # it is what the table is for
+    except Exception as error:  # Any failure is a result that the report has to show.
         return dataclasses.replace(cell, fault=cause_of(error))
     decision = next((each for each in decisions if each.op is probe.op), None)
     if not decision:

@@ -1,4 +1,4 @@
-"""What all reports share: they are data, they print as tables, and they save as JSON."""
+"""The base of all reports, which are plain data, print as tables, and save as JSON."""
 
 import abc
 import dataclasses
@@ -22,7 +22,7 @@ _PIPED_WIDTH = 160
 
 
 class Report(abc.ABC):
-    """Subclasses are dataclasses, whose fields are the saved form."""
+    """Each subclass is a dataclass, and its fields are what ``save`` writes."""
 
     kind: ClassVar[str]
 
@@ -55,12 +55,12 @@ def console(**settings: Any) -> Console:
 
 
 def plain(text: str) -> Text:
-    """Users' text is never read as markup, and its control characters are spelled out."""
+    """Makes users' text safe to print: it is never read as markup, and its control characters are escaped."""
     return Text("".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text))
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> Table:
-    """The columns after ``text_columns`` hold numbers."""
+    """Builds a table. The columns after the first ``text_columns`` hold numbers, and are aligned to the right."""
     result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for position, heading in enumerate(headings):
         result.add_column(plain(heading), justify="left" if position < text_columns else "right", overflow="fold")
@@ -70,7 +70,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: 
 
 
 def number(value: float | None, unit: float = 1) -> str:
-    """Three significant digits, or all that come before the point."""
+    """Formats ``value / unit`` with three significant digits, or with all the digits before the point."""
     if value is None:
         return "-"
     return f"{value / unit:,.0f}" if value >= 100 * unit else f"{value / unit:.3g}"

@@ -10,7 +10,8 @@ from torch._dynamo.exc import BackendCompilerFailed
 
 from inductor_ext._compile.driver import compile_graph, compile_whole, read_options
 from inductor_ext._core.compat import reference_machine
-from inductor_ext._reports.stable_text import stable_text
+from inductor_ext._core.settings import Settings
+from inductor_ext._reports.stable_text import Module, stable_text
 from inductor_ext._reports.subject import Subject, without_graph_caches
 
 _OPTIONS_OF_TARGET: dict[str, dict[str, Any]] = {
@@ -41,26 +42,17 @@ def generated_code(
     The function itself runs in eager. Tensors, modules and compiled functions are left as they were.
     """
     settings, patches = read_options(None, _all_options(target, options or {}))
-    sources: list[str] = []
-    sections: list[tuple[str, str]] = []
-
-    def generate(graph: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
-        with reference_machine.on_its_gpu(graph, inputs) if target == "triton" else contextlib.nullcontext():
-            compiled = compile_graph(settings, graph, inputs, **kwargs)
-        if backward or not kwargs.get("is_backward"):
-            sections.extend(("backward" if kwargs.get("is_backward") else "forward", source) for source in sources)
-        sources.clear()
-        return compiled
+    modules_of_graph: dict[fx.GraphModule, list[Module]] = {}
 
     def backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         """Generates the code of a graph, and lets the function go on to its next graph in eager."""
-        with (
-            torch._functorch.config.patch(force_non_lazy_backward_lowering=backward),
-            without_graph_caches(),
-            reference_machine.generating(sources),
-        ):
-            compile_whole(settings, _without_source_lines(graph), inputs, generate, patches)
-        return graph.forward
+        modules = _generate(graph, inputs, settings, patches, target == "triton", backward)
+
+        def run(*args: Any) -> Any:
+            modules_of_graph[graph] = modules  # Dynamo may throw a graph away and trace again, so only a run counts.
+            return graph.forward(*args)
+
+        return run
 
     with Subject(fn, args, backward) as subject:
         if target != "triton" and (gpus := subject.state.gpus):
@@ -70,7 +62,34 @@ def generated_code(
                 compiled(*subject.args)
             except BackendCompilerFailed as error:
                 raise error.inner_exception from None
-    return stable_text(sections)
+    return stable_text([module for modules in modules_of_graph.values() for module in modules])
+
+
+def _generate(
+    graph: fx.GraphModule,
+    inputs: Sequence[Any],
+    settings: Settings,
+    patches: Mapping[str, Any],
+    is_for_gpu: bool,
+    backward: bool,
+) -> list[Module]:
+    modules: list[Module] = []
+
+    def generate_half(half: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        with reference_machine.on_its_gpu(half, inputs) if is_for_gpu else contextlib.nullcontext():
+            compiled = compile_graph(settings, half, inputs, **kwargs)
+        modules.extend(Module("backward" if kwargs.get("is_backward") else "forward", source) for source in sources)
+        sources.clear()
+        return compiled
+
+    with (
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=backward),
+        without_graph_caches(),
+        reference_machine.generating() as sources,
+    ):
+        compile_whole(settings, _without_source_lines(graph), inputs, generate_half, patches)
+    # With symbolic sizes, AOTAutograd compiles the backward at once even if nobody asks for it.
+    return [module for module in modules if backward or module.title == "forward"]
 
 
 def _all_options(target: str, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from inductor_ext._reports.module_text import kernel_sources
 
@@ -21,8 +22,12 @@ _BOOKKEEPING = re.compile(
 _BENCHMARK_FUNCTIONS = ("get_args", "benchmark_compiled_module")
 
 
-def stable_text(modules: Sequence[tuple[str, str]]) -> str:
-    """``modules`` holds the title and the source of each module."""
+class Module(NamedTuple):
+    title: str
+    source: str
+
+
+def stable_text(modules: Sequence[Module]) -> str:
     parts = []
     for title, source in modules:
         kernels = kernel_sources(source)

@@ -20,7 +20,7 @@ _NOT_STATE = (type, types.ModuleType, types.FunctionType, torch._ops.OperatorBas
 
 
 class State(TorchDispatchMode):
-    """As a dispatch mode it sees each write before it happens, so it also covers tensors that a closure holds."""
+    """Records what a call changes. As a dispatch mode it sees every write, even to a tensor that a closure holds."""
 
     supports_higher_order_operators = True
 
@@ -29,14 +29,14 @@ class State(TorchDispatchMode):
         self.devices: set[torch.device] = set()
         self.float_types: set[torch.dtype] = set()
         self.is_random = False
-        self._made: set[int] = set()  # the storages that the call allocated
-        self._read: dict[int, int] = {}  # bytes, by storage
-        self._written: dict[int, tuple[Tensor, Tensor, Tensor]] = {}  # the tensor, an alias, its values
+        self._made: set[int] = set()  # The call allocated these storages.
+        self._read: dict[int, int] = {}  # It holds the bytes that were read from each storage.
+        self._written: dict[int, tuple[Tensor, Tensor, Tensor]] = {}  # Each is the tensor, an alias and its old values.
         self._versions: dict[Tensor, int] = {}
         self._gradients: dict[Tensor, Tensor | None] = {}
-        self._containers: list[tuple[Any, Any]] = []  # each with a shallow copy
-        self._slots: list[tuple[Any, dict[str, Any]]] = []  # each object with the values of its slots
-        self._arrays: list[tuple[Any, Any]] = []  # NumPy's, each with a copy
+        self._containers: list[tuple[Any, Any]] = []  # Each comes with a shallow copy.
+        self._slots: list[tuple[Any, dict[str, Any]]] = []  # Each comes with the old values of its slots.
+        self._arrays: list[tuple[Any, Any]] = []  # Each NumPy array comes with a copy.
         self._visited: dict[int, Any] = {}
         self._generators: dict[torch.Generator, Tensor] = {}
         self._keep_generator(torch.default_generator)
@@ -49,7 +49,7 @@ class State(TorchDispatchMode):
         return self._visited
 
     def contents(self) -> dict[str, Any]:
-        """By path, all that the arguments hold now, and the tensors that the module or the function itself holds.
+        """Returns, by path, all that the arguments hold now, and the tensors that the module or the function holds.
 
         A module's other attributes are left out. They are often bookkeeping that is meant to differ when compiled.
         """
@@ -72,7 +72,7 @@ class State(TorchDispatchMode):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Around the first call, in eager. Later ones are taken to change the same things."""
+        """Records the first call, which runs in eager. We assume that later calls change the same things."""
         hook = nn.modules.module.register_module_forward_pre_hook(lambda module, args: self._keep_objects(module))
         try:
             with torch.compiler.set_stance("force_eager"), self:
@@ -188,7 +188,7 @@ class State(TorchDispatchMode):
 
 
 def _captured(fn: Any) -> list[Any]:
-    """What a function reaches other than through its arguments."""
+    """Returns the objects that a function reaches other than through its arguments."""
     if isinstance(fn, functools.partial):
         return [fn.args, fn.keywords, fn.func, *_captured(fn.func)]
     if inspect.ismethod(fn):

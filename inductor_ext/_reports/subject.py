@@ -1,4 +1,4 @@
-"""The user's call, in a form that can be run and compiled many times and leave no trace."""
+"""Wraps the user's call so that it can be run and compiled many times, and leave no trace."""
 
 import contextlib
 import dataclasses
@@ -24,16 +24,16 @@ from inductor_ext._reports.state import State
 class Results:
     returned: Any
     argument_gradients: Sequence[Tensor | None]
-    parameter_gradients: Sequence[Tensor | None]  # of every other tensor that requires one
+    parameter_gradients: Sequence[Tensor | None]  # These belong to every other tensor that requires a gradient.
 
     @functools.cached_property
     def outputs(self) -> dict[str, Any]:
-        """What was returned, by path. It is worked out on demand, so that it is no part of a call's time."""
+        """The returned values, by path. They are found on demand, so that this adds nothing to a call's time."""
         return _outputs(self.returned)
 
 
 class Subject:
-    """A context manager. It makes one call in eager on entry, to learn what has to be restored."""
+    """A function with its arguments. Entering it makes one call in eager, to learn what has to be restored."""
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], backward: bool) -> None:
         if not callable(fn):
@@ -43,14 +43,14 @@ class Subject:
         self._backward = backward
         self._arguments: list[Tensor] = []
         self._parameters: list[Tensor] = []
-        self._seeds: dict[str, Tensor] = {}  # by the path of their output
+        self._seeds: dict[str, Tensor] = {}  # These are the gradients of the outputs, by path.
         self.state = State(fn, self.args)
 
     def __enter__(self) -> "Subject":
         try:
             with self.state.watching(), self.grad_mode():
                 returned = self.fn(*self.args)
-            outputs = _outputs(returned)  # before the restoring, since an argument may have been returned
+            outputs = _outputs(returned)  # This comes before the restoring, since an argument may have been returned.
             self.state.restore()
             if self._backward:
                 self._plan_backward(outputs)
@@ -63,7 +63,7 @@ class Subject:
         self.state.restore()
 
     def call(self, fn: Callable[..., Any]) -> Results:
-        """Restore the state first. Gradients are returned, so no ``.grad`` changes."""
+        """Makes one call, which the caller must undo by restoring the state. It sets no ``.grad``."""
         with self.grad_mode():
             returned = fn(*self.args)
         if not self._backward:
@@ -72,7 +72,7 @@ class Subject:
         outputs = _differentiable(_outputs(returned))
         paths = [path for path in self._seeds if path in outputs]
         roots, seeds = [outputs[path] for path in paths], [self._seeds[path] for path in paths]
-        # On this thread, which is the one that is being watched, counted or profiled.
+        # The backward has to run on this thread, which is the one that is being watched, counted or profiled.
         with torch.autograd.set_multithreading_enabled(False):
             gradients = list(torch.autograd.grad(roots, self._arguments + self._parameters, seeds, allow_unused=True))
         return Results(returned, gradients[: len(self._arguments)], gradients[len(self._arguments) :])
@@ -89,7 +89,10 @@ class Subject:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Iterator[Callable[..., Any]]:
-        """Dynamo keeps its graphs on code objects, so ours get a new one, and are taken off any others afterwards."""
+        """Compiles the function, and afterwards removes every graph that this compile added to Dynamo's caches.
+
+        Dynamo keeps its graphs on code objects, so the entry function gets a new code object.
+        """
         fn = self.fn
 
         def entry(*args: Any) -> Any:
@@ -102,7 +105,7 @@ class Subject:
             compiler = torch._TorchCompileWrapper(backend, mode, dict(options or {}), dynamic)
 
         def unlike_any_other(graph: torch.fx.GraphModule, inputs: Any) -> Any:
-            """After a graph break Dynamo would otherwise reuse what the user has compiled."""
+            """This backend equals no other. After a graph break, Dynamo would otherwise reuse the user's own graphs."""
             return compiler(graph, inputs)
 
         limit = torch._dynamo.config.accumulated_recompile_limit
@@ -136,7 +139,7 @@ class Subject:
 
 @contextlib.contextmanager
 def without_graph_caches() -> Iterator[None]:
-    """A graph from a cache decides nothing. The kernels still come from theirs."""
+    """Turns the graph caches off, since a cached graph makes no decisions. Kernels still come from their caches."""
     with (
         torch._inductor.config.patch(fx_graph_cache=False, fx_graph_remote_cache=False),
         torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
@@ -145,7 +148,7 @@ def without_graph_caches() -> Iterator[None]:
 
 
 def cause_of(error: Exception) -> str:
-    """Without the exception in which Dynamo wraps a backend's."""
+    """Describes an error, without the exception in which Dynamo wraps the errors of a backend."""
     cause = error.inner_exception if isinstance(error, BackendCompilerFailed) else error
     return f"it raised {type(cause).__name__}: {cause}"
 
@@ -178,7 +181,10 @@ def _leaves(outputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _forget(code: types.CodeType, backend: Callable[..., Any]) -> None:
-    """Beside a user's own entries ours cannot be removed, but they can be kept from counting toward their limit."""
+    """Removes our entries from Dynamo's cache for ``code``.
+
+    Beside a user's own entries they cannot be removed, so there we only keep them from counting toward the limit.
+    """
     entries = _debug_get_cache_entry_list(code)
     ours = [entry for entry in entries if getattr(entry.backend, "compiler_fn", None) is backend]
     if ours and len(ours) == len(entries):

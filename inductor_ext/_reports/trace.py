@@ -1,4 +1,4 @@
-"""The report on a profiler trace."""
+"""``trace``'s report: the time, FLOPs and bytes of each op in a profiler trace."""
 
 import io
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from inductor_ext._reports.report import Report, number, plain, table
 from inductor_ext._trace.file import events
 from inductor_ext._trace.totals import Totals, add_up
 
-_LONGEST_NAME = 70  # those of C++ kernels run to thousands of characters
+_LONGEST_NAME = 70  # The names of C++ kernels run to thousands of characters.
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,8 @@ class TracedOp:
     calls: int
     host_seconds: float
     device_seconds: float
-    flops: int | None  # None if it computes but has no formula
-    bytes: int | None  # None if the size of its results is not known
+    flops: int | None  # It is None if the op computes but has no formula.
+    bytes: int | None  # It is None if the size of the results is not known.
     flops_per_second: float | None
     bytes_per_second: float | None
 
@@ -29,7 +29,7 @@ class TracedOp:
 class TraceSummary(Report):
     kind = "trace"
 
-    ops: list[TracedOp]  # the slowest first
+    ops: list[TracedOp]  # The slowest op comes first.
     flops: int
     uncounted: list[str]
 

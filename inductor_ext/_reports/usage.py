@@ -1,4 +1,4 @@
-"""What one call takes: time, launches and memory."""
+"""Measures what one call of the user's function takes: time, launches and memory."""
 
 import collections
 import contextlib
@@ -63,7 +63,7 @@ def _aten_calls(event: Any) -> int:
 
 @contextlib.contextmanager
 def _counting_kernels(graphs: Sequence[GeneratedGraph]) -> Iterator[collections.Counter[str]]:
-    """The profiler does not see generated kernels that run on a CPU."""
+    """Counts the calls of generated kernels, because the profiler does not see those that run on a CPU."""
     calls: collections.Counter[str] = collections.Counter()
 
     def counted(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""How far the results of a call are from eager's."""
+"""Judges whether everything that a call returned or changed matches eager."""
 
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,21 +11,21 @@ from inductor_ext._reports.contents import Existing, Form, Unchecked
 from inductor_ext._reports.state import State
 from inductor_ext._reports.subject import Results
 
-_MOST_NAMES = 3  # of the values that a message lists
+_MOST_NAMES = 3  # A message lists at most this many values.
 _NUMBER_TYPES = {float: torch.float64, complex: torch.complex128}
 
 
 class Outcome(NamedTuple):
-    """Copies, since an output may be a view of state that is restored, or of a CUDA graph's memory."""
+    """Copies of a call's results. An output itself may be a view of restored state, or of a CUDA graph's memory."""
 
-    outputs: Mapping[str, Any]  # by path, as ``contents`` gives them
+    outputs: Mapping[str, Any]  # The keys are the paths that ``contents`` gives.
     argument_gradients: Sequence[Tensor | None] = ()
     parameter_gradients: Sequence[Tensor | None] = ()
-    changed: Mapping[str, Any] = {}  # by path: what the call left in its arguments and in other state
+    changed: Mapping[str, Any] = {}  # This is what the call left in its arguments and other state, by path.
 
     @classmethod
     def of(cls, results: Results, state: State) -> "Outcome":
-        """It has to be called before the state is restored."""
+        """Takes the copies. It has to be called before the state is restored."""
         # A tensor that existed before needs no copy here. If the call wrote to it, it is also among the written ones.
         changed = {path: _copy(each, unless=state.existing) for path, each in state.contents().items()}
         changed |= {f"changed tensor {number}": _copy(each) for number, each in enumerate(state.written)}
@@ -42,7 +42,7 @@ def _copy(value: Any, unless: Container[int] = ()) -> Any:
 
 
 class Verdict(NamedTuple):
-    error: float | None  # the largest; None if the results cannot be compared
+    error: float | None  # This is the largest error, or None if the results cannot be compared.
     mismatch: str | None
 
 
@@ -51,7 +51,7 @@ class _Incomparable(Exception):
 
 
 def coarsest_step(float_types: Collection[torch.dtype], devices: Collection[torch.device]) -> float:
-    """The machine epsilon of the least precise arithmetic that the call may have used."""
+    """Returns the machine epsilon of the least precise arithmetic that the call may have used."""
     steps = [torch.finfo(dtype).eps for dtype in float_types] or [0.0]
     backends = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
     has_tf32 = any(device.type == "cuda" for device in devices) and any(b.fp32_precision == "tf32" for b in backends)
@@ -59,7 +59,7 @@ def coarsest_step(float_types: Collection[torch.dtype], devices: Collection[torc
 
 
 def judge(got: Outcome, want: Outcome, step: float, tolerance: float | None) -> Verdict:
-    """A value that cannot be checked is a mismatch, but one that is known to be wrong is reported first."""
+    """Compares two outcomes. A value that cannot be checked is a mismatch, but a wrong value is reported first."""
     worst, mismatch = 0.0, None
     if difference := _in_structure(got.outputs, want.outputs) or _in_structure(got.changed, want.changed):
         return Verdict(None, difference)
@@ -78,7 +78,7 @@ def judge(got: Outcome, want: Outcome, step: float, tolerance: float | None) -> 
 
 
 def _in_structure(got: Mapping[str, Any], want: Mapping[str, Any]) -> str | None:
-    """The first difference other than in the values of tensors and of floating-point numbers."""
+    """Describes the first difference other than in the values of tensors and of floating-point numbers."""
     for path in (path for path in want if path in got):
         ours, eagers = got[path], want[path]
         if isinstance(ours, Tensor) and isinstance(eagers, Tensor):
@@ -98,7 +98,10 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _groups(got: Outcome, want: Outcome, step: float) -> Iterator[tuple[str, list[tuple[Any, Any]], float]]:
-    """The gradients of parameters are one vector: some are zero but for rounding, and have no scale of their own."""
+    """Yields the groups of tensors that get one error each, with their names and their default tolerances.
+
+    All gradients of parameters form one group, because some are zero but for rounding, and have no scale of their own.
+    """
     for path, pair in _numbers(got.outputs, want.outputs):
         yield path, [pair], step ** (1 / 2)
     for number, gradients in enumerate(zip(got.argument_gradients, want.argument_gradients)):
@@ -117,7 +120,7 @@ def _numbers(got: Mapping[str, Any], want: Mapping[str, Any]) -> Iterator[tuple[
 
 
 def _error(pairs: Sequence[tuple[Any, Any]]) -> tuple[float, bool]:
-    """The norm of the difference over that of eager's values; for integers, the share that differs."""
+    """Returns the relative error, or for integers the share that differs, and whether the values must be exact."""
     differences = []
     for got, want in pairs:
         if want is None:  # Eager has no gradient here, and a compiled backward may spell that as zeros.

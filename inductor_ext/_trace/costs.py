@@ -1,4 +1,4 @@
-"""The FLOPs and bytes of one traced call, from the shapes and scalars that the profiler recorded."""
+"""Works out the FLOPs and bytes of one traced call, from the shapes and scalars that the profiler recorded."""
 
 import json
 import math
@@ -31,7 +31,7 @@ _UNRECORDED = object()
 class Operand(NamedTuple):
     shape: Sequence[int]
     element_bytes: int
-    elements: int  # that differ: a broadcast dimension adds none
+    elements: int  # This counts distinct elements, so a broadcast dimension adds none.
 
 
 class CallCost(NamedTuple):
@@ -40,14 +40,14 @@ class CallCost(NamedTuple):
 
 
 def cost_of(name: str, recorded: Mapping[str, Any]) -> CallCost:
-    """A formula that lacks an argument gives no count, and so leaves the call among the uncounted."""
+    """If the trace lacks an argument that the formula needs, the call stays uncounted."""
     if ops.is_bookkeeping(name):
         return CallCost(None, 0)
     shapes, types = recorded.get("Input Dims", ()), recorded.get("Input type", ())
     strides, scalars = (recorded.get(key) or [""] * len(shapes) for key in ("Input Strides", "Concrete Inputs"))
     tensors = [_operand(*each) for each in zip(shapes, types, strides)]
     operands = [each for each in tensors if each]
-    if not operands or "TensorList" in types:  # whose element types are not recorded
+    if not operands or "TensorList" in types:  # The trace does not record the types in a list of tensors.
         return CallCost(None, None)
     read = sum(each.elements * each.element_bytes for each in operands)
     values = [tensor.shape if tensor else _scalar(text) for tensor, text in zip(tensors, scalars)]
@@ -72,7 +72,7 @@ def _by_formula(name: str, values: Sequence[Any]) -> Cost | None:
 
 
 class _Recorded(dict[str, Any]):
-    """Arguments that raise when one is read whose value is not in the trace, so that no default stands in for it."""
+    """The arguments of a call. Reading one that the trace lacks raises, so that no default stands in for it."""
 
     def __getitem__(self, name: str) -> Any:
         if (value := super().__getitem__(name)) is _UNRECORDED:

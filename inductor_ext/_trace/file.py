@@ -18,7 +18,7 @@ class TraceError(ValueError):
 
 
 class _Utf8:
-    """What the parser needs: UTF-8 with no byte-order mark. The profiler may write names that are not valid in it."""
+    """Gives the parser UTF-8 with no byte-order mark. It replaces the invalid bytes that the profiler may write."""
 
     def __init__(self, stream: Any) -> None:
         self._text = codecs.getreader(json.detect_encoding(stream.peek(4)[:4]))(stream, "replace")
@@ -35,7 +35,7 @@ class _Utf8:
 
 
 def events(file: io.BufferedReader) -> Iterator[Any]:
-    """Fractions are ``Decimal``s, since a float would round the nanoseconds of a timestamp."""
+    """Yields the trace's events. Fractions are ``Decimal``s, since a float would round a timestamp's nanoseconds."""
     try:
         text = _Utf8(gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file)
         if text.first_character not in ("{", "["):

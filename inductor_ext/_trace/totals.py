@@ -43,7 +43,7 @@ class Totals:
     calls: int
     host_nanoseconds: int
     device_nanoseconds: int
-    flops: int | None  # None for what is uncounted
+    flops: int | None  # It is None if the op is uncounted.
     bytes: int | None
 
     def add(self, other: "Totals") -> None:
@@ -55,7 +55,7 @@ class Totals:
 
 
 class Rows(dict[tuple[str, bool], Totals]):
-    """By name and by whether it is counted, since a formula may cover only some calls of an op."""
+    """Totals, keyed by the op's name and by whether it is counted, since a formula may cover only some of its calls."""
 
     def add(self, name: str, totals: Totals) -> None:
         if (known := self.setdefault((name, totals.flops is not None), totals)) is not totals:
@@ -70,11 +70,11 @@ class Rows(dict[tuple[str, bool], Totals]):
 class _OpenCall:
     name: str
     end: int
-    own: Totals  # with the time of the calls nested in it, but with only its own kernels
+    own: Totals  # This includes the host time of nested calls, but only the call's own kernels.
     nested: Rows = field(default_factory=Rows)
 
     def rows(self) -> Rows:
-        """An op takes in what it calls, unless it is a mere wrapper or that would hide a count."""
+        """Returns the call's rows. It absorbs its nested calls, unless it only wraps them or would hide their FLOPs."""
         rows, own, nested = Rows(), self.own, self.nested.values()
         is_wrapper = bool(_SCAFFOLDING.match(self.name)) or ops.only_calls_others(self.name)
         hides_a_count = any(each.flops for each in nested)
@@ -83,7 +83,8 @@ class _OpenCall:
             if own.flops is None and not ops.computes(self.name):
                 own.flops = 0
                 if own.bytes is None and all(each.bytes is not None for each in nested):
-                    own.bytes = sum(each.bytes or 0 for each in nested) or None  # those of the copy that it made
+                    # These are the bytes of the copy that it made.
+                    own.bytes = sum(each.bytes or 0 for each in nested) or None
             rows.add(self.name, own)
             return rows
         own.host_nanoseconds -= sum(each.host_nanoseconds for each in nested)
@@ -94,7 +95,7 @@ class _OpenCall:
 
 
 def add_up(events: Iterable[Any]) -> Rows:
-    with contextlib.closing(sqlite3.connect("")) as database:  # with no name it is a file that deletes itself
+    with contextlib.closing(sqlite3.connect("")) as database:  # A database with no name is a temporary file.
         database.executescript(_TABLES)
         _store(events, database)
         database.execute("INSERT INTO launched SELECT id, sum(length) FROM kernels WHERE id IS NOT NULL GROUP BY id")
@@ -147,7 +148,8 @@ def _one_thread(calls: Iterator[Any]) -> Rows:
     for _, start, length, name, flops, moved, launched in calls:
         while stack and stack[-1].end <= start:
             close()
-        end = min(start + length, stack[-1].end) if stack else start + length  # rounding can make it stick out
+        # Rounding can make a call seem to end after its parent.
+        end = min(start + length, stack[-1].end) if stack else start + length
         stack.append(_OpenCall(name, end, Totals(1, end - start, launched, flops, moved)))
     while stack:
         close()

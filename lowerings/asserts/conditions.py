@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 _NOT = (aten.logical_not.default, aten.bitwise_not.default)
 _ANY = (aten.any.default, aten.any.dim, aten.any.dims)
-# The ops whose result has a truth value only if both operands have it.
+# The result of these ops has the truth value under which they are listed only if both operands have it.
 _BOTH = {
     True: (aten.logical_and.default, aten.bitwise_and.Tensor),
     False: (aten.logical_or.default, aten.bitwise_or.Tensor),
@@ -25,9 +25,10 @@ _BOTH = {
 
 
 def elementwise(node: fx.Node, expected: bool) -> Iterator[tuple[fx.Node, bool]]:
-    """Tensors, each with the truth value that all its elements have exactly when those of ``node`` have ``expected``.
+    """Rewrites the test that ``node`` is all ``expected`` as tests of the elements of the tensors that it comes from.
 
-    ``all(x)`` arrives as ``not any(not x)``. A node with other users is computed anyway, so it is left whole.
+    It yields each of those tensors with the truth value that all of its elements must have. ``all(x)`` arrives as ``not
+    any(not x)``. A node with other users is computed anyway, so it is left whole.
     """
     operands = node.all_input_nodes
     is_logic = len(node.users) == 1 and node.meta["val"].dtype == torch.bool
@@ -46,7 +47,7 @@ def elementwise(node: fx.Node, expected: bool) -> Iterator[tuple[fx.Node, bool]]
 
 
 def _tested_for_finiteness(node: Any) -> fx.Node | None:
-    """``isfinite(x)`` arrives as ``(x == x) * (abs(x) != inf)``."""
+    """Returns ``x`` if ``node`` is ``isfinite(x)``, which arrives as ``(x == x) * (abs(x) != inf)``."""
     if node.target is not aten.mul.Tensor or len(node.all_input_nodes) != 2:
         return None
     same, bounded = node.args

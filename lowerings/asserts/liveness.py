@@ -1,4 +1,4 @@
-"""Carries asserts through the stages before Inductor's, each of which would drop some."""
+"""Keeps asserts alive through Dynamo, AOTAutograd and the partitioner, each of which would drop some of them."""
 
 import operator
 import re
@@ -29,7 +29,7 @@ def _lower_keep_alive(tensors: Sequence[ir.TensorBox]) -> None:
 
 
 def _nothing(tensors: Sequence[Tensor]) -> Tensor:
-    """The partitioner expects every op but ATen's own asserts to give a tensor."""
+    """Returns an empty tensor, because the partitioner expects one from every op other than ATen's own asserts."""
     return torch.empty(0, dtype=torch.bool, device=tensors[0].device)
 
 
@@ -49,7 +49,10 @@ def condition_and_message(node: fx.Node) -> tuple[fx.Node, str]:
 
 
 def prepare(root: fx.GraphModule) -> None:
-    """Works on Dynamo's graph. Stack traces are in no cache key, so a location has to become part of the message."""
+    """Adds each assert's source line to its message, and keeps control flow that holds an assert alive.
+
+    It works on Dynamo's graph. Stack traces are in no cache key, so the line has to become part of the message.
+    """
     for module in _graph_modules(root):
         for node in list(module.graph.nodes):
             if _is_assert(node):
@@ -83,7 +86,7 @@ def _may_assert(body: torch.nn.Module) -> bool:
 
 
 def _use_result(node: fx.Node, bodies: Sequence[fx.GraphModule]) -> None:
-    """Control flow counts as pure whatever it holds, so it lives only if a result is used."""
+    """Gives a ``cond`` or a loop a dummy consumer, so that dead-code elimination keeps the asserts inside it."""
     results = list(node.meta["example_value"])
     position = next((number for number, each in enumerate(results) if isinstance(each, Tensor)), len(results))
     if position == len(results):
@@ -97,7 +100,7 @@ def _use_result(node: fx.Node, bodies: Sequence[fx.GraphModule]) -> None:
 
 
 def pin_to_own_half(joint: fx.Graph) -> None:
-    """The partitioner would put an assert into each of the forward and the backward that can compute it."""
+    """Keeps each assert in the pass where it was written. The partitioner would copy it into both."""
     inputs = [node for node in joint.find_nodes(op="placeholder") if isinstance(node.meta.get("val"), Tensor)]
     tangents = [node for node in inputs if node.meta.get("partitioner_tag") == "is_backward"][:1]
     for node in list(joint.nodes):
@@ -105,10 +108,11 @@ def pin_to_own_half(joint: fx.Graph) -> None:
             continue
         if node.meta.get("partitioner_tag") == "is_forward":
             node.meta["partitioner_tag"] = "must_be_in_forward"
-        elif tangents:  # the backward of an autograd.Function has no tags
+        elif tangents:  # The backward of an ``autograd.Function`` has no tags.
             node.meta["partitioner_tag"] = "must_be_in_backward"
             if not any(user.target is keep_alive for user in tangents[0].users):
-                # Ahead of the first use of a gradient, the backward keeps only what later nodes read.
+                # Before its first use of a gradient, the backward keeps only the nodes that later nodes read. So we add
+                # a use of a gradient before the assert.
                 with joint.inserting_before(node):
                     anchor = joint.call_function(keep_alive, (tangents,))
                 anchor.meta["val"] = tangents[0].meta["val"].new_empty(0, dtype=torch.bool)

@@ -1,4 +1,4 @@
-"""The assert family. ATen's op carries an assert as far as the post-grad graph, and ours from there."""
+"""Defines our assert op, and puts it in the place of ATen's in the post-grad graph."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,8 +23,8 @@ def _eager(values: Sequence[Tensor], expected: Sequence[bool], text: str) -> Non
         raise RuntimeError(unquote(text))
 
 
-# Holds if each element of ``values[i]`` has the truth value ``expected[i]``. With no ``expected``, ``values`` is one
-# condition that is left to eager.
+# The assert holds if each element of ``values[i]`` has the truth value ``expected[i]``. If ``expected`` is empty,
+# ``values`` is one condition that eager has to check.
 device_assert = define_op(
     "device_assert(Tensor[] values, bool[] expected, str text) -> ()",
     eager=_eager,
@@ -54,7 +54,7 @@ def _take_conditions_apart(graph: fx.Graph) -> None:
             erase_unused([condition])
     rounding.round_operands([value for node in asserts if node.args[1] for value in node.args[0]])
     if config.fallback_by_default:
-        # That option runs each op in eager unless it has this mark. Ours must keep their order and their way to fail.
+        # That option runs every op in eager unless the op has this mark. In eager, our asserts would lose their order.
         for node in (each for each in graph.nodes if each.target in (*FAMILY.ops, *FAMILY.helper_ops)):
             node.meta["custom"] = {"compile_with_inductor": {}, **node.meta.get("custom", {})}
 

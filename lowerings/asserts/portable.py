@@ -59,12 +59,13 @@ def _failures(assertion: Assertion) -> list[ir.TensorBox]:
 
 
 def _shared_flag(device: torch.device) -> tuple[ir.TensorBox, int]:
-    """A graph's flags lie side by side, so that one kernel clears them and one read fetches them."""
+    """Returns the graph's flags and this assert's slot. They lie side by side, so one kernel clears them all."""
     node = V.graph.current_node
     asserts = list(node.graph.find_nodes(op="call_function", target=node.target))
     by_device = _shared_flags.setdefault(V.graph, {})
     if device not in by_device:
         by_device[device] = stock.full([len(asserts)], 0, dtype=FLAG_DTYPE, device=device)
         by_device[device].realize()
-        V.graph.no_fuse_buffer_names.add(by_device[device].get_name())  # clearing would race with a check
+        # Clearing the flags in the kernel of a check would race with that check.
+        V.graph.no_fuse_buffer_names.add(by_device[device].get_name())
     return by_device[device], asserts.index(node)

@@ -1,7 +1,7 @@
-"""Makes the values that an assert depends on those of eager, so that it fails exactly when it fails there.
+"""Gives the values that an assert depends on the same bits as in eager, so that it fails exactly when eager's does.
 
-Each half-precision result is rounded, since an overflow in any step can reach the condition. All of its users get
-the rounded value, or one side of a comparison could be rounded and the other not.
+Each half-precision result is rounded, since an overflow in any step can reach the condition. All of its users get the
+rounded value. Otherwise one side of a comparison could be rounded and the other not.
 """
 
 from typing import Any
@@ -37,7 +37,7 @@ _FREE_OF_PRODUCTS = {*_SUMS, "constant", "where", "lt", "neg", "abs", "relu", "m
 def _lower(x: ir.TensorBox, is_shared: bool) -> ir.TensorBox:
     """``is_shared`` says that ``x`` reaches a condition along several paths, all of which must see the same bits."""
     if not is_computed(x) and not isinstance(storage_of(x), ir.TemplateBuffer):
-        return x  # it is read from memory
+        return x  # A value that is read from memory is rounded already.
     dtype = x.get_dtype()
     # LLVM turns a product that is rounded to half precision into a half-precision product, and merges that into a sum.
     may_be_half_product = dtype in HALF_DTYPES and packet_of(V.graph.current_node.all_input_nodes[0]) in _PRODUCTS
@@ -68,7 +68,7 @@ round_as_stored = define_op(
 
 
 def round_operands(conditions: list[fx.Node]) -> None:
-    """Works on the post-grad graph, after the patterns that a rounding in their midst would keep from matching."""
+    """Rounds what ``conditions`` depend on. It runs after stock's patterns, since a rounding would break them."""
     for node in ancestors(conditions):
         if packet_of(node) in _COMPARISONS:
             _compare_in_common_type(node)
@@ -83,7 +83,7 @@ def round_operands(conditions: list[fx.Node]) -> None:
 
 
 def hide_casts(joint: fx.Graph) -> None:
-    """Stock would merge a cast to half precision with the cast after it. Under another name the first one stays."""
+    """Renames each cast to a narrower type that an assert depends on, so that stock does not merge it with the next."""
     asserts = joint.find_nodes(op="call_function", target=aten._assert_async.msg)
     node: Any
     for node in ancestors(asserts):
@@ -106,7 +106,7 @@ def _paths(node: fx.Node, among: dict[fx.Node, None]) -> int:
 
 
 def _compare_in_common_type(node: Any) -> None:
-    """Eager rounds a number, or a tensor of a lesser kind, to the half-precision type that it is compared with."""
+    """Rounds a number, an integer tensor or a scalar to the half type that it is compared with, as eager does."""
     values = fx.map_arg(node.args, lambda each: each.meta["val"])
     if not all(isinstance(each, (Tensor, int, float)) for each in values):
         return

@@ -12,7 +12,8 @@ def fills_no_vector(target: Target, run: int) -> bool:
     """Whether a reduction must stay scalar, given that ``run`` of its results have their terms side by side in memory.
 
     If the vectorised dimension is shorter than a vector, the C++ generator counts no outer iterations. It then starts
-    its threads anew for each result, which can take 100 times as long. This test can go when stock rounds that count up.
+    its threads anew for each result, which can take 100 times as long. This test can go when stock rounds that count
+    up.
     """
     return 1 < run < target.vector_lanes
 

@@ -1,4 +1,4 @@
-"""How an op family claims ATen ops, and the ops of our own that it turns them into."""
+"""How a family takes over ATen ops, and how it defines the ops of our own that replace them."""
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
@@ -18,24 +18,26 @@ from inductor_ext._core.blame import blaming
 from inductor_ext._core.decisions import Choice
 from inductor_ext.lowerings.common.routes import decide
 
-# What a decomposition returns for stock's to run. ``NotImplemented`` keeps ATen's op as it is.
+# A decomposition returns this to let stock's decomposition run. ``NotImplemented`` would keep ATen's op as it is.
 LEAVE_TO_STOCK = object()
 
 _library = torch.library.Library("inductor_ext", "DEF")
 
 
 class Stage(enum.Enum):
-    """A point in the pipeline, named by the Inductor setting that hooks it."""
+    """A point in the pipeline at which a family can change the graph. Its value is Inductor's setting for it."""
 
-    EARLY_JOINT = "joint_custom_pre_pass"  # before any of stock's patterns
-    JOINT = "joint_custom_post_pass"  # after stock's attention patterns, before the backward is split off
+    EARLY_JOINT = "joint_custom_pre_pass"  # This stage comes before any of stock's patterns.
+    JOINT = "joint_custom_post_pass"  # This one follows them, and comes before the backward is split off.
     POST_GRAD = "post_grad_custom_post_pass"
 
 
 class Call(NamedTuple):
+    """The call of our op that a recogniser wants in place of a node."""
+
     op: OpOverload
     args: tuple[Any, ...]
-    # Changes the graph, where it is not enough to give the recognised node this op and these arguments.
+    # This function changes the graph, if it is not enough to give the node this op and these arguments.
     rewrite: Callable[[], None] | None = None
 
 
@@ -78,9 +80,10 @@ def define_op(
     why_aten: Callable[..., str | None] = lambda *args: None,
     tags: Sequence[torch.Tag] = (),
 ) -> OpOverload:
-    """Defines an op in our namespace. Only our passes emit it, so stock never meets its lowering.
+    """Defines an op in our namespace. Only our passes emit it, so a stock compile never meets its lowering.
 
-    ``why_aten`` gets the example arguments. When it gives a reason, the compiled code calls ``eager``.
+    ``eager`` computes the op with ATen, and ``fake`` gives the shapes and strides of its results. ``why_aten`` gets the
+    example arguments. If it returns a reason, the compiled code calls ``eager``, and ``lowering`` is not used.
     """
     name = _library.define(schema, tags=tuple(tags))
     _library.impl(name, eager, "CompositeExplicitAutograd")
@@ -104,7 +107,7 @@ def define_op(
 
 
 def _with_sympy_sizes(x: ir.TensorBox) -> ir.TensorBox:
-    """Some of stock's lowerings give sizes as Python ints, and ours rely on sympy's methods and exact division."""
+    """Converts the sizes of ``x`` to sympy. Some of stock's lowerings give Python ints, which divide inexactly."""
     if all(isinstance(size, sympy.Expr) for size in x.get_size()):
         return x
     return ir.TensorBox(ir.View(data=x.data, size=list(map(sympy.sympify, x.get_size())), reindex=list))

@@ -10,7 +10,7 @@ from torch._guards import detect_fake_mode
 
 
 def call_beside(node: fx.Node, op: Callable[..., Any], *args: Any) -> fx.Node:
-    """A new node with the source line of ``node``. It comes just after ``node`` if it reads it, and else before."""
+    """Adds a call with the source line of ``node``. It goes just after ``node`` if it reads it, and else before."""
     with node.graph.inserting_after(node) if any(each is node for each in args) else node.graph.inserting_before(node):
         call = node.graph.call_function(op, args)
     call.meta |= {key: node.meta[key] for key in ("stack_trace", "original_aten", "custom") if key in node.meta}

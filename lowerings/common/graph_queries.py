@@ -1,4 +1,4 @@
-"""What surrounds the op that is being lowered: who reads its result, and how its input lies in memory."""
+"""Questions about the readers of a node in an FX graph, whose answers decide which form of an op fuses best."""
 
 import operator
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ def is_reduction(node: fx.Node) -> bool:
 
 
 def readers(node: fx.Node) -> Iterator[fx.Node]:
-    """The nodes that use the data of ``node``, looking through views."""
+    """Yields the nodes that use the data of ``node``, directly or through views."""
     for user in node.users:
         if is_view(user):
             yield from readers(user)
@@ -58,7 +58,7 @@ def feeds_reduction(node: fx.Node) -> bool:
 
 
 def leaves_with_unit_stride(node: fx.Node, dim: int) -> bool:
-    """Whether ``dim`` of ``node`` is the innermost of a graph output, which transposes and pointwise ops make of it."""
+    """Whether ``node`` reaches a graph output, through permutes and pointwise ops, in which ``dim`` is innermost."""
     pending, seen = [(node, dim)], {node}
     while pending:
         source, dim = pending.pop()

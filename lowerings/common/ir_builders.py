@@ -1,4 +1,4 @@
-"""Small pieces of Inductor IR that the op families share."""
+"""Builds the small pieces of Inductor IR that the families share."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from inductor_ext.lowerings.common.layouts import accesses_of
 Index = Sequence[sympy.Expr]
 Loader = Callable[[Index], Any]
 
-UNROLL_LIMIT = 16
+UNROLL_LIMIT = 16  # A reduction of up to this many terms can be written without a loop.
 
 
 def expression(like: ir.IRNode, size: Sequence[sympy.Expr], load: Loader, dtype: torch.dtype) -> ir.Pointwise:
@@ -23,7 +23,7 @@ def expression(like: ir.IRNode, size: Sequence[sympy.Expr], load: Loader, dtype:
 
 
 def inlined(x: ir.IRNode) -> ir.Pointwise:
-    """``x`` as an expression that is evaluated wherever it is read."""
+    """Returns ``x`` as an expression that is evaluated wherever it is read."""
     return expression(x, x.get_size(), x.make_loader(), x.get_dtype())
 
 
@@ -32,12 +32,13 @@ def tensor(values: ir.Pointwise) -> ir.TensorBox:
 
 
 def realized(result: ir.TensorBox) -> ir.TensorBox:
-    result.realize()  # or a consumer that broadcasts would redo the whole window for each of its elements
+    """Gives ``result`` a buffer. Otherwise a consumer that broadcasts it would compute it again for each element."""
+    result.realize()
     return result
 
 
 def stored(values: ir.Pointwise, order: Sequence[int]) -> ir.TensorBox:
-    """A buffer of ``values``, with its dimensions in ``order``, slowest first."""
+    """Returns a buffer of ``values``, with its dimensions in ``order``, slowest first."""
     result: Any = realized(tensor(values))
     result.data.data.freeze_layout_with_fill_order(order[::-1])
     return result
@@ -52,7 +53,10 @@ def reduce(
     term: Callable[[Index, Index], Any],
     has_plain_loads: bool = False,
 ) -> ir.TensorBox:
-    """Reduces ``term(index, inner index)``, whose type is ``dtype``. In Triton a few terms make no loop."""
+    """Reduces ``term(index, inner_index)``, which has the type ``dtype``, over the sizes ``over``.
+
+    A reduction of a few terms is unrolled, if the target generates such code quickly or if ``has_plain_loads`` is set.
+    """
     target, count = target_of(like), sympy_product(over)
     # The C++ generator spends about a tenth of a second in sympy on each unrolled load with bin arithmetic.
     unrolled = UNROLL_LIMIT + 1 if has_plain_loads or target.unrolls_cheaply else config.unroll_reductions_threshold
@@ -67,6 +71,7 @@ def reduce(
 
 
 def _run_of_results(term: Callable[[Index, Index], Any], size: Index, over: Index) -> int:
+    """Returns how many results have their terms side by side in memory, in the largest buffer that ``term`` reads."""
     accesses = accesses_of(term, size, over)
     reads = [dep.index for dep in accesses.reads if isinstance(dep, dependencies.MemoryDep)]
     largest = max(reads, key=lambda index: len(index.free_symbols), default=sympy.S.Zero)

@@ -62,17 +62,17 @@ def is_channels_last(x: ir.IRNode, spatial_rank: int, allow_gaps: bool = False) 
 
 
 def memory_order(rank: int, channels_last: bool, channel_dim: int = 1) -> list[int]:
-    """The dimensions of a dense tensor, slowest first."""
+    """Returns the dimensions of a dense tensor, from the slowest in memory to the fastest."""
     return sorted(range(rank), key=lambda dim: channels_last and dim == channel_dim)
 
 
 def slowest_first(strides: Sequence[int]) -> list[int]:
-    """Dimensions by falling stride. Those that are broadcast or of size one (stride 0) come first."""
+    """Sorts the dimensions by falling stride. Those with stride 0, which are broadcast or have size one, come first."""
     return sorted(range(len(strides)), key=lambda dim: (strides[dim] != 0, -strides[dim]))
 
 
 def result_order(input_order: Sequence[int]) -> Sequence[int]:
-    """The order in which to lay out the result: eager's if it leaves the graph, else that of the input."""
+    """Returns the order of the result's dimensions: eager's if the result leaves the graph, and else the input's."""
     node = V.graph.current_node
     if all(reader.op != "output" for reader in readers(node)):
         return input_order
@@ -84,7 +84,7 @@ def result_order(input_order: Sequence[int]) -> Sequence[int]:
 
 
 def alignment(size: Sequence[sympy.Expr], strides: Sequence[int]) -> int:
-    """The largest power of two known to divide the length and the start of every contiguous run, up to 16."""
+    """Returns the largest power of two known to divide the length and the start of every contiguous stretch."""
     if 1 not in strides or not size[strides.index(1)].is_number:
         return 1
     return math.gcd(_WIDEST_ALIGNMENT, int(size[strides.index(1)]), *(stride for stride in strides if stride != 1))

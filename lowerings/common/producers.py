@@ -15,19 +15,22 @@ def is_computed(x: ir.IRNode) -> bool:
 
 
 def operation_count(x: ir.IRNode) -> int:
-    """How many operations each load of ``x`` runs besides the load itself."""
+    """Returns how many operations each read of ``x`` runs, besides the load itself."""
     source = storage_of(x)
     return source.inner_fn_opcount().num_ops - 1 if isinstance(source, ir.Pointwise) else 0
 
 
 def operations(x: ir.IRNode) -> set[str]:
-    """The names of the operations that each load of ``x`` runs, apart from loads and casts."""
+    """Returns the names of the operations that each read of ``x`` runs, apart from loads and casts."""
     source = storage_of(x)
     return set(source.inner_fn_opcount().used_ops) - {"load", "to_dtype"} if isinstance(source, ir.Pointwise) else set()
 
 
 def read_cost(x: ir.TensorBox, dims: Sequence[int]) -> BuildCost:
-    """What a kernel spells out for each read of ``x`` as it walks along ``dims``. Other loads are shared."""
+    """Returns the build cost of one read of ``x`` in a kernel that steps along ``dims``.
+
+    A load that does not vary along those dimensions is written only once, and so is not counted.
+    """
     if not operation_count(x):
         return ACCESS
     accesses = accesses_of(x.make_loader(), x.get_size())
@@ -37,6 +40,6 @@ def read_cost(x: ir.TensorBox, dims: Sequence[int]) -> BuildCost:
 
 
 def store_if_costly(x: ir.TensorBox, dims: Sequence[int], reads: int, rest: BuildCost = ACCESS) -> None:
-    """Gives ``x`` a buffer of its own if ``reads`` reads of it would make a kernel slow to build, with its ``rest``."""
+    """Gives ``x`` a buffer if a kernel with ``reads`` reads of it, and the other cost ``rest``, would build slowly."""
     if operation_count(x) and not (rest + read_cost(x, dims) * reads).is_affordable:
         x.realize()

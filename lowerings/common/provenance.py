@@ -1,4 +1,4 @@
-"""Where a value in an FX graph comes from, and whether fused code gives it other bits than eager does."""
+"""Traces where a value in an FX graph comes from, and whether fused code can give it other bits than eager does."""
 
 import operator
 from collections.abc import Callable, Iterable
@@ -14,7 +14,7 @@ from inductor_ext._core.nodes import packet_of
 aten = torch.ops.aten
 
 CAST = torch.ops.prims.convert_element_type.default
-# These only move or select elements, so their results need no rounding unless they also cast.
+# These ops only move or select elements, so their results need no rounding unless they also cast.
 _EXACT = (
     *(aten.abs, aten.neg, aten.relu, aten.where, aten.maximum, aten.minimum, aten.amax, aten.amin),
     *(aten.clone, aten.copy, aten.cat, aten.repeat, aten.flip, aten.index, aten.gather, aten.embedding),
@@ -24,7 +24,7 @@ _EXACT = (
 
 
 def ancestors(nodes: Iterable[fx.Node], through: Callable[[fx.Node], bool] = lambda node: True) -> dict[fx.Node, None]:
-    """``nodes`` and what they are computed from, as an ordered set."""
+    """Returns ``nodes`` and all that they are computed from, as an ordered set. It stops where ``through`` fails."""
     pending = list(nodes)
     found: dict[fx.Node, None] = {}
     while pending:
@@ -52,5 +52,5 @@ def is_exact(node: fx.Node) -> bool:
 
 
 def is_fusible(node: fx.Node) -> bool:
-    """Whether ``node`` is neither a matrix product nor a convolution. Those keep no exact relation between values."""
+    """Whether ``node`` is neither a matrix product nor a convolution, whose results a library always stores."""
     return packet_of(node) not in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.convolution)

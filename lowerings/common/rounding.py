@@ -15,11 +15,11 @@ from inductor_ext.codegen.common.target import target_of
 from inductor_ext.lowerings.common.ir_builders import Index, expression, inlined
 from inductor_ext.lowerings.common.producers import is_computed
 
-_HEADROOM = 2.0**20  # large values are divided by this first, so that no step of the rounding overflows
+_HEADROOM = 2.0**20  # Large values are first divided by this, so that no step of the rounding overflows.
 
 
 def rounded(like: ir.IRNode, value: Any, source: torch.dtype, through: torch.dtype, result: torch.dtype) -> Any:
-    """``value`` after a real cast to ``through``. Inductor leaves plain casts to half precision out of fused code."""
+    """Returns ``value`` after a real cast to ``through``. Fused code would skip a plain cast to half precision."""
     if through.itemsize == 2 and target_of(like).cancels_half_casts:
         single = ops.to_dtype(value, torch.float32, src_dtype=source)
         return ops.to_dtype(_rounded_by_arithmetic(single, through), result, src_dtype=torch.float32)
@@ -31,13 +31,14 @@ def _rounded_by_arithmetic(x: Any, dtype: torch.dtype) -> Any:
     """Rounds a float32 to the nearest value of ``dtype``, with ties to even, by Veltkamp's splitting.
 
     The C++ generator cancels a cast against the cast back, and does not vectorise a loop with a bit cast between them.
+    This function can go once that generator keeps a cast that asks for it with ``use_compute_types=False``.
     """
 
     def constant(value: float) -> Any:
         return ops.constant(value, torch.float32)
 
     limits, magnitude = torch.finfo(dtype), ops.abs(x)
-    spare = limits.eps / torch.finfo(torch.float32).eps  # two to the power of the bits that are dropped
+    spare = limits.eps / torch.finfo(torch.float32).eps  # This is 2 to the power of the number of dropped bits.
     is_large = ops.gt(magnitude, constant(1))
     scaled = ops.where(is_large, ops.mul(magnitude, constant(1 / _HEADROOM)), magnitude)
     lifted = ops.add(ops.mul(scaled, constant(spare)), scaled)
@@ -51,7 +52,7 @@ def _rounded_by_arithmetic(x: Any, dtype: torch.dtype) -> Any:
 
 
 def with_rounding(x: ir.IRNode) -> ir.Pointwise:
-    """``x``, with each element rounded to the type of ``x``."""
+    """Returns ``x`` with each element rounded to the type of ``x``."""
     dtype, load = x.get_dtype(), x.make_loader()
     if dtype == compute_dtype(dtype):
         return inlined(x)
@@ -59,22 +60,26 @@ def with_rounding(x: ir.IRNode) -> ir.Pointwise:
 
 
 def as_stored(x: ir.TensorBox) -> ir.Pointwise:
-    """``x`` with fused producers rounded as eager rounds them, so that what ties or overflows there does so here."""
+    """Returns ``x`` rounded as eager would have stored it, so that the same elements tie or overflow."""
     return with_rounding(x) if is_computed(x) else inlined(x)
 
 
 def nearly_unmerged(value: Any, dtype: torch.dtype) -> Any:
-    """``value`` plus the smallest normal number, so that no later sum can merge with the product that it may be.
+    """Adds the smallest normal number to ``value``, so that a later sum cannot merge with a product in ``value``.
 
-    A GPU computes ``a * b - c`` with one rounding, which is not zero when ``c`` is the rounded product. This addition
-    takes the place of that subtraction in the multiply-add, and so costs no instruction. Adding zero would not do,
-    since LLVM drops it from a value that cannot be negative.
+    A GPU computes ``a * b - c`` with one rounding, and the result is not zero when ``c`` is the rounded product. This
+    addition takes the place of that subtraction in the multiply-add, and so costs no instruction. Adding zero would not
+    do, since LLVM drops it from a value that cannot be negative. This function and ``unmerged`` can go once every
+    supported torch has an op for a product that must be rounded.
     """
     return ops.add(value, ops.constant(torch.finfo(dtype).tiny, dtype))
 
 
 def unmerged(x: ir.IRNode) -> ir.Pointwise:
-    """The same for ``x``, with no change to any element. Each passes a test that LLVM does not know to be false."""
+    """Keeps a product in ``x`` from merging with a later sum, and changes no element.
+
+    Each element passes through a test that is always false, which LLVM cannot prove.
+    """
     dtype, load = x.get_dtype(), x.make_loader()
 
     def element(index: Index) -> Any:

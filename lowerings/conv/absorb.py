@@ -1,4 +1,4 @@
-"""Folds the pads before a convolution and the slice after it into its own geometry."""
+"""Merges the zero padding before a convolution, and the slice after it, into the convolution's own arguments."""
 
 import operator
 from typing import Any
@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 
 def absorb_pads_and_slices(conv1d: OpOverload, weight_gradient: OpOverload, graph: fx.Graph) -> None:
-    """It runs before the partitioner, which then saves the unpadded input and the sliced output."""
+    """Runs before the partitioner, so that training saves the unpadded input and the sliced output."""
     node: Any
     for node in graph.find_nodes(op="call_function", target=conv1d):
         x, weight, bias, stride, left, dilation, length = node.args
@@ -35,9 +35,10 @@ def _is_zeros(node: Any) -> bool:
 
 
 def _without_zeros(node: fx.Node) -> tuple[fx.Node, int]:
-    """The tensor that ``node`` extends with zeros along its rows, and how many it puts in front.
+    """Returns the tensor that ``node`` extends with zeros along its rows, and the number of zeros in front.
 
-    A scatter may also cast or broadcast, and a tensor with no element has no address to read.
+    It returns ``node`` itself for a scatter that also casts or broadcasts, and for an empty tensor, which has no
+    address.
     """
     bare, in_front = _padded_operand(node)
     inner, outer = bare.meta["val"], node.meta["val"]
@@ -51,7 +52,8 @@ def _padded_operand(node: Any) -> tuple[fx.Node, int]:
         x, pads, *value = node.args
         if pads and all(isinstance(pad, int) and pad >= 0 for pad in pads) and not any([*pads[2:], *value]):
             return x, pads[0]
-    if node.target is aten.slice_scatter.default and len(node.args) == 5 and not node.kwargs:  # a slice's gradient
+    # The gradient of a slice has this form.
+    if node.target is aten.slice_scatter.default and len(node.args) == 5 and not node.kwargs:
         base, x, dim, start, _ = node.args
         if _is_zeros(base) and dim in (2, -1) and isinstance(start, int) and start >= 0:
             return x, start
@@ -59,7 +61,7 @@ def _padded_operand(node: Any) -> tuple[fx.Node, int]:
 
 
 def _absorb_slice(conv: Any) -> None:
-    """Not where the slice is an output or ``as_strided`` may see it, since its strides change."""
+    """Makes ``conv`` compute only the slice that is taken of it, unless something could see the slice's strides."""
     user: Any = next(iter(conv.users), None)
     if len(conv.users) != 1 or user.target is not aten.slice.Tensor or len(user.args) != 4 or user.kwargs:
         return
@@ -80,7 +82,7 @@ def _absorb_slice(conv: Any) -> None:
 
 
 def _offset_from(candidates: list[Any], size: torch.SymInt, before: fx.Node) -> fx.Node | None:
-    """A node for ``size``, if it differs from one of ``candidates`` by a constant."""
+    """Returns a node that computes ``size``, if that differs from one of ``candidates`` by a constant."""
     for candidate in candidates:
         if isinstance(candidate, fx.Node) and (offset := size.node.expr - candidate.meta["val"].node.expr).is_Integer:
             with before.graph.inserting_before(before):

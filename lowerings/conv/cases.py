@@ -16,13 +16,12 @@ from inductor_ext.codegen.common.arithmetic import hint, traced_hint
 from inductor_ext.codegen.common.target import Target, target_of
 from inductor_ext.codegen.common.windows import Filter
 from inductor_ext.codegen.cpp.loop_buffer import is_worth_a_loop
-from inductor_ext.codegen.triton.conv.plan import SHARING_CHANNELS, SHORT_FILTER
+from inductor_ext.codegen.triton.conv.plan import MATRIX_SIDE, SHARING_CHANNELS, SHORT_FILTER
 from inductor_ext.lowerings.common.graph_queries import all_readers_fuse
 from inductor_ext.lowerings.common.ir_builders import Index, expression
 from inductor_ext.lowerings.common.layouts import is_channels_last
 from inductor_ext.lowerings.common.producers import operation_count
 
-MATRIX_SIDE = 16  # Matrix instructions multiply tiles of at least this many rows, columns and terms.
 _MOST_DIRECT_TERMS = 64  # With more products for each output, matrix instructions beat plain multiply-adds.
 
 # On a CPU, oneDNN is ahead only on an input with at least this many elements and channels.
@@ -61,7 +60,7 @@ def needs_padded_copy(x: ir.IRNode, conv: Filter) -> bool:
 
 
 def store_if_repeated(x: ir.TensorBox, conv: Filter) -> None:
-    """Gives ``x`` a buffer of its own, unless its producer is cheap enough to run again for each output that reads it."""
+    """Gives ``x`` a buffer, unless its producer is cheap enough to run again for each output that reads it."""
     rereads = conv.group_outputs * math.ceil(min(conv.taps, SHORT_FILTER) / conv.stride)
     if operation_count(x) * rereads > _MOST_REPEATED_OPERATIONS:
         x.realize()
@@ -92,7 +91,7 @@ class TracedForward(TracedCall):
 
     @property
     def suits_direct_kernel(self) -> bool:
-        """Whether plain multiply-adds beat the library's forward. With many inputs, a tile of outputs must share them."""
+        """Whether our direct kernel is faster than the library's forward. With many inputs, outputs must share them."""
         conv = self.conv
         fills_tiles = self.groups == 1 or conv.group_outputs % SHARING_CHANNELS == 0
         shares_inputs = conv.group_outputs >= SHARING_CHANNELS and fills_tiles

@@ -1,6 +1,6 @@
-"""The conv1d family: which of ATen's convolutions it takes, and the ops of ours that stand for them.
+"""Defines our conv1d ops, and puts them in the place of ATen's convolutions while the graph is traced.
 
-Our ops take the padding on the left and the length of the output. That lets them absorb pads and slices.
+Our ops take the padding on the left and the length of the output, so they can absorb the pads and slices around them.
 """
 
 import functools
@@ -56,7 +56,8 @@ weight_gradient = define_op(
     fake=lambda grad, x, inputs, taps, *rest: (x.new_empty(grad.shape[1], inputs, taps), x.new_empty(grad.shape[1])),
     lowering=routes.lower_weight_gradient,
 )
-# It is a side effect, since the result of a call that eager rejects may be empty, and so read by nothing.
+# This op stands for a call that eager rejects. It counts as a side effect, because its result may be empty, and then
+# nothing would read it.
 rejected = define_op(
     "rejected_conv1d(Tensor x, Tensor weight, Tensor? bias, int stride, int padding, int dilation, int groups,"
     " SymInt length) -> Tensor",
@@ -128,7 +129,7 @@ def _backward(
 
 
 def _input_gradient(grad: Tensor, weight: Tensor, reverse: Filter, stride: int, length: int) -> Tensor:
-    """A convolution of the gradient, spread out by the stride, with each group's filters mirrored and transposed."""
+    """Convolves the gradient, with zeros inserted for the stride, with the mirrored and transposed filters."""
     if stride > 1 and not statically_known_true(grad.shape[2] == 1):
         grad = aten.constant_pad_nd(grad.unsqueeze(3), [0, stride - 1]).flatten(2)
     mirrored = weight.unflatten(0, (-1, reverse.group_inputs)).transpose(1, 2).flip(3).flatten(0, 1)

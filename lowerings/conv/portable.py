@@ -1,4 +1,4 @@
-"""1-d convolution and its weight gradient as Inductor IR, for any code generator."""
+"""Conv1d and its weight gradient as Inductor IR, for any code generator."""
 
 import functools
 import itertools
@@ -26,7 +26,7 @@ def _widened(source: ir.Pointwise, index: Index) -> Any:
 
 
 def _padded(x: ir.Pointwise, index: Index, lowest: sympy.Expr, highest: sympy.Expr) -> Any:
-    """``x`` at ``index``, whose position is within the given bounds, or zero past the ends of the row."""
+    """Reads ``x`` at ``index``, or zero past the ends of the row. The position lies within the two given bounds."""
     position, length, sizes = ops.index_expr(index[2], torch.int64), x.get_size()[2], V.graph.sizevars
     tests = [] if sizes.statically_known_geq(lowest, 0) else [ops.ge(position, ops.constant(0, torch.int64))]
     if not sizes.statically_known_lt(highest, length):
@@ -45,7 +45,10 @@ def _input(x: ir.Pointwise, conv: Filter, length: sympy.Expr, index: Index, tap:
 def _reader(
     x: ir.Pointwise, conv: Filter, length: sympy.Expr, channels_last: bool
 ) -> Callable[[Index, sympy.Expr], Any]:
-    """Loads what a tap meets at an output's index. The copy is padded, with a row for each phase of the stride."""
+    """Returns a function that loads the input which a tap multiplies for a given output.
+
+    It may read a padded copy of the input, which has one row for each phase of the stride.
+    """
     if not needs_padded_copy(x, conv):
         return functools.partial(_input, x, conv, length)
     steps = length + (conv.taps - 1) * conv.dilation // conv.stride
@@ -73,7 +76,7 @@ def convolution(case: Forward) -> ir.TensorBox:
     channels_last = case.is_channels_last
     wide, read = compute_dtype(x.dtype), _reader(x, conv, size[2], channels_last)
     if channels_last and case.target.has_explicit_vectors:
-        weight = inlined(stored(weight, (1, 2, 0)))  # or each vector of channels would gather its weights
+        weight = inlined(stored(weight, (1, 2, 0)))  # Otherwise each vector of channels would gather its weights.
 
     def term(index: Index, inner: Index) -> Any:
         (batch, channel, output), (member, tap) = index, map(sympy.sympify, inner)
@@ -101,7 +104,7 @@ def weight_gradient(case: WeightGradientCase) -> tuple[ir.TensorBox, ...]:
         freeze_layout(case.x)
     channels_last = target.prefers_contiguous_loops and case.is_channels_last
     (batch, channels, length), wide = grad.get_size(), compute_dtype(x.dtype)
-    # A copy would hold each input once for each output that reads it.
+    # With several outputs in a group, a padded copy would repeat each input for every one of them.
     read = (
         _reader(x, conv, length, channels_last)
         if conv.group_outputs == 1
@@ -116,7 +119,7 @@ def weight_gradient(case: WeightGradientCase) -> tuple[ir.TensorBox, ...]:
         return reduce(x, "sum", wide, [channels, sympy.Integer(len(taps))], [batch, length], term)
 
     if not channels_last and fills_no_vector(target, conv.taps):
-        # One sum of all the taps would be scalar. These vectorise along the length, and share a loop.
+        # One reduction for all the taps would be scalar. Separate ones are vectorised along the row, and share a loop.
         taps = _side_by_side([sums(range(tap, tap + 1)) for tap in range(conv.taps)])
     else:
         taps = sums(range(conv.taps))
@@ -124,7 +127,7 @@ def weight_gradient(case: WeightGradientCase) -> tuple[ir.TensorBox, ...]:
 
 
 def _side_by_side(columns: Sequence[ir.TensorBox]) -> ir.TensorBox:
-    """Stock's ``cat`` takes the node that is being lowered for its own."""
+    """Concatenates ``columns``. Stock's ``cat`` cannot do it, since it assumes that the current node is a ``cat``."""
     first, loaders = columns[0], [column.make_loader() for column in columns]
 
     def element(index: Index) -> Any:

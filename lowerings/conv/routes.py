@@ -11,12 +11,11 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from inductor_ext._core.decisions import Choice
 from inductor_ext._core.dtypes import FLOAT_DTYPES, HALF_DTYPES
 from inductor_ext.codegen.common.windows import Filter
-from inductor_ext.codegen.triton.conv.plan import UNROLLED_TAPS
+from inductor_ext.codegen.triton.conv.plan import MATRIX_SIDE, UNROLLED_TAPS
 from inductor_ext.lowerings.common.layouts import freeze_layout
 from inductor_ext.lowerings.common.routes import GENERATED_LOOPS, Route, RouteTable
 from inductor_ext.lowerings.conv import cpp, portable, triton
 from inductor_ext.lowerings.conv.cases import (
-    MATRIX_SIDE,
     Forward,
     TracedBackward,
     TracedForward,

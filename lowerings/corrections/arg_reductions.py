@@ -1,7 +1,8 @@
 """Keeps a whole-tensor ``argmax`` or ``argmin`` right.
 
-Over a fused expression Inductor counts such an index in the order of its loops, which follow the strides. For a
-permuted tensor, that is not the logical order. A flat view leaves it just one loop.
+Over a fused expression, Inductor counts such an index in the order of its loops, which follow the strides. For a
+permuted tensor that is not the logical order. We give it a flat view, which leaves it only one loop. This module can go
+when stock counts in the logical order.
 """
 
 import torch

@@ -1,8 +1,9 @@
 """Keeps a backward pass from overwriting a saved tensor that something else can still read.
 
-AOTAutograd donates a saved tensor to the backward pass if no input or result of the forward pass shares its memory.
-The backward may then compute in place in that tensor. With stock, two faults let it overwrite a result that the user
-holds: the test of shared memory is out of date, and the cache key of a backward graph leaves the donations out.
+AOTAutograd donates a saved tensor to the backward pass if no input or result of the forward pass shares its memory. The
+backward may then compute in place in that tensor. With stock, two faults let it overwrite a result that the user holds:
+the test of shared memory is out of date, and the cache key of a backward graph leaves the donations out. This module
+can go when stock has mended both.
 """
 
 import collections
@@ -52,7 +53,7 @@ def _withdraw_shared(forward: fx.Graph) -> None:
 
 
 def _owner(result: Any) -> Any:
-    """The node that allocates the memory of ``result``, which is ``result`` itself unless that is a view."""
+    """Returns the node that allocates the memory of ``result``, which is ``result`` itself unless that is a view."""
     while isinstance(result, fx.Node):
         call: Any = result.args[0] if result.target is operator.getitem else result
         if not getattr(call.target, "is_view", False) and call.target not in _UNDECLARED_VIEWS:

@@ -1,7 +1,8 @@
 """Keeps the half-precision gradients of ``amax``, ``amin``, ``max``, ``min``, ``median`` and the infinity norm right.
 
 Such a gradient is shared among the elements that equal the result. Stock saves the result, which rounds it, and
-computes the elements anew in float32. Then none is equal, and the gradient is NaN. We store the elements too.
+computes the elements anew in float32. Then no element is equal, and the gradient is NaN. We store the elements too.
+This module can go when stock rounds the elements that it computes anew.
 """
 
 import operator
@@ -55,14 +56,15 @@ def store_compared_elements(joint: fx.Graph) -> None:
 
 
 def _sources(node: fx.Node) -> dict[fx.Node, None]:
-    """``node`` and the tensors from which its elements are taken unchanged, as an ordered set."""
+    """Returns ``node`` and the tensors from which its elements are taken unchanged, as an ordered set."""
     selections = ancestors([node], through=_only_selects)
     return dict.fromkeys([node, *(operand for each in selections for operand in each.all_input_nodes)])
 
 
 def _only_selects(node: fx.Node) -> bool:
     widens = node.target is CAST and dtype_of(node) in (torch.float32, torch.float64)
-    only_views = is_view(node) and not is_computation(node)  # a part of an op's result also counts as a view
+    # ``is_view`` also holds for one of an op's several results.
+    only_views = is_view(node) and not is_computation(node)
     return widens or only_views or is_exact(node) or packet_of(node) in _PICKS
 
 

@@ -1,4 +1,4 @@
-"""The gradient of a shrinking pool as an expression: each element adds the shares of the bins that cover it."""
+"""The gradient of a pool that does not enlarge, as an expression: each element sums over the bins that cover it."""
 
 import functools
 import itertools
@@ -80,12 +80,12 @@ def _gathers_vectors(case: Gradient) -> bool:
 
 
 def _stretches(axis: Axis) -> sympy.Expr:
-    """How many runs of elements share their bins: each bin's own, and each overlap of two."""
+    """Counts the stretches of an axis. A *stretch* is the overlap of two bins, or the part that one bin has alone."""
     return axis.bins if axis.is_even else 2 * axis.bins - 1
 
 
 def _covering(axis: Axis, position: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
-    """The first and the last bin that cover ``position``. On a shrinking axis there is none between them."""
+    """Returns the first and the last bin that cover ``position``. No more than two do, on an axis that shrinks."""
     if axis.is_even:
         return (FloorDiv(position, axis.widest),) * 2
     return axis.transposed().start(position), axis.transposed().end(position) - 1
@@ -126,7 +126,7 @@ def from_bins(grad: ir.TensorBox, axes: Sequence[Axis], share: Share) -> ir.Poin
 
 
 def _stretch_table(grad: ir.TensorBox, axes: Sequence[Axis], share: Share) -> ir.Pointwise:
-    """An average's gradient is constant over each stretch, so a small table leaves one load per element."""
+    """Returns the gradient of an average for each stretch. It is constant there, so each element needs one load."""
 
     def entry(index: Index) -> Any:
         covers = [_bins_of_stretch(*each) for each in zip(axes, index[-len(axes) :])]
@@ -136,7 +136,7 @@ def _stretch_table(grad: ir.TensorBox, axes: Sequence[Axis], share: Share) -> ir
 
 
 def _look_up(table: ir.TensorBox, axes: Mapping[int, Axis]) -> ir.Pointwise:
-    """``table`` with elements in place of stretches, along the dimensions that are the keys of ``axes``."""
+    """Expands ``table`` from stretches to elements, along the dimensions that are the keys of ``axes``."""
     load, size = table.make_loader(), list(table.get_size())
     for dim, axis in axes.items():
         size[dim] = axis.size

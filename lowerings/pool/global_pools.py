@@ -1,4 +1,4 @@
-"""Recognises the means and maxima that are global pools, however they are spelled."""
+"""Recognises the means and maxima that are global pools, however the user wrote them."""
 
 import functools
 import operator
@@ -20,14 +20,14 @@ from inductor_ext.lowerings.common.graph_queries import is_pointwise, is_reducti
 
 aten = torch.ops.aten
 
-_FOLDS = (aten.mean.dim, aten.amax.default)
+_REDUCTIONS = (aten.mean.dim, aten.amax.default)
 _RESHAPES = (aten.reshape.default, aten.view.default)
 
 
 class _Plane(NamedTuple):
     x: fx.Node
-    dims: list[int]  # ascending
-    result_axes: list[int]  # for each axis of the folded tensor, the axis of x that it comes from
+    dims: list[int]  # These are the reduced axes of ``x``, in ascending order.
+    result_axes: list[int]  # For each axis of the result, this holds the axis of ``x`` that it comes from.
 
 
 def recognise(average: OpOverload, maximum: OpOverload, node: fx.Node) -> Call | None:
@@ -41,8 +41,8 @@ def recognise(average: OpOverload, maximum: OpOverload, node: fx.Node) -> Call |
 
 
 def _plane(node: fx.Node) -> _Plane | None:
-    """The image or volume that ``node`` folds: its last two or three axes, or those between batch and channels."""
-    if (found := _folded(node)) is None or any(_continues(user, node) for user in node.users):
+    """Returns the image or volume that ``node`` reduces: the last two or three axes, or those before the channels."""
+    if (found := _reduced(node)) is None or any(_continues(user, node) for user in node.users):
         return None
     value = found.x.meta["val"]
     if value.dtype not in FLOAT_DTYPES or any(guard_or_false(size == 0) for size in value.shape):
@@ -53,9 +53,9 @@ def _plane(node: fx.Node) -> _Plane | None:
     return found if count in (2, 3) and (is_planar or is_channels_last) else None
 
 
-def _folded(node: Any) -> _Plane | None:
-    """The axes that ``node`` folds, seen through a flatten and through an earlier fold of the same kind."""
-    if node.target not in _FOLDS or len(node.args) < 2 or not node.args[1]:
+def _reduced(node: Any) -> _Plane | None:
+    """Returns the axes that ``node`` reduces, looking through a flatten and an earlier reduction of the same kind."""
+    if node.target not in _REDUCTIONS or len(node.args) < 2 or not node.args[1]:
         return None
     x = node.args[0]
     rank = x.meta["val"].dim()
@@ -63,7 +63,7 @@ def _folded(node: Any) -> _Plane | None:
         return None
     dims = sorted(dim % rank for dim in node.args[1])
     kept = [dim for dim in range(rank) if dim not in dims or node.meta["val"].dim() == rank]
-    if len(dims) == 1 and _continues(node, x) and (first := _folded(x)):
+    if len(dims) == 1 and _continues(node, x) and (first := _reduced(x)):
         axes = first.result_axes
         return _Plane(first.x, sorted({*first.dims, axes[dims[0]]}), [axes[dim] for dim in kept])
     if (rank, dims) == (3, [2]) and x.target in _RESHAPES and (image := x.args[0].meta["val"]).dim() > 3:
@@ -73,13 +73,13 @@ def _folded(node: Any) -> _Plane | None:
 
 
 def _continues(second: Any, first: Any) -> bool:
-    """Whether ``second`` folds one more axis of ``first``, as in ``x.mean(3).mean(2)``."""
-    is_same_fold = second.target is first.target and len(first.users) == 1
-    return is_same_fold and all(len(each.args) > 1 and len(each.args[1] or ()) == 1 for each in (first, second))
+    """Whether ``second`` reduces one more axis of ``first``, as in ``x.mean(3).mean(2)``."""
+    is_same_op = second.target is first.target and len(first.users) == 1
+    return is_same_op and all(len(each.args) > 1 and len(each.args[1] or ()) == 1 for each in (first, second))
 
 
 def _why_stock(node: fx.Node, x: fx.Node) -> str | None:
-    """As a plain reduction, ``node`` may share its pass over ``x`` with a neighbour, and as a pool it may not."""
+    """Returns the reason to leave ``node`` a plain reduction, which can share its pass over ``x`` as a pool cannot."""
     if not _has_size_of(node, x) and any(_has_size_of(each, x) for each in _linked(node, _pointwise_readers)):
         return "as a plain reduction it shares a kernel with the op that broadcasts it over its input"
 
@@ -89,7 +89,7 @@ def _why_stock(node: fx.Node, x: fx.Node) -> str | None:
 
     for source in _linked(x, same_sized):
         for reader in filter(is_reduction, readers(source)):
-            is_pool_of_x = reader.target in _FOLDS and source is x
+            is_pool_of_x = reader.target in _REDUCTIONS and source is x
             if not is_pool_of_x and _has_size_of(reader, node):
                 return "as a plain reduction it shares a kernel with another reduction of the same data"
     return None
@@ -119,7 +119,7 @@ def _rewrite(node: fx.Node, op: OpOverload, plane: _Plane) -> None:
     pooled = call_beside(node, op, x, [1] * len(plane.dims))
     if node.target is aten.amax.default:
         pooled = call_beside(node, operator.getitem, pooled, 0)
-    # Only axes of size one differ between the pool's result and the fold's.
+    # The pool's result differs from the reduction's only in axes of size one.
     shape = [_size(node, size, x) for size in node.meta["val"].shape]
     orphans = node.all_input_nodes
     node.target, node.args, node.kwargs = aten.reshape.default, (pooled, shape), {}
@@ -127,7 +127,7 @@ def _rewrite(node: fx.Node, op: OpOverload, plane: _Plane) -> None:
 
 
 def _size(before: fx.Node, size: torch.SymInt | int, x: fx.Node) -> fx.Node | int:
-    """An argument for ``size``, which is a number or one of the first two sizes of ``x``."""
+    """Returns a graph argument for ``size``, which is a number or one of the first two sizes of ``x``."""
     if isinstance(size, int) or size.node.expr.is_number:
         return int(size)
     dim = 0 if statically_known_true(size == x.meta["val"].shape[0]) else 1

@@ -1,6 +1,6 @@
-"""The adaptive pooling family: which ATen ops it takes, and the ops of ours that stand for them.
+"""Defines our pooling ops, and puts them in the place of ATen's while the graph is traced.
 
-Our ops pool the last ``len(output_size)`` dimensions. 1-d pools reach us as 2-d ones.
+Our ops pool the last ``len(output_size)`` dimensions. ATen has already turned a 1-d pool into a 2-d one.
 """
 
 import functools
@@ -27,7 +27,7 @@ MAX_BACKWARD = {2: aten.adaptive_max_pool2d_backward.default, 3: aten.adaptive_m
 
 
 def eager_writes_channels_last(x: Tensor, rank: int) -> bool:
-    """Whether eager gives a channels-last result, which only its batched 2-d pools do."""
+    """Whether eager gives a pool of ``x`` a channels-last result, which only its batched 2-d pools can have."""
     return rank == 2 and x.dim() == 4 and suggest_memory_format(x) == torch.channels_last
 
 
@@ -55,7 +55,7 @@ max_pool = define_op(
     lowering=routes.lower_forward,
     why_aten=routes.why_aten,
 )
-# The gradients take the size of the input, not the input as ATen's do, so training need not keep it alive.
+# Our gradients take only the size of the input, so that training need not keep the input alive.
 avg_pool_backward = define_op(
     "adaptive_avg_pool_backward(Tensor grad, SymInt[] plane, bool channels_last) -> Tensor",
     eager=lambda grad, plane, last: AVG_BACKWARD[len(plane)](grad, _empty(grad, plane, last)),

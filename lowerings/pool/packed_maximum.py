@@ -1,6 +1,6 @@
-"""Max pooling with indices as one plain maximum, of integers that hold an element's rank above its position.
+"""Max pooling with indices as one plain maximum of integer keys, which hold an element's rank above its position.
 
-Unlike an argmax, that vectorises and can be folded one axis at a time.
+Unlike an argmax, a plain maximum is vectorised, and can be reduced one axis at a time.
 """
 
 from collections.abc import Sequence
@@ -15,24 +15,25 @@ from inductor_ext.codegen.common.windows import Axis
 from inductor_ext.lowerings.common.ir_builders import Index, expression, tensor
 from inductor_ext.lowerings.pool.reductions import reduce_windows
 
-_SPARE_BITS = {torch.bfloat16: 16, torch.float16: 13, torch.float32: 0}  # zeros that end the value as a float32
+# As a float32, a value of each type ends in this many zero bits.
+_SPARE_BITS = {torch.bfloat16: 16, torch.float16: 13, torch.float32: 0}
 _NAN_RANK = 0x7FC00000
 _MAGNITUDE = 0x7FFFFFFF
 
 
 def maximum_with_indices(x: ir.Pointwise, axes: Sequence[Axis]) -> tuple[ir.TensorBox, ir.TensorBox] | None:
-    """``x`` must hold values of its own dtype. There is no result where such keys do not fit, or do not pay."""
+    """Returns None if the keys would not fit or would not pay. The values of ``x`` must be rounded to its type."""
     plane, sizes = [axis.size for axis in axes], V.graph.sizevars
     if x.dtype not in _SPARE_BITS or not sizes.evaluate_expr(sympy_product(plane) <= 2**32, fallback_value=False):
         return None
     is_narrow = sizes.statically_known_leq(sympy_product(plane), 2 ** _SPARE_BITS[x.dtype])
     if not is_narrow and all(axis.bins == 1 for axis in axes):
-        return None  # two passes along whole planes are faster than one in 64 bits
+        return None  # Two passes over whole planes are faster than one pass with 64-bit keys.
     dtype, shift = (torch.int32, 0) if is_narrow else (torch.int64, 32)
     low_bits = 2 ** (shift or _SPARE_BITS[x.dtype]) - 1
 
     def tie_break(is_nan: Any, position: Any) -> Any:
-        """The last NaN wins, and the first of equal numbers. It is its own inverse."""
+        """Encodes a position so that the last NaN wins, and the first of equal numbers. It also decodes one."""
         return ops.where(is_nan, position, ops.sub(ops.constant(low_bits, dtype), position))
 
     def key(index: Index) -> Any:

@@ -40,7 +40,7 @@ def maximum(x: ir.Pointwise, axes: Sequence[Axis]) -> ir.TensorBox:
 
 
 def _in_two_passes(x: ir.Pointwise, axes: Sequence[Axis]) -> tuple[ir.TensorBox, ir.TensorBox]:
-    """It reads each window twice. Padding follows the window's first element, so it never wins."""
+    """Finds each window's maximum, and then its position. Padding follows the first element, so it never wins."""
     windows, plane = Windows(x, axes), [axis.size for axis in axes]
     dtype = torch.int32 if V.graph.sizevars.statically_known_lt(sympy_product(plane), 2**30) else torch.int64
 

@@ -45,7 +45,7 @@ def zeroed_and_overwritten(case: Gradient) -> ir.TensorBox:
 
     def element(index: Index) -> list[sympy.Expr]:
         last = ops.index_expr(sympy_product(plane) - 1, torch.int64)
-        named = unvectorised(load_index(index))  # vector gathers take several times as long
+        named = unvectorised(load_index(index))  # Gathers in vectors take several times as long.
         inside = ops.minimum(ops.maximum(named, ops.constant(0, torch.int64)), last)
         flat = ops.indirect_indexing(inside, sympy_product(plane), check=False, wrap_neg=False)
         return [*index[: -len(axes)], *unravel(sympy.sympify(flat), plane, range(len(plane)))]

@@ -84,7 +84,7 @@ def winner(
     position: Callable[[Index, Index], Any],
     dtype: torch.dtype,
 ) -> tuple[ir.TensorBox, ir.TensorBox]:
-    """The largest candidate, and the position that eager picks: the last NaN's, or else the first of the largest.
+    """Returns the largest candidate, and the position that eager picks: the last NaN's, or else the first largest.
 
     Positions have the type ``dtype``. One integer maximum finds them, in which only a NaN has a rank of zero or more.
     """

@@ -43,7 +43,10 @@ def _is_strided_for_inductor(case: Forward) -> bool:
 
 
 def _gains_from_one_pass(case: Forward) -> bool:
-    """The loop keeps the positions in 32-bit lanes. Evenly spaced contiguous windows gain more from a fused producer."""
+    """Whether the loop suits a max pool with indices. It keeps the positions in 32-bit lanes.
+
+    If the windows are evenly spaced and contiguous, fusing with a producer gains more than the loop does.
+    """
     gains = case.with_indices and (case.is_channels_last or case.has_no_producer or not case.is_evenly_spaced)
     return gains and case.guard_plane_is_below(2**31)
 
@@ -175,7 +178,8 @@ def lower_forward(x: ir.TensorBox, bins: Sequence[sympy.Expr]) -> Any:
     kind = _kind(node)
     assert kind is not None
     case = Forward(x, pooled_axes(x.get_size(), bins), node, kind)
-    # The layout decides between a loop and the portable form. An evenly spaced average of a computed input gets no loop.
+    # The layout decides between a loop and the portable form. For an evenly spaced average it matters only if the input
+    # is not computed, and then the layout is fixed already.
     if case.fits_cpp_loop and not (kind is AvgPool and case.is_evenly_spaced):
         freeze_layout(x)
     values, *indices = ROUTES.lower(case)

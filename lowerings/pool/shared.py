@@ -30,7 +30,8 @@ from inductor_ext.lowerings.pool.cases import Forward
 from inductor_ext.lowerings.pool.reductions import means, winner
 from inductor_ext.lowerings.pool.windows import overlaps_previous
 
-_LARGE = 1 << 23  # bytes; to read a smaller input again takes no longer than to launch another kernel
+_LARGE = 1 << 23  # Reading fewer bytes than this again takes no longer than launching another kernel.
+# Sharing a pass pays if the fine results, which are written and read again, are this many times smaller than the input.
 _INPUT_BYTES_PER_TABLE_BYTE = 4
 
 
@@ -56,6 +57,7 @@ def results(case: Forward, siblings: Sequence[Forward]) -> Results:
 
 
 def _serves(x: ir.TensorBox, fine: Forward, coarse: Forward) -> bool:
+    """Whether ``coarse`` can be computed from the results of ``fine``, and that is faster than a pass of its own."""
     if fine.bins == coarse.bins:
         return True
     window_bytes = x.get_dtype().itemsize * math.prod(hint(axis.size) / hint(axis.bins) for axis in fine.axes)
@@ -68,7 +70,7 @@ def _serves(x: ir.TensorBox, fine: Forward, coarse: Forward) -> bool:
 
 
 def _lower_together(x: ir.TensorBox, finest: Forward, group: Sequence[Forward]) -> Iterator[tuple[fx.Node, Results]]:
-    """All at once, and each into buffers of its own, since a later node may change a result in place."""
+    """Lowers the whole group. Each pool gets buffers of its own, since a later node may change a result in place."""
     wanted = {PieceSums if each.kind is AvgPool and each.bins != finest.bins else each.kind for each in group}
     preferred: list[list[type[Pool]]] = [[PieceSums, AvgPool], [MaxPoolWithIndices, MaxPool]]
     kinds = [next(filter(wanted.__contains__, each)) for each in preferred if wanted.intersection(each)]
@@ -89,7 +91,7 @@ def _lower_together(x: ir.TensorBox, finest: Forward, group: Sequence[Forward]) 
 
 
 class _Merge:
-    """Reduces over the fine windows that make up each coarse one."""
+    """Computes a coarse pool by reducing over the fine windows that make up each of its windows."""
 
     def __init__(self, x: ir.TensorBox, fine: Sequence[Axis], coarse: Sequence[Axis]) -> None:
         self._x = x

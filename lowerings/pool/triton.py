@@ -1,4 +1,4 @@
-"""Sets up a Triton pooling kernel for an input's layout, and combines the parts of split windows."""
+"""Plans and launches the tile kernel of a pool, and combines the parts of windows that were split."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ from inductor_ext.lowerings.pool.reductions import winner
 def pool(
     kinds: Sequence[type[Pool]], x: ir.TensorBox, source: ir.Pointwise, axes: Sequence[Axis]
 ) -> list[list[ir.TensorBox]]:
-    """The results of each of ``kinds``, from one pass over ``source``, which is computed from ``x`` and lies as it."""
+    """Returns the results of each of ``kinds`` from one pass over ``source``, which is computed from ``x``."""
     freeze_layout(x)
     strides = memory_strides(x)
     if not kinds[0].reads_window:
@@ -64,7 +64,7 @@ def pool(
 
 
 def store_costly_producer(x: ir.TensorBox, axes: Sequence[Axis]) -> None:
-    """A kernel spells out the producer of ``x`` once for each unrolled step through a window."""
+    """Stores ``x`` if its producer would make the kernel slow to build. Each unrolled step repeats the producer."""
     window = hint(sympy_product([axis.widest for axis in axes]))
     store_if_costly(x, range(-len(axes), 0), min(window, UNROLL))
 
@@ -85,7 +85,7 @@ def _combined(kind: type[Pool], dtype: torch.dtype, values: ir.TensorBox, *other
 def _with_global_axes_merged(
     source: ir.Pointwise, axes: Sequence[Axis], strides: list[int]
 ) -> tuple[ir.Pointwise, Sequence[Axis], list[int]]:
-    """Folds the trailing axes that have one bin, and follow each other in memory, into the last."""
+    """Merges the trailing axes that have one bin, and follow each other in memory, into the last axis."""
     size, count, span = source.get_size(), 0, 0
     for axis, stride in zip(reversed(axes), reversed(strides)):
         if axis.bins != 1 or (axis.size != 1 and span not in (0, stride)):

@@ -18,7 +18,7 @@ from inductor_ext.lowerings.common.ir_builders import Index, Loader
 
 
 class Windows:
-    """The windows of the trailing dimensions, all padded to the size of the largest."""
+    """The windows over the trailing dimensions of ``x``, all padded to the size of the largest."""
 
     def __init__(self, x: ir.IRNode, axes: Sequence[Axis]) -> None:
         self._x = x
@@ -45,7 +45,7 @@ class Windows:
 class InsetWindows(Windows):
     """Windows that are moved back from the end of their axis until they fit, so that no load needs a mask.
 
-    In C++ a masked load of half precision is a scalar loop.
+    In explicit vector code, a masked load of half-precision values is a scalar loop.
     """
 
     def __init__(self, x: ir.IRNode, axes: Sequence[Axis]) -> None:
@@ -73,10 +73,10 @@ def _integer(axis: Axis, value: sympy.Expr) -> Any:
 
 
 def _reach(axis: Axis, index: sympy.Expr) -> Any:
-    """``Axis.reach``, kept out of sympy where it is computed in int32.
+    """Computes ``Axis.reach``. For a static axis it uses ops, so that Inductor cannot rewrite the int32 arithmetic.
 
     Inductor evaluates an index expression that repeats along a dimension on the flat index of the whole tensor, where
-    its products can overflow.
+    its products can overflow. The ops can go once Inductor bounds such products before it chooses int32.
     """
     if not axis.is_static:
         return _integer(axis, axis.reach(index))
@@ -90,7 +90,7 @@ def overlaps_previous(axis: Axis, index: sympy.Expr) -> Any:
 
 
 def area(axes: Sequence[Axis], bins: Index, dtype: torch.dtype) -> Any:
-    """The number of elements in a window."""
+    """Returns the number of elements in the window of ``bins``."""
     factors = [ops.index_expr(sympy_product([axis.widest for axis in axes if axis.is_uniform]), dtype)]
     for axis, index in zip(axes, bins):
         if not axis.is_uniform and not axis.is_static:
@@ -102,7 +102,7 @@ def area(axes: Sequence[Axis], bins: Index, dtype: torch.dtype) -> Any:
 
 
 def inverse_area(axes: Sequence[Axis], bins: Index, dtype: torch.dtype) -> Any:
-    """A static axis has bins of at most two widths, so it needs no division."""
+    """Returns 1 / ``area``. A static axis has bins of at most two widths, so it needs no division."""
     if not all(axis.is_static for axis in axes):
         return ops.reciprocal(area(axes, bins, dtype))
     factors = [ops.constant(1 / math.prod(axis.narrowest for axis in axes if axis.is_uniform), dtype)]

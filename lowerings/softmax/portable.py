@@ -16,7 +16,7 @@ from inductor_ext.lowerings.common.producers import is_computed, operations
 from inductor_ext.lowerings.common.rounding import as_stored, unmerged
 from inductor_ext.lowerings.softmax.cases import SoftmaxCase
 
-# The operations whose result is the same in scalar and in vector code.
+# These operations give the same result in scalar code and in vector code.
 _EXACT = {
     *("constant", "index_expr", "indirect_indexing", "masked", "where", "abs", "neg", "relu", "maximum", "minimum"),
     *("add", "sub", "mul", "truediv", "eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "logical_not", "bitwise_not"),

@@ -13,7 +13,7 @@ from tests.support.harness import FLOATS, channels_last, conv_operands, with_spe
 
 pytestmark = pytest.mark.skipif(not cpu_vec_isa.pick_vec_isa(), reason="the loop needs vector instructions")
 
-# Taps, stride, padding and dilation.
+# Each case gives the taps, the stride, the padding and the dilation.
 FILTERS = [(3, 2, 1, 1), (11, 1, 7, 1), (5, 3, 0, 2), (2, 20, 45, 1), (3, 4, 700, 700)]
 
 

@@ -23,7 +23,7 @@ def test_pointwise_neighbours_fuse(target, pool, layout):
         return (values * scale).tanh(), *(each + 1 for each in indices)
 
     run = target.check(fn, layout(torch.randn(2, 8, 20, 27)), torch.randn(8, 1, 1), torch.randn(8, 1, 1))
-    # In C++ the consumers do not fuse: they and the pool's folds are separate loop nests of one function.
+    # In C++ the consumers do not fuse. They and the pool's reductions are separate loop nests of one function.
     nests = {"avg_pool": (4, 2), "max_pool": (3, 2), "indexed_max_pool": (4, 3)}[pool.__name__][layout is channels_last]
     if (pool, layout, torch.backends.cpu.get_cpu_capability()) == (avg_pool, channels_last, "AVX512"):
         nests += 1  # The eight channels fill a vector of AVX2, but not one of AVX-512.

@@ -8,13 +8,21 @@ import re
 import torch
 from expecttest import assert_expected_inline
 
-from tests.support import sm90
+from inductor_ext import generated_code
 from tests.support.harness import avg_pool, indexed_max_pool, safe_softmax
 
 
-def our_lines(run):
-    (source,) = sm90.tile_kernels(run.code)
-    lines = [line[4:] for line in source[source.index("    # inductor_ext") :].splitlines() if line.strip()]
+def kernels(target, fn, *args):
+    """Checks ``fn`` on the target, and returns the text of each of its kernels."""
+    target.check(fn, *args)
+    return re.findall(
+        r"^---- \w+_fused\w* ----\n(.*?)\n\n(?=----)", generated_code(fn, *args, target=target.name), re.S | re.M
+    )
+
+
+def our_lines(target, fn, *args):
+    (source,) = kernels(target, fn, *args)
+    lines = [line[4:] for line in source[source.index("    # inductor_ext") :].splitlines()]
     kept = "\n".join(
         line for line in lines if "tl.load" in line or not re.match(r" *(tmp\d+|x\w+) =| *tl\.store", line)
     )
@@ -24,7 +32,7 @@ def our_lines(run):
 
 def test_average_pool(triton):
     assert_expected_inline(
-        our_lines(triton.check(lambda x: avg_pool(x, (4, 4)), torch.randn(8, 8, 11))),
+        our_lines(triton, lambda x: avg_pool(x, (4, 4)), torch.randn(8, 8, 11)),
         """\
 # inductor_ext: adaptive_avg_pool
 program = tl.program_id(0)
@@ -49,7 +57,7 @@ mean = tl.sum(tl.where(inside, total, 0.0), 1, keep_dims=True) / (2*((3 + reach)
 
 def test_max_pool_with_indices(triton):
     assert_expected_inline(
-        our_lines(triton.check(lambda x: indexed_max_pool(x, (4, 2)), torch.randn(3, 8, 10))),
+        our_lines(triton, lambda x: indexed_max_pool(x, (4, 2)), torch.randn(3, 8, 10)),
         """\
 # inductor_ext: adaptive_max_pool with indices
 program = tl.program_id(0)
@@ -78,7 +86,7 @@ xindex, xmask = tl.broadcast(xindex, live)""",
 
 def test_safe_softmax(triton):
     assert_expected_inline(
-        our_lines(triton.check(lambda x: safe_softmax(x, -1), torch.randn(6, 200))),
+        our_lines(triton, lambda x: safe_softmax(x, -1), torch.randn(6, 200)),
         """\
 # inductor_ext: safe_softmax
 program = tl.program_id(0)
@@ -107,7 +115,7 @@ def test_fused_check_and_its_trap(triton):
         torch._assert_async((x > 0).all(), 'need "x" > 0')
         return x.log()
 
-    clear, fused, trap = sm90.kernels(triton.check(fn, torch.rand(1000) + 1).code)
+    clear, fused, trap = kernels(triton, fn, torch.rand(1000) + 1)
     lines = [
         line.strip()
         for line in f"{fused}\n{trap}".splitlines()
@@ -116,24 +124,36 @@ def test_fused_check_and_its_trap(triton):
     text = re.sub(r"tmp\d+", "value", "\n".join(lines))
     assert (fused.count("tl.load"), clear.count("tl.load")) == (1, 0)
     assert_expected_inline(
-        re.sub(r"message_\w+", "message", re.sub(r" \(/.*:\d+\)", " (file:line)", text)),
+        text,
         """\
 tl.store(in_ptr1 + ((flag_slot - 3) >> 1), 1, tl.sum(tl.where(xmask, value.to(tl.int32), 0) + tl.zeros([1], tl.int32)) != 0)
 tl.store(out_ptr0 + (x0), value, xmask)
-message = tl.constexpr(unquote("need %22x%22 %3E 0 (file:line)"))
-tl.device_assert((tl.max(value + tl.zeros([1], tl.int32)) == 0) | (tl.arange(0, 1024) != 0), message)""",
+message_0 = tl.constexpr(unquote("need %22x%22 %3E 0"))
+tl.device_assert((tl.max(value + tl.zeros([1], tl.int32)) == 0) | (tl.arange(0, 1024) != 0), message_0)""",
     )
 
 
-def sycl_kernel(run):
-    """The last kernel, less its signature, whose order of arguments is Inductor's."""
-    source = re.findall(r"r'''\n(.*?)\n'''", run.code, re.DOTALL)[-1]
+def test_cpp_loop(cpp):
+    (source,) = kernels(cpp, lambda x: avg_pool(x, (3, 4)), torch.randn(40, 8, 20, 27))
+    assert_expected_inline(
+        source[source.index('extern "C"') :],
+        """\
+extern "C" void kernel(const float* in_ptr0, float* out_ptr0) {
+    using namespace inductor_ext;
+    pool<Fold::average>({static_cast<int64_t>(320L), {static_cast<int64_t>(1L), static_cast<int64_t>(1L)}, {static_cast<int64_t>(20L), static_cast<int64_t>(3L)}, {static_cast<int64_t>(27L), static_cast<int64_t>(4L)}, static_cast<int64_t>(1L)}, 8, in_ptr0 + static_cast<int64_t>(0L), out_ptr0);
+}""",
+    )
+
+
+def sycl_kernel(target, fn, *args):
+    """Returns the last kernel without its signature, in which Inductor decides the order of the arguments."""
+    source = kernels(target, fn, *args)[-1]
     return re.sub(r"out_ptr\d+", "out", re.sub(r"void \w+\(.*\) \{", "void kernel(...) {", source))
 
 
 def test_sycl_pool(sycl):
     assert_expected_inline(
-        sycl_kernel(sycl.check(lambda x: avg_pool(x, (2, 4)), torch.randn(5, 11, 21))),
+        sycl_kernel(sycl, lambda x: avg_pool(x, (2, 4)), torch.randn(5, 11, 21)),
         """\
 // One work-item for each row
 KERNEL SUB_GROUPS_OF(16)
@@ -161,7 +181,7 @@ void kernel(...) {
 
 def test_sycl_safe_softmax(sycl):
     assert_expected_inline(
-        sycl_kernel(sycl.check(lambda x: safe_softmax(x, 1), torch.randn(8, 70).half())),
+        sycl_kernel(sycl, lambda x: safe_softmax(x, 1), torch.randn(8, 70).half()),
         """\
 // One sub-group for each row
 KERNEL SUB_GROUPS_OF(16)
@@ -207,7 +227,7 @@ def test_sycl_assert(sycl):
         return x.log()
 
     assert_expected_inline(
-        sycl_kernel(sycl.check(fn, torch.rand(1000) + 1)),
+        sycl_kernel(sycl, fn, torch.rand(1000) + 1),
         """\
 // One work-item for each element
 KERNEL SUB_GROUPS_OF(16)

@@ -14,7 +14,7 @@ from tests.support.harness import INF, NAN, Run, evaluate, python
 
 pytestmark = pytest.mark.usefixtures("sycl")
 
-OP_CAPABILITY, KERNEL, FLOAT64 = 17, 6, 10  # from the SPIR-V specification
+OP_CAPABILITY, KERNEL, FLOAT64 = 17, 6, 10  # These numbers are from the SPIR-V specification.
 
 TO_SPIRV = """
     import ctypes, pathlib, sys
@@ -39,7 +39,8 @@ def capabilities(folder, **runs):
     python(TO_SPIRV, toolchain.FOLDER, toolchain.host_path(), folder, *flags, OCL_ICD_FILENAMES=toolchain.cpu_driver())
     found = {name: set() for name in runs}
     for file in folder.glob("*.spv"):
-        for header, capability in struct.iter_unpack("<II", file.read_bytes()[20:420]):  # They open a module.
+        # The capabilities come first in a module.
+        for header, capability in struct.iter_unpack("<II", file.read_bytes()[20:420]):
             if header != 2 << 16 | OP_CAPABILITY:
                 break
             found[file.name.partition(".")[0]].add(capability)

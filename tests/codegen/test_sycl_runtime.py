@@ -34,7 +34,7 @@ def fill(value, source=FILL, kernel=None):
 def builds(tmp_path, monkeypatch, caplog):
     """How many builds there have been, in a cache that starts empty."""
     toolchain.cpu_queue()
-    cpu_builder.machine_code("#error", [])  # starts the helper, for which the host library must be in the cache
+    cpu_builder.machine_code("#error", [])  # This starts the helper, which needs the host library in the cache.
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     caplog.set_level(logging.INFO, "inductor_ext")
     return lambda: caplog.text.count("so it is built")
@@ -115,7 +115,7 @@ def test_a_compiler_that_dies_is_reported_and_the_next_build_has_a_new_one(monke
         patch.setattr(cpu_builder.pickle, "dump", lambda *args: (os.kill(process.pid, signal.SIGKILL), send(*args)))
         with pytest.raises(SyclError, match="process ended with status -9"):
             cpu_builder.machine_code("#error first", [])
-    monkeypatch.setenv("ONEAPI_DEVICE_SELECTOR", "level_zero:gpu")  # which is meant for torch, and not for the helper
+    monkeypatch.setenv("ONEAPI_DEVICE_SELECTOR", "level_zero:gpu")  # This is meant for torch, and not for the helper.
     assert "error: second" in cpu_builder.machine_code("#error second", [])
 
 
@@ -179,6 +179,7 @@ def test_the_xpu_path_takes_torchs_queue_loads_spirv_with_correct_rounding_and_n
     """The CPU device stands in for the XPU. It always rounds correctly, so SYCL's trace shows what a driver is told."""
     variables = {"OCL_ICD_FILENAMES": toolchain.cpu_driver(), "SYCL_UR_TRACE": 2}
     trace = python(AS_AN_XPU, tmp_path, **variables).stdout
-    assert next(tmp_path.rglob("*.bin")).read_bytes()[8:12] == b"\x03\x02\x23\x07"  # SPIR-V's magic number
+    # Every SPIR-V module starts with this number.
+    assert next(tmp_path.rglob("*.bin")).read_bytes()[8:12] == b"\x03\x02\x23\x07"
     *_, load = re.findall(r"<--- urProgramBuild\w*\(.*", trace)
     assert "-cl-fp32-correctly-rounded-divide-sqrt" in load

@@ -26,8 +26,8 @@ EAGER_FAILS = "could not be drawn, as eager crashed or hung"
 class Finding(NamedTuple):
     verdict: str
     source: str
-    ours: Outcome | None  # nothing compiles a program that could not be drawn
-    stock: Outcome | None  # stock compiles only the programs that did not pass
+    ours: Outcome | None  # It is None if the program could not be drawn.
+    stock: Outcome | None  # It is None if the program passed, since stock then does not compile it.
 
 
 def _arguments(argv):
@@ -51,7 +51,7 @@ def _outcome(worker, source, target, backend, slow):
     except Lost as loss:
         return Outcome(str(loss))
     if outcome.fault and target.device != "cpu":
-        worker.stop()  # a device assert ends the context
+        worker.stop()  # A device assert ends the CUDA context.
     return outcome
 
 
@@ -64,13 +64,13 @@ def examine(worker, source, target, slow):
         return Finding(SLOW, source, ours, stock)
     if ours.is_wrong_value:
         verdict = BOTH_WRONG if stock.fault else OURS
-    else:  # a wrong value from stock is no excuse for a program that does not run
+    else:  # A wrong value from stock is no excuse for a program that does not run.
         verdict = BOTH_FAIL if stock.fault and not stock.is_wrong_value else OURS
     return Finding(verdict, source, ours, stock)
 
 
 def examine_seed(worker, seed, families, target, slow):
-    """Drawing runs each statement in eager, whose libraries have faults of their own."""
+    """Draws the program in the worker too, because drawing runs it in eager, whose libraries can crash."""
     try:
         source = worker.call(draw, seed, target.most_elements, families, timeout=240)
     except Lost as loss:
@@ -79,7 +79,7 @@ def examine_seed(worker, seed, families, target, slow):
 
 
 def _findings(args, name, seeds):
-    """Each seed with its finding, as soon as that is known."""
+    """Yields each seed with its finding, as soon as that is known."""
     target, idle = TARGETS[name], queue.SimpleQueue()
     workers = [Worker(interprets=name == "interpreter") for _ in range(args.jobs)]
     for worker in workers:

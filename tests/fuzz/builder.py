@@ -14,7 +14,7 @@ class Unfit(Exception):
 
 class Value(NamedTuple):
     name: str
-    examples: list  # its value in each call
+    examples: list  # It has one value for each call of the program.
 
     def __str__(self):
         return self.name
@@ -39,7 +39,7 @@ class Builder:
         self.random = random
         self.calls = calls
         self.most_elements = most_elements
-        self.inputs = []  # for each parameter, its Input in each call
+        self.inputs = []  # For each parameter, it holds one Input for each call.
         self.statements = []
         self.values = []
         self._scopes = [namespace() for _ in range(calls)]
@@ -126,5 +126,5 @@ class Builder:
 
 
 def _is_wild(tensor):
-    """Near the end of float16's range, eager overflows where fused code need not."""
+    """Whether a value nears the end of float16's range, where eager overflows and fused code need not."""
     return tensor.is_floating_point() and bool((tensor.nan_to_num(0, 0, 0).abs() > torch.tensor(2e3)).any())

@@ -14,9 +14,9 @@ from tests.fuzz.reference import why_wrong
 @dataclass(frozen=True)
 class Target:
     device: str
-    most_elements: int  # of an input
+    most_elements: int  # No input has more elements.
     options: dict = field(default_factory=dict)
-    run_seconds: int = 30  # a program counts as hung once it takes this long on top of the time allowed for compiles
+    run_seconds: int = 30  # A program counts as hung once it takes this long on top of the time allowed for compiles.
 
 
 TARGETS = {
@@ -30,7 +30,7 @@ TARGETS = {
 
 class Outcome(NamedTuple):
     fault: str | None
-    compile_seconds: float = 0  # of the call that compiled for longest
+    compile_seconds: float = 0  # This is the longest compile of any call.
     is_wrong_value: bool = False
 
 
@@ -47,10 +47,10 @@ def check(source, target, backend, slow_seconds):
     for number, call in enumerate(program.calls):
         try:
             results, seconds = timed(call)
-        except Exception:  # whatever the backend raises is a finding
+        except Exception:  # Whatever the backend raises is a finding.
             return Outcome(f"call {number} raised\n{traceback.format_exc()}", longest)
         if seconds > slow_seconds:
-            seconds -= timed(call)[1]  # the interpreter can take longer to run a kernel than to compile it
+            seconds -= timed(call)[1]  # The interpreter can take longer to run a kernel than to compile it.
         longest = max(longest, seconds)
         if fault := why_wrong(source, call, results):
             return Outcome(f"call {number}, {fault}", longest, is_wrong_value=True)

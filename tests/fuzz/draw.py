@@ -9,7 +9,7 @@ from tests.fuzz.builder import Builder
 from tests.fuzz.program import FLOATS, Program, without_onednn
 
 _CHANNELS = (1, 2, 3, 4, 8, 8, 16, 23, 24, 64)
-_ATTEMPTS = 20  # at each step
+_ATTEMPTS = 20  # We try this many times to draw a step that suits its operand.
 
 
 @without_onednn
@@ -44,7 +44,7 @@ def draw(seed, most_elements, family_names=tuple(families.STEPS)):
 
 
 def _has_gradient(source):
-    """Eager has none for some ops on empty tensors, and for some casts inside a softmax."""
+    """Whether eager can run the backward. It cannot for some ops on empty tensors, or some casts in a softmax."""
     program = Program(f"{source}GRAD = True")
     try:
         for call in program.calls:

@@ -1,7 +1,9 @@
 """The steps that use each family's ops. A step takes the builder and a value, and gives a value or an expression."""
 
+import functools
 import math
 
+from inductor_ext.lowerings import FAMILIES
 from tests.fuzz.builder import Unfit
 from tests.fuzz.program import FLOATS
 
@@ -125,9 +127,28 @@ def true_assert(b, v):
     return v
 
 
-STEPS = {
+def steps_from_probes(family):
+    """Gives a family that has no steps of its own two for each probe: one on the operand, and one on new inputs."""
+
+    def step(name, shapes, takes_operand, b, v):
+        def argument(shape):
+            is_like_operand = takes_operand and shape == shapes[0]
+            return b.like(v, list if is_like_operand else lambda _: shape)
+
+        arguments = [v if takes_operand else argument(shapes[0]), *map(argument, shapes[1:])]
+        return f"probe({name!r}, {', '.join(map(str, arguments))})"
+
+    return [
+        functools.partial(step, name, probe.shapes, takes_operand)
+        for name, probe in family.probes.items()
+        for takes_operand in (True, False)
+    ]
+
+
+_OWN_STEPS = {
     "pool": [average_pool, average_pool, max_pool, max_pool, pools_of_one_input, global_pool],
     "softmax": [softmax, softmax, softmax, softmax, sharp_softmax, attention],
     "conv1d": [conv1d],
     "assert": [true_assert],
 }
+STEPS = {name: _OWN_STEPS.get(name) or steps_from_probes(family) for name, family in FAMILIES.items()}

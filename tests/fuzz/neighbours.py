@@ -27,7 +27,7 @@ def reshape(b, v):
         f"{v}.unsqueeze({b.dim(v)})",
         f"{v}.unflatten({b.dim(v)}, ({b.pick(2, 3)}, -1))",
         f"{v}.mT.reshape({v}.shape)",
-        f"{v}.detach().unfold({b.dim(v)}, 3, 2)",  # AOTAutograd gets the gradient of an overlapping output wrong
+        f"{v}.detach().unfold({b.dim(v)}, 3, 2)",  # AOTAutograd gets the gradient of an overlapping output wrong.
     )
 
 
@@ -190,7 +190,7 @@ def several_results(b, v):
 
 def scatter(b, v):
     if v.kind in ("f16", "bf16"):
-        raise Unfit  # eager and stock both round such sums at each step, which the reference does not model
+        raise Unfit  # Eager and stock both round such sums at each step, which the reference does not model.
     dim = b.dim(v)
     return f"torch.zeros_like({v}).scatter_add({dim}, {b.indices(v, dim, list)}, {v})"
 

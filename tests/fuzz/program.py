@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves
+
+from inductor_ext._reports.probes import PROBES
 
 FLOATS = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64}
 
@@ -16,13 +19,14 @@ without_onednn = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
 @dataclass(frozen=True)
 class Input:
     shape: tuple
-    kind: str  # a key of FLOATS, "mask" or "index"
+    kind: str  # It is a key of FLOATS, or "mask" or "index".
     seed: int
-    scale: float = 1  # the typical magnitude of floats, or the bound of indices
-    order: tuple = ()  # the dimensions as they lie in memory, slowest first; by default, in their own order
-    step: int = 1  # between neighbours in memory
+    scale: float = 1  # This is the typical magnitude of floats, or the bound of indices.
+    # The dimensions lie in memory in this order, slowest first. By default they keep their own order.
+    order: tuple = ()
+    step: int = 1  # Neighbouring elements lie this far apart in memory.
     offset: int = 0
-    ties: bool = False  # whether the values are multiples of a half
+    ties: bool = False  # If it is true, the values are multiples of a half, so that many are equal.
 
     def tensor(self, device="cpu", dtypes=FLOATS):
         generator = torch.Generator().manual_seed(self.seed)
@@ -50,10 +54,15 @@ def math_attention(*args, **kwargs):
 
 
 def cond(flag, if_true, if_false, operands):
-    """In eager, ``torch.cond`` would compile its branches."""
+    """Calls ``torch.cond`` only when compiling, because in eager it would compile its branches."""
     if torch.compiler.is_compiling():
         return torch.cond(flag, if_true, if_false, operands)
     return (if_true if flag else if_false)(*operands)
+
+
+def probe(name, *args):
+    """Returns the first result of the probe that ``doctor`` shows under ``name``."""
+    return tree_leaves(PROBES[name].fn(*args))[0]
 
 
 def namespace(dtypes=FLOATS):
@@ -61,6 +70,7 @@ def namespace(dtypes=FLOATS):
     helpers = {
         "Input": Input,
         "cond": cond,
+        "probe": probe,
         "math_attention": math_attention,
         "safe_softmax": torch.ops.aten._safe_softmax,
     }

@@ -14,10 +14,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from tests.fuzz.program import FLOATS, Program, without_onednn
 
-_MARGIN = 6  # times the largest deviation among the rounded runs
+_MARGIN = 6  # A result may be off by this many times the largest deviation among the rounded runs.
 _MOST_RUNS = 24
 _ASSERT = re.compile(r"^ +(assert |torch\._assert_async\().*\n", re.MULTILINE)
-# The significant bits that operands keep. The rest stand for the error of a long sum in that type.
+# Operands keep this many significant bits. Dropping the rest stands for the error of a long sum in that type.
 _TRUSTED_BITS = {torch.float32: 19, torch.float64: 44}
 
 
@@ -78,7 +78,7 @@ def _last_place(got, exact):
 @without_onednn
 def why_wrong(source, call, results):
     """What is wrong with the ``results`` of one call of the program, or None."""
-    source = _ASSERT.sub("", source)  # under another rounding they need not hold
+    source = _ASSERT.sub("", source)  # Under another rounding, the asserts need not hold.
     program, wide = Program(source), Program(source, dict.fromkeys(FLOATS, torch.float64))
     exact = wide.results(wide.function, wide.arguments(call))
     eager = program.results(program.function, program.arguments(call))

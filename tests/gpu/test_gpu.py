@@ -113,7 +113,7 @@ def test_more_than_2_to_the_31_elements(gpu, op):
     outputs = torch.utils._pytree.tree_leaves(gpu.compile(fn)(x))
     if x.requires_grad:
         outputs += torch.autograd.grad(outputs[0], x, torch.ones_like(outputs[0]))
-    for image in (0, 3970, 3971, 4099):  # element 2**31 is in image 3970
+    for image in (0, 3970, 3971, 4099):  # Element 2**31 is in image 3970.
         piece = x[image].detach().cpu().double().requires_grad_(x.requires_grad)
         expected = torch.utils._pytree.tree_leaves(fn(piece))
         if x.requires_grad:

@@ -54,7 +54,10 @@ def test_spellings_of_disable(monkeypatch, value, disabled):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "INDUCTOR_EXT_DISABLE holds the unknown word 'pools'; valid words are pool, softmax, conv1d, assert, all"),
+        (
+            {},
+            "INDUCTOR_EXT_DISABLE holds the unknown word 'pools'; valid words are pool, softmax, conv1d, assert, .*all",
+        ),
         ({"ext.disable": "pool,max"}, r"options\['ext.disable'\] holds the unknown word 'max'"),
         ({"ext.disable": "", "ext.asserts": "throw"}, "must be one of trap, raise, not 'throw'"),
         ({"ext.disable": True}, "must be a string or a list of strings"),

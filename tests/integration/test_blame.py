@@ -32,7 +32,7 @@ def test_a_fault_in_each_stage(triton, monkeypatch, owner, name, op, line, word)
         raise KeyError("a planted fault")
 
     monkeypatch.setattr(owner, name, broken)
-    args = conv_operands((2, 2, 40), (2, 1, 1))[:2]  # exact even where the library rounds to TF32
+    args = conv_operands((2, 2, 40), (2, 1, 1))[:2]  # These are exact even where the library rounds to TF32.
     with pytest.raises(Exception, match="a planted fault") as caught:
         triton.run(model, *args)
     place = f"{__file__}:{model.__code__.co_firstlineno + line}"

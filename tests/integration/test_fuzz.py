@@ -6,11 +6,12 @@ import time
 import pytest
 import torch
 
+from inductor_ext._core.decisions import collecting_decisions
 from inductor_ext.lowerings import FAMILIES
 from tests.fuzz import __main__ as command
 from tests.fuzz.check import TARGETS, Outcome, check
 from tests.fuzz.draw import draw
-from tests.fuzz.families import STEPS
+from tests.fuzz.families import STEPS, steps_from_probes
 from tests.fuzz.program import Program
 from tests.fuzz.reference import why_wrong
 from tests.fuzz.worker import Lost, Worker
@@ -34,8 +35,18 @@ def test_fixed_seeds(any_target, seed):
         assert check(source, TARGETS[name], "inductor_ext", slow_seconds=600).fault is None, source
 
 
-def test_every_family_is_fuzzed():
-    assert STEPS.keys() == FAMILIES.keys()
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_is_fuzzed(family):
+    assert draw(1, 5000, [family]) != draw(1, 5000, [name for name in FAMILIES if name != family])
+
+
+def test_a_family_with_no_steps_is_fuzzed_through_its_probes(cpp, monkeypatch):
+    monkeypatch.setitem(STEPS, "softmax", steps_from_probes(FAMILIES["softmax"]))
+    source = draw(3, 5000, ["softmax"])
+    with collecting_decisions() as decisions:
+        assert check(source, TARGETS["cpp"], "inductor_ext", slow_seconds=600).fault is None, source
+    assert "probe('safe softmax'" in source
+    assert FAMILIES["softmax"].ops[0] in [each.op for each in decisions]
 
 
 def test_a_seed_always_gives_the_same_program():

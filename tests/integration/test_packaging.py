@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import zipfile
 
 import pytest
 
@@ -59,3 +60,20 @@ def test_installed_package_runs_with_no_import_and_no_triton(sources, tmp_path, 
     location, digest = python(USER_PROGRAM, cwd=tmp_path, PYTHONPATH=site).stdout.splitlines()[-2:]
     assert location.startswith(str(site))
     assert digest == source_digest(), "the installed sources differ from the checkout's"
+
+
+def test_a_new_folder_is_shipped_and_each_shipped_file_is_in_the_cache_key(sources, monkeypatch):
+    from inductor_ext._compile import cache_key
+
+    (folder := sources / "codegen" / "shaders").mkdir()
+    for name in ("__init__.py", "prelude.wgsl"):
+        (folder / name).touch()
+    shipped = [name for name in zipfile.ZipFile(from_wheel(sources)).namelist() if name.startswith("inductor_ext/")]
+    assert "inductor_ext/codegen/shaders/prelude.wgsl" in shipped
+    monkeypatch.setattr(cache_key, "_PACKAGE", sources / "inductor_ext")
+    digests = {cache_key.source_digest.__wrapped__()}
+    for name in shipped:
+        with (sources / name).open("a") as file:
+            file.write("\n")
+        digests.add(cache_key.source_digest.__wrapped__())
+    assert len(digests) == len(shipped) + 1

@@ -47,7 +47,8 @@ SERVER = """
 @pytest.mark.slow
 @torch.no_grad()
 def test_a_package_runs_our_kernels_and_asserts_without_this_library(target, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop_buffer, "_LARGE", 1000)  # in C++, the filter and all pools but the corner are loops
+    # With this limit, the filter and all pools but the corner get C++ loops.
+    monkeypatch.setattr(loop_buffer, "_LARGE", 1000)
     if target.options:
         pytest.skip("a package cannot hold the interpreter's kernels")
     model, (x, larger) = (
@@ -80,7 +81,7 @@ def test_what_cannot_be_packaged_is_named(tmp_path):
 
 
 def test_threads_keep_their_own_backend_and_settings(target):
-    functions = {  # Dynamo keeps its graphs by code object
+    functions = {  # Dynamo keeps its graphs by code object.
         "ours": (lambda x: avg_pool(x, (3, 4)), {}),
         "disabled": (lambda x: avg_pool(x, (3, 4)), {"options": {"ext.disable": "pool"}}),
         "stock": (lambda x: avg_pool(x, (3, 4)), {"backend": "inductor"}),
@@ -96,9 +97,9 @@ def test_threads_keep_their_own_backend_and_settings(target):
 
     if target.options:
         pytest.skip("the interpreter is not thread-safe")
-    with FakeTensorMode():  # with no GPU, torch 2.11 crashes later if the first thread to do this ends
+    with FakeTensorMode():  # With no GPU, torch 2.11 crashes later if the first thread to do this ends.
         pass
-    torch.compile(backend="inductor_ext")(abs)  # torch registers a backend at its first use, with no lock
+    torch.compile(backend="inductor_ext")(abs)  # Torch registers a backend at its first use, with no lock.
     counters.clear()
     with fresh_cache(), ThreadPoolExecutor(3) as threads:
         assert list(threads.map(choices, functions)) == [[False], [True], []]
@@ -126,8 +127,8 @@ def test_kernels_run_on_the_current_stream(gpu):
     expected = compiled(late)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        compiled(x)  # so that the next call need not wait for an allocation
-        torch.cuda._sleep(10**8)  # a kernel on another stream would overtake the copy
+        compiled(x)  # After this, the next call need not wait for an allocation.
+        torch.cuda._sleep(10**8)  # A kernel on another stream would overtake the copy.
         result = compiled(x.copy_(late))
     torch.cuda.synchronize()
     assert torch.equal(result, expected)

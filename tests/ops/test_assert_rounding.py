@@ -83,7 +83,7 @@ def test_a_sum_of_a_product_that_a_condition_reads_twice_is_computed_once(triton
         return F.layer_norm(y.relu(), y.shape[-1:], eps=0.2)
 
     run = triton.check(fn, torch.randn(4, 16, 202), torch.randn(16, 202), options={"ext.asserts": "raise"})
-    assert run.code.count("libdevice.rsqrt(") == 2  # one for each norm
+    assert run.code.count("libdevice.rsqrt(") == 2  # There is one for each norm.
 
 
 def test_a_plain_sum_that_a_condition_reads_twice_gets_no_buffer(triton):

@@ -13,7 +13,7 @@ from inductor_ext.lowerings.conv import cases
 from inductor_ext.lowerings.conv import triton as conv_launch
 from tests.support.harness import FLOATS, INF, NAN, channels_last, conv_operands, evaluate
 
-# The sizes of the input and of the weight, and the options.
+# Each case gives the sizes of the input and of the weight, and the options.
 SHAPES = {
     "depthwise": ((2, 3, 40), (3, 1, 4), {"padding": 3}),
     "long filter": ((2, 3, 37), (3, 1, 31), {"padding": "same"}),
@@ -186,7 +186,7 @@ def test_on_a_cpu_the_library_gets_many_short_strided_rows(cpp, monkeypatch, cap
 
 def test_the_weight_gradient_of_a_short_filter_is_summed_in_vectors(cpp):
     run = cpp.check(lambda *args: conv(*args, padding=1), *conv_operands((2, 4, 70), (4, 1, 3)), grad=True)
-    assert run.graphs[1].count("vec_reduce_all") == 4  # three taps and the bias
+    assert run.graphs[1].count("vec_reduce_all") == 4  # These are the three taps and the bias.
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -195,7 +195,7 @@ def test_in_cpp_the_taps_of_a_strided_filter_are_whole_vectors(cpp, layout):
     run = cpp.check(lambda *args: conv(*args, stride=2, padding=2), LAYOUTS[layout](x), *rest)
     last_loop_nest = re.split(r"^ +for\(int64_t x0", run.code, flags=re.MULTILINE)[-1]
     assert "loadu" in last_loop_nest
-    assert "tmpbuf" not in last_loop_nest  # where the C++ generator gathers
+    assert "tmpbuf" not in last_loop_nest  # The C++ generator writes this where it gathers.
 
 
 def test_disabling_gives_stocks_code(cpp):
@@ -222,7 +222,8 @@ def test_what_eager_rejects_gets_its_message(target, operands):
 
 
 def test_a_weight_of_another_type_is_rejected(target):
-    with pytest.raises(RuntimeError, match=r"scalar type|should be the same"):  # newer versions of Dynamo see it first
+    # Newer versions of Dynamo see the error first.
+    with pytest.raises(RuntimeError, match=r"scalar type|should be the same"):
         target.run(conv, torch.ones(2, 3, 8).half(), torch.ones(3, 1, 3))
 
 

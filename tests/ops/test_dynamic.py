@@ -1,3 +1,5 @@
+"""Symbolic sizes give right results, and compile few graphs."""
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,7 +7,7 @@ from torch._dynamo.utils import counters
 
 from tests.support.harness import avg_pool, channels_last, evaluate, indexed_max_pool, max_pool, safe_softmax
 
-# Multiples of the outputs, sizes below them, and sizes far from the first.
+# The sizes include multiples of the output size, sizes below it, and sizes far from the first.
 SIZES = [(9, 14), (12, 12), (7, 10), (16, 21), (3, 11), (20, 2), (2, 2), (8, 9), (40, 33), (5, 70)]
 SIZES += [(width + 1, height + 2) for height, width in SIZES]
 

@@ -47,7 +47,7 @@ def test_a_chain_of_folds_may_keep_some_of_its_axes(target):
         )
 
     run = target.check(fn, torch.randn(2, 3, 9, 11), torch.randn(2, 3, 4, 5, 6), torch.randn(2, 3, 4, 5, 6))
-    if target.name == "triton":  # the second chain leaves an axis of its volume
+    if target.name == "triton":  # The second chain leaves one axis of its volume unreduced.
         assert sorted(run.tile_kernels) == ["adaptive_avg_pool", "adaptive_max_pool"]
 
 
@@ -86,6 +86,6 @@ def test_other_means_are_not_pools(triton):
 
 def test_the_gradient_over_more_elements_than_float16_can_count(any_target):
     def fn(x):
-        return F.adaptive_avg_pool2d(x, 1) * 1024  # as a loss scale does, this keeps the gradient far from zero
+        return F.adaptive_avg_pool2d(x, 1) * 1024  # As a loss scale does, this keeps the gradient far from zero.
 
     any_target.check(fn, torch.randn(1, 3, 250, 270).half(), grad=True, dynamic=True)

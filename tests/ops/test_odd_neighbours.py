@@ -38,7 +38,7 @@ def test_any_form_of_source_builds_and_is_right(triton, source, assert_builds):
         return every_op(SOURCES[source](x, gain), weight)
 
     run = triton.check(fn, torch.randn(2, 4, 7, 19), torch.randn(2, 1, 1, 1), torch.randn(16, 1, 3))
-    assert len(run.tile_kernels) >= 3  # stock folds the softmax of a constant
+    assert len(run.tile_kernels) >= 3  # Stock computes the softmax of a constant at compile time.
     assert_builds(run.code)
 
 

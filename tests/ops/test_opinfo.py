@@ -27,7 +27,7 @@ def test_samples(target, name):
     assert samples
     calls = [(sample.args, sample.kwargs) for sample in samples]
 
-    def all_samples(*inputs):  # one graph, since a compile costs far more than a sample
+    def all_samples(*inputs):  # All samples share one graph, since a compile costs far more than a sample.
         return [op(x, *args, **kwargs) for x, (args, kwargs) in zip(inputs, calls)]
 
     target.check(all_samples, *(sample.input for sample in samples), grad=True)

@@ -36,7 +36,8 @@ SHAPES = {
 
 
 def all_pools(size):
-    return lambda x: [pool(x + shift, size) for shift, pool in enumerate(POOLS)]  # distinct inputs, or two would merge
+    # The inputs are distinct, or two pools would share a kernel.
+    return lambda x: [pool(x + shift, size) for shift, pool in enumerate(POOLS)]
 
 
 @pytest.mark.parametrize("name", SHAPES)

@@ -1,3 +1,5 @@
+"""The gradients of pools, against eager."""
+
 import pytest
 import torch
 import torch.nn.functional as F

@@ -36,7 +36,7 @@ def test_an_average_and_a_maximum_are_one_kernel(triton, pool, size):
 @pytest.mark.parametrize("layout", [torch.clone, channels_last])
 def test_a_pyramid_is_one_pass(triton, at_any_size, tmp_path, layout):
     x = torch.randn(2, 8, 33, 29, dtype=torch.float16)
-    x[0, 0, 16, 14] = INF  # in four bins of each level but the first
+    x[0, 0, 16, 14] = INF  # This element lies in four bins of each level but the first.
     run = triton.check(pyramid, layout(x))
     assert run.passes_over_first_input == 1
     build_for_sm90(run, tmp_path)

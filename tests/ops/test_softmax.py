@@ -1,3 +1,5 @@
+"""Safe softmax, against eager."""
+
 import re
 
 import pytest
@@ -86,7 +88,7 @@ def test_scale_mask_and_casts_make_one_kernel_that_reads_the_row_once(triton):
     assert " in range(" not in run.code
 
 
-SCORES = {  # and how many buffers they take
+SCORES = {  # Each case also gives the number of buffers that it takes.
     "dead": (lambda s: safe_softmax(s.view(2, 20, 40) * 2, -1), 1),
     "dead, with a consumer": (lambda s: safe_softmax(s, 0).sin(), 1),
     "needed later": (lambda s: safe_softmax(s, -1) @ s, 3),

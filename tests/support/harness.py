@@ -30,7 +30,7 @@ class Build:
 @dataclass
 class Run:
     outputs: list
-    graphs: list[str]  # generated code: the forward, then the backward
+    graphs: list[str]  # It holds the generated code of the forward, and then of the backward.
 
     @property
     def code(self):
@@ -192,7 +192,7 @@ def python(*args, cwd=ROOT, check=True, **variables):
     if "\n" in args[0]:
         args = ("-c", textwrap.dedent(args[0]), *args[1:])
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    if pick_vec_isa():  # or each process builds and loads a probe for every instruction set
+    if pick_vec_isa():  # Otherwise each process builds and loads a test program for every instruction set.
         environment["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
     environment |= {name: str(value) for name, value in variables.items()}
     done = subprocess.run([sys.executable, *map(str, args)], cwd=cwd, env=environment, capture_output=True, text=True)

@@ -14,14 +14,15 @@ import torch
 
 
 def install():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.runtime import interpreter
 
     triton.runtime.driver.set_active(types.SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", 90, 32)))
     builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)  # or asserts pass
+    # Without ``debug``, the interpreter skips device asserts.
+    builder.options = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
     builder.create_assert = _assert_all
     _allow_runtime_loop_bounds(interpreter)
     _allow_bool_arguments(interpreter)

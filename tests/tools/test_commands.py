@@ -88,7 +88,7 @@ def test_compare_exits_with_1_on_a_mismatch(factories, tmp_path, monkeypatch, ca
 
 
 def test_compare_exits_with_0_on_a_match(factories, monkeypatch, capsys):
-    monkeypatch.setenv("INDUCTOR_EXT_DISABLE", "pool")  # which leaves nothing to compile
+    monkeypatch.setenv("INDUCTOR_EXT_DISABLE", "pool")  # This leaves no kernel to build.
     assert main(["compare", "my_models:pooling"]) == 0
     assert "mismatch" not in capsys.readouterr().out
 

@@ -147,7 +147,7 @@ def test_attention_counts_the_products_of_the_math_backend():
         fused = flops(attend)
     scores = 2 * 4 * 5 * 7
     assert plain[aten._safe_softmax] == 5 * scores
-    assert fused == plain[aten.bmm] + 2 * scores * 8  # its backward computes the scores again
+    assert fused == plain[aten.bmm] + 2 * scores * 8  # The backward computes the scores again.
 
 
 def test_an_op_with_no_formula_is_listed_and_one_that_computes_nothing_is_not(capsys):

@@ -87,7 +87,7 @@ def test_explain_works_on_a_cache_hit_and_leaves_compiled_functions_alone(cpp):
         counters.clear()
         compiled(x)
         assert not counters["stats"]["unique_graphs"]
-        torch.compile(fn, backend="eager")(x.double())  # its second recompile is still to be had
+        torch.compile(fn, backend="eager")(x.double())  # The function can still be recompiled once more.
 
 
 class Stateful(nn.Module):

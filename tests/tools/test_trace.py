@@ -212,7 +212,8 @@ def test_no_shapes_no_file_and_an_output_that_is_the_input(tmp_path, capsys):
 
 def test_events_are_not_held_in_memory(tmp_path):
     path = written(tmp_path, [overrideable(100 * number, number, Padding="x" * 10000) for number in range(1, 2001)])
-    summary(written(tmp_path / "..", [overrideable(0, 1)]))  # for the imports
+    # This call does the imports, so that they are not measured.
+    summary(written(tmp_path / "..", [overrideable(0, 1)]))
     tracemalloc.start()
     try:
         assert summary(path)["flops"] == 2000 * 2400

@@ -1,3 +1,5 @@
+"""The arithmetic of bins, against the formula by which eager finds them."""
+
 import itertools
 import math
 from fractions import Fraction

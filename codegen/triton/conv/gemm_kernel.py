@@ -1,4 +1,4 @@
-"""A dense convolution as a matrix product, whose right operand is gathered from the input as it is needed."""
+"""A dense convolution as an implicit matrix product, which gathers its right operand from the input as it goes."""
 
 from collections.abc import Sequence
 
@@ -65,7 +65,7 @@ class ImplicitGemm(TileProgram):
         k.store_tile(k.offset([batch, channel, position]), [result], all_of(has_row, exists))
 
     def _terms(self, k: TileKernel, offset: str, axis: int) -> tuple[sympy.Symbol, str | None, list[sympy.Expr]]:
-        """A block of the summed dimension, its mask, and the input channel and the tap of each of its elements."""
+        """Returns a block of the summed dimension, its mask, and the input channel and tap of each of its elements."""
         term = k.index("inner", f"{offset} + {k.arange(self.plan.terms, axis, 2)}")
         sizes = [sympy.Integer(self._filter.group_inputs), sympy.Integer(self._filter.taps)]
         mask = k.below("has_term", term, sympy_product(sizes), self.plan.terms)

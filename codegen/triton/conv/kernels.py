@@ -1,6 +1,6 @@
-"""Convolutions with few inputs for each output. A thread computes a run of outputs from a window that it holds.
+"""The direct conv1d kernels. A thread loads a window of inputs, and computes a run of neighbouring outputs from it.
 
-Every product has a real tap in it, so a NaN or an infinity spreads no further than the filter reaches.
+No product involves a tap that the filter does not have, so a NaN or an infinity spreads no further than in eager.
 """
 
 import math
@@ -21,7 +21,8 @@ from inductor_ext.codegen.triton.tile.loads import Padding
 class _WindowProgram(TileProgram):
     batch: sympy.Expr
     channel: sympy.Symbol
-    leader: sympy.Expr  # in the group of ``channel``; one number if the whole tile is
+    # This channel is in the group of ``channel``. It is one number if the whole tile is in one group.
+    leader: sympy.Expr
     item: sympy.Symbol
     live: str | None
     has_channel: str | None
@@ -30,7 +31,7 @@ class _WindowProgram(TileProgram):
         self, sources: Sequence[ir.Pointwise], size: Sequence[sympy.Expr], conv: Filter, plan: ConvPlan
     ) -> None:
         self.sources = sources
-        self.size = size  # of the convolution's output
+        self.size = size  # This is the size of the convolution's output.
         self.filter = conv
         self.plan = plan
         self.warps = plan.warps
@@ -59,12 +60,12 @@ class _WindowProgram(TileProgram):
     def window(
         self, k: TileKernel, source: ir.Pointwise, channel: sympy.Expr, origin: sympy.Expr, distances: Sequence[int]
     ) -> dict[int, str]:
-        """The elements of a row at ``distances`` from ``origin``, or zeros past its ends."""
+        """Loads the elements of a row at ``distances`` from ``origin``, with zeros past the ends of the row."""
         chunk, length = self.plan.chunk, source.get_size()[2]
         first = k.index("first", origin)
         column = k.index("column", f"{first} + {k.arange(chunk, 1, 2)}") if chunk > 1 else first
         aligned = math.gcd(chunk, int(sympy.sympify(length).as_coeff_Mul()[0]))
-        # One test for a whole chunk keeps its load a vector.
+        # A load stays a vector load only if one test covers its whole chunk.
         tested = first if aligned == chunk and (sympy.expand(origin) / chunk).is_integer else column
         elements: dict[int, str] = {}
         # Chunks start as late as the alignment of the rows allows.
@@ -79,7 +80,7 @@ class _WindowProgram(TileProgram):
         return elements
 
     def _unpacked(self, k: TileKernel, tile: str, width: int) -> list[str]:
-        """The columns of ``tile``. Where one thread holds a whole row, this only renames registers."""
+        """Splits ``tile`` into its columns. If one thread holds a whole row, this only renames registers."""
         if width == 1:
             return [tile]
         k.line(f"{tile}_0, {tile}_1 = tl.split(tl.reshape({tile}, [{self.plan.items}, {width // 2}, 2]))")
@@ -96,13 +97,13 @@ class _WindowProgram(TileProgram):
 
 
 class Conv(_WindowProgram):
-    """Its sources are the input, the weight and, if there is one, the bias."""
+    """The forward kernel. Its sources are the input, the weight and, if there is one, the bias."""
 
     name = "conv1d"
 
     @property
     def _grid(self) -> list[sympy.Expr]:
-        """With chunks, items run on through rows, so that short rows waste no lanes."""
+        """With chunked loads, a tile goes on into the next row, so that short rows leave no lanes idle."""
         if self.plan.chunk > 1:
             return [ceil_div(self.size[0] * self.size[1] * self.runs, self.plan.items)]
         return [self.size[0], ceil_div(self.runs, self.plan.items), ceil_div(self.size[1], self.plan.channels)]
@@ -156,7 +157,8 @@ class Conv(_WindowProgram):
         if plan.chunk == 1 and plan.run > 1 and k.output_node.get_stride()[2] == 1:
             self._store_together(k, totals, position_axis=1)
             return
-        if plan.chunk == 1 and plan.run >= LONG_RUN and k.epilogue:  # or each output would spell out the consumers
+        # Separate stores would repeat the code of the fused consumers for each output.
+        if plan.chunk == 1 and plan.run >= LONG_RUN and k.epilogue:
             self._store_together(k, totals, position_axis=0)
             return
         if plan.chunk > 1:
@@ -185,7 +187,7 @@ class Conv(_WindowProgram):
 
 
 def _packed(tiles: list[str], shape: list[int]) -> str:
-    """``tiles``, which have ``shape``, along a further axis."""
+    """Stacks ``tiles``, which all have ``shape``, along a new last axis."""
     if len(tiles) == 1:
         return tiles[0]
     joined = f"tl.join({_packed(tiles[::2], shape)}, {_packed(tiles[1::2], shape)})"
@@ -193,9 +195,10 @@ def _packed(tiles: list[str], shape: list[int]) -> str:
 
 
 class WeightGradient(_WindowProgram):
-    """Its sources are the input and the gradient, with a channel for each filter of one input.
+    """Sums the gradients of the weight and the bias, in a fixed order.
 
-    Its output is parts by channels by taps, and then the bias. The order of each sum is fixed.
+    Its sources are the input and the gradient, each with a channel for every pair of an output and an input channel.
+    Its output has one sum for each part, channel and tap. A further column after the taps holds the bias's sum.
     """
 
     name = "conv1d weight gradient"
@@ -216,7 +219,7 @@ class WeightGradient(_WindowProgram):
             grads = self.window(k, self.sources[1], self.channel, first, range(plan.run))
             inputs = self.inputs(k, self.channel, sympy.S.Zero, taps)
             for output in range(plan.run):
-                # Past the end the gradient is zero, but the input may be infinite.
+                # Past the end of a row the gradient is zero, but the input may be infinite, so the product is masked.
                 exists = all_of(self.live, k.below("exists", first + output, self.size[2], plan.run))
                 for tap, total in enumerate(totals[:-1]):
                     k.add_where(exists, total, f"{grads[output]} * {inputs[self.distance(output, tap)]}")

@@ -1,4 +1,7 @@
-"""How a convolution kernel spreads its work over lanes, warps and programs. The constants were fitted on an H100."""
+"""Chooses how a conv1d kernel spreads its work over threads and programs. The limits were fitted on an H100.
+
+A *run* is a few neighbouring outputs that one thread computes, and which share their inputs in registers.
+"""
 
 import math
 from collections.abc import Iterator
@@ -9,49 +12,62 @@ from inductor_ext.codegen.common.target import VECTOR_BYTES, WARP
 from inductor_ext.codegen.common.windows import Filter
 from inductor_ext.codegen.triton.tile.build_cost import ACCESS, BuildCost
 
-LONG_RUN = 16  # outputs
-SHORT_FILTER = 8  # taps
-SHARING_CHANNELS = 8  # outputs of one group, from which on a tile of them loads its inputs once
-UNROLLED_TAPS = 32
+SHORT_FILTER = 8  # With up to this many taps, a kernel waits for memory and not for arithmetic.
+_MEDIUM_FILTER = 12  # Up to this many products for each output, a thread needs few registers for its inputs.
+_LONG_FILTER = 16  # With more taps, only the longest runs share enough of their inputs.
+LONG_RUN, _LONGEST_RUN = 16, 32
+_SHORT_RUN = 4
+SHARING_CHANNELS = 8  # From this many outputs in a group, a tile of them loads their common inputs once.
 _THREADS = 128
-_SHORTEST_BLOCK = 6  # taps; in shorter blocks a run shares too few inputs
-# What a thread's straight-line code may hold. Triton's build time grows with loads and stores times operations.
+_TRANSPOSED_TILE = 64  # A kernel that transposes its result does so in tiles of up to this many positions and channels.
+
+# These bound the straight-line code of a thread. Triton's build time grows with loads and stores times operations.
+UNROLLED_TAPS = 32
+_SHORTEST_BLOCK = 6  # In a loop over fewer taps at a time, a run shares too few inputs.
 _MOST_INPUTS = 96
 _MOST_GRADIENT_PRODUCTS = 512
+
+# The weight gradient aims at this many programs for each multiprocessor, with a short filter and with a long one.
+_PROGRAMS_IF_SHORT, _PROGRAMS_IF_LONG = 32, 64
+_FEWEST_GRADIENT_STEPS = 8  # A program that takes fewer steps spends too much of its time storing its sums.
+
+# The sides of a tile of the matrix product lie between these sizes. Matrix instructions take none that is smaller.
+MATRIX_SIDE, _LARGEST_MATRIX_SIDE = 16, 128
+_MOST_MATRIX_TERMS = 32  # One step of the matrix product sums over at most this many terms.
 
 
 @dataclass(frozen=True)
 class ConvShape:
     filter: Filter
     batch: int
-    channels: int  # of the output
-    length: int  # of the output
+    channels: int  # The channels and the length are those of the output.
+    length: int
     reads_channels_last: bool
     writes_channels_last: bool
-    aligned: int  # a power of two that divides the length of every input row, and its start
-    output_aligned: int  # one that divides the length of every output row
+    aligned: int  # This power of two divides the length and the start of every input row.
+    output_aligned: int  # This power of two divides the length of every output row.
     itemsize: int
     multiprocessors: int
 
 
 @dataclass(frozen=True)
 class ConvPlan:
-    """A tile is ``items`` runs of outputs. Its second axis is either ``channels`` or the ``chunk`` of a load."""
+    """A tile has ``items`` runs along its first axis, and ``channels`` or the ``chunk`` of a load along the other."""
 
     items: int
-    run: int = 1  # neighbouring outputs, which share their inputs in registers
+    run: int = 1  # A run has this many outputs.
     channels: int = 1
-    chunk: int = 1  # neighbouring inputs in one load
+    chunk: int = 1  # One load takes this many neighbouring inputs.
     warps: int = _THREADS // WARP
-    parts: int = 1  # programs that share the sum of a weight's gradient
-    taps: int = UNROLLED_TAPS  # in straight-line code; a longer filter loops over blocks of this many
+    parts: int = 1  # This many programs share the sum of each weight's gradient.
+    taps: int = UNROLLED_TAPS  # This many taps are unrolled. A longer filter loops over blocks of this size.
 
     def blocks(self, conv: Filter) -> list[int]:
-        """How many taps the loop's body spells out, if there is a loop, and how many are left after it."""
+        """Returns the number of taps in the loop's body, if there is a loop, and the number left after it."""
         return [conv.taps] if conv.taps <= self.taps else list(filter(None, [self.taps, conv.taps % self.taps]))
 
     def loads(self, conv: Filter) -> int:
-        """About how many loads of the input a kernel spells out for each input channel."""
+        """Returns about how many loads of the input the kernel's source holds for each input channel."""
         outputs = range(self.run)
         return sum(
             len({conv.position(output, tap) // self.chunk for output in outputs for tap in range(taps)})
@@ -59,7 +75,7 @@ class ConvPlan:
         )
 
     def cost(self, conv: Filter, read: BuildCost = ACCESS) -> BuildCost:
-        """That of the forward kernel, if each load of the input costs ``read``."""
+        """Returns the build cost of the forward kernel, if each load of the input costs ``read``."""
         tap = ACCESS + BuildCost(0, self.run)
         loads = (read + BuildCost(0, self.chunk - 1)) * self.loads(conv)
         return (tap * sum(self.blocks(conv)) + loads) * conv.group_inputs
@@ -81,13 +97,13 @@ class GemmPlan:
 
 
 def plan_conv(shape: ConvShape) -> ConvPlan:
-    """The fastest plan that builds quickly. A large stride or dilation keeps a run from sharing its inputs."""
+    """Returns the fastest plan that builds quickly. With a large stride or dilation, that plan has shorter runs."""
     for plan in _with_shorter_runs(_fastest(shape)):
         for taps in range(UNROLLED_TAPS, _SHORTEST_BLOCK - 1, -1):
             blocked = replace(plan, taps=taps)
             if sum(blocked.blocks(shape.filter)) <= UNROLLED_TAPS and blocked.has_few_inputs(shape.filter):
                 return blocked
-    return blocked  # it loads each term once, and a filter with many inputs has few terms
+    return blocked  # This last plan loads each term once, and a filter with many inputs has few terms.
 
 
 def _with_shorter_runs(plan: ConvPlan) -> Iterator[ConvPlan]:
@@ -97,69 +113,87 @@ def _with_shorter_runs(plan: ConvPlan) -> Iterator[ConvPlan]:
 
 
 def _fastest(shape: ConvShape) -> ConvPlan:
-    vector, taps = VECTOR_BYTES // shape.itemsize, shape.filter.taps
-    length, channels = ceil_pow2(shape.length), ceil_pow2(shape.channels)
-    if shape.reads_channels_last and not shape.writes_channels_last and shape.filter.group_outputs == 1:
-        return _transposing(shape)
-    if shape.writes_channels_last and taps > SHORT_FILTER:
-        return ConvPlan(1, min(length, 32), min(channels, _THREADS), warps=max(min(channels, _THREADS) // WARP, 1))
     if shape.writes_channels_last:
-        run = min(length, 4)
-        return ConvPlan(min(_THREADS // WARP, length // run), run, min(channels, WARP * vector))
-    if shape.filter.group_outputs >= SHARING_CHANNELS:
-        width = 8 if shape.channels > shape.filter.group_outputs and shape.filter.group_outputs % 16 else 16
-        # Each thread loads every weight of the tile, so the tile has few threads and many positions for each.
-        return ConvPlan(min(length, 256 if shape.filter.terms <= 12 else 128), channels=min(channels, width), warps=1)
-    if taps > SHORT_FILTER and length >= 32:
-        if shape.aligned >= vector > 2:
-            return ConvPlan(_THREADS, 16, chunk=vector)
-        return ConvPlan(_THREADS, 8, chunk=8) if taps <= 12 else ConvPlan(WARP, 16, chunk=16, warps=1)
-    if shape.aligned >= vector and length >= vector:
-        return ConvPlan(_THREADS, run=vector, chunk=vector)
-    if shape.output_aligned >= 4:
-        return ConvPlan(_THREADS, run=4, chunk=4)
-    items = min(length, 4 * _THREADS)
-    return ConvPlan(items, channels=min(channels, 8 * _THREADS // items))
+        return _across_channels(shape)
+    if shape.reads_channels_last and shape.filter.group_outputs == 1:
+        return _transposing(shape)
+    return _sharing_inputs(shape) if shape.filter.group_outputs >= SHARING_CHANNELS else _along_rows(shape)
+
+
+def _across_channels(shape: ConvShape) -> ConvPlan:
+    """A thread takes one channel and a long run if the filter is long, and else a vector of channels."""
+    length, channels = ceil_pow2(shape.length), ceil_pow2(shape.channels)
+    if shape.filter.taps > SHORT_FILTER:
+        threads = min(channels, _THREADS)
+        return ConvPlan(items=1, run=min(length, _LONGEST_RUN), channels=threads, warps=max(threads // WARP, 1))
+    run, vector = min(length, _SHORT_RUN), VECTOR_BYTES // shape.itemsize
+    return ConvPlan(items=min(_THREADS // WARP, length // run), run=run, channels=min(channels, WARP * vector))
 
 
 def _transposing(shape: ConvShape) -> ConvPlan:
-    length, channels = ceil_pow2(shape.length), ceil_pow2(shape.channels)
-    if length < 64 or (shape.filter.taps <= SHORT_FILTER and shape.itemsize == 2 and shape.output_aligned < 8):
-        return ConvPlan(min(length, 64), channels=min(channels, 64))
-    if shape.filter.taps > 16:
-        return ConvPlan(4, 32, min(channels, 32))
-    run = 8 if shape.filter.taps <= SHORT_FILTER else 16
-    return ConvPlan(64 // run, run, min(channels, 64))
+    """Reads channels last and writes rows. Runs do not pay on short rows, or where vector stores are ruled out."""
+    length, channels, taps = ceil_pow2(shape.length), ceil_pow2(shape.channels), shape.filter.taps
+    has_narrow_stores = shape.itemsize == 2 and shape.output_aligned < VECTOR_BYTES // shape.itemsize
+    if length < _TRANSPOSED_TILE or (taps <= SHORT_FILTER and has_narrow_stores):
+        return ConvPlan(items=min(length, _TRANSPOSED_TILE), channels=min(channels, _TRANSPOSED_TILE))
+    if taps > _LONG_FILTER:
+        return ConvPlan(items=_THREADS // WARP, run=_LONGEST_RUN, channels=min(channels, WARP))
+    run = LONG_RUN // 2 if taps <= SHORT_FILTER else LONG_RUN
+    return ConvPlan(items=_TRANSPOSED_TILE // run, run=run, channels=min(channels, _TRANSPOSED_TILE))
+
+
+def _sharing_inputs(shape: ConvShape) -> ConvPlan:
+    """Each thread loads every weight of the tile, so the tile has one warp, and several positions for each thread."""
+    conv, wide = shape.filter, 2 * SHARING_CHANNELS
+    would_span_groups = shape.channels > conv.group_outputs and conv.group_outputs % wide
+    channels = min(ceil_pow2(shape.channels), SHARING_CHANNELS if would_span_groups else wide)
+    positions_per_thread = 8 if conv.terms <= _MEDIUM_FILTER else 4
+    return ConvPlan(items=min(ceil_pow2(shape.length), positions_per_thread * WARP), channels=channels, warps=1)
+
+
+def _along_rows(shape: ConvShape) -> ConvPlan:
+    """A thread computes a run from vector loads, as far as the alignment of the rows allows."""
+    vector, taps, length = VECTOR_BYTES // shape.itemsize, shape.filter.taps, ceil_pow2(shape.length)
+    if taps > SHORT_FILTER and length >= 2 * LONG_RUN:
+        if shape.aligned >= vector > 2:
+            return ConvPlan(items=_THREADS, run=LONG_RUN, chunk=vector)
+        if taps <= _MEDIUM_FILTER:
+            return ConvPlan(items=_THREADS, run=LONG_RUN // 2, chunk=LONG_RUN // 2)
+        return ConvPlan(items=WARP, run=LONG_RUN, chunk=LONG_RUN, warps=1)
+    if shape.aligned >= vector and length >= vector:
+        return ConvPlan(items=_THREADS, run=vector, chunk=vector)
+    if shape.output_aligned >= _SHORT_RUN:
+        return ConvPlan(items=_THREADS, run=_SHORT_RUN, chunk=_SHORT_RUN)
+    # Nothing is aligned, so each thread computes eight separate outputs: up to four in a row, and the rest in others.
+    items = min(length, 4 * _THREADS)
+    return ConvPlan(items=items, channels=min(ceil_pow2(shape.channels), 8 * _THREADS // items))
 
 
 def plan_weight_gradient(shape: ConvShape) -> ConvPlan:
-    """Each lane has an accumulator for every tap, so a lane is a whole thread."""
-    vector = VECTOR_BYTES // shape.itemsize
+    """Each element of the tile keeps one sum for every tap, so a thread takes only one or two of those elements."""
+    # The kernel's sources have a channel for each input of a group, and it has no loop over the taps.
+    single, vector = replace(shape.filter, group_inputs=1), VECTOR_BYTES // shape.itemsize
     if shape.reads_channels_last:
-        run, channels = min(16, ceil_pow2(shape.length)), min(ceil_pow2(shape.channels), 2 * WARP)
-        items, chunk, warps = 1, 1, 1
+        run, channels = min(LONG_RUN, ceil_pow2(shape.length)), min(ceil_pow2(shape.channels), 2 * WARP)
+        longest = ConvPlan(items=1, run=run, channels=channels, warps=1, taps=single.taps)
     else:
-        run, channels = vector, 1
-        items = min(ceil_pow2(math.ceil(shape.length / run)), WARP)
-        chunk, warps = vector, 1
-    # Its sources have a channel for each input of a group, and it has no loop over taps.
-    single = replace(shape.filter, group_inputs=1)
-    plans = list(_with_shorter_runs(ConvPlan(items, run, channels, chunk, warps, taps=single.taps)))
+        items = min(ceil_pow2(math.ceil(shape.length / vector)), WARP)
+        longest = ConvPlan(items=items, run=vector, chunk=vector, warps=1, taps=single.taps)
+    plans = list(_with_shorter_runs(longest))
     short = (each for each in plans if each.has_few_inputs(single) and each.run * each.taps <= _MOST_GRADIENT_PRODUCTS)
     plan = next(short, plans[-1])
-    steps = shape.batch * math.ceil(shape.length / (items * plan.run))
-    programs = (32 if shape.filter.taps <= SHORT_FILTER else 64) * shape.multiprocessors
-    wanted = math.ceil(programs / math.ceil(shape.channels / channels))
-    return replace(plan, parts=max(min(wanted, steps // 8), 1))
+    steps = shape.batch * math.ceil(shape.length / (plan.items * plan.run))
+    programs = (_PROGRAMS_IF_SHORT if single.taps <= SHORT_FILTER else _PROGRAMS_IF_LONG) * shape.multiprocessors
+    wanted = math.ceil(programs / math.ceil(shape.channels / plan.channels))
+    return replace(plan, parts=max(min(wanted, steps // _FEWEST_GRADIENT_STEPS), 1))
 
 
 def plan_gemm(shape: ConvShape) -> GemmPlan:
-    channels = min(max(ceil_pow2(shape.filter.group_outputs), 16), 128)
-    positions = min(max(ceil_pow2(shape.length), 16), 64 if channels == 128 else 128)
-    return GemmPlan(
-        channels,
-        positions,
-        min(max(ceil_pow2(shape.filter.terms), 16), 32),
-        warps=4,
-        stages=3,
-    )
+    """Takes the largest tile that the convolution fills, except that both of its sides are never the largest."""
+
+    def side(size: int, most: int) -> int:
+        return min(max(ceil_pow2(size), MATRIX_SIDE), most)
+
+    channels = side(shape.filter.group_outputs, _LARGEST_MATRIX_SIDE)
+    positions = side(shape.length, _LARGEST_MATRIX_SIDE // (2 if channels == _LARGEST_MATRIX_SIDE else 1))
+    return GemmPlan(channels, positions, side(shape.filter.terms, _MOST_MATRIX_TERMS), _THREADS // WARP, stages=3)

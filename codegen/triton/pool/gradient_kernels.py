@@ -1,4 +1,4 @@
-"""Kernels that write a pooling gradient plane by plane. Both evaluate the portable gather, so neither has atomics."""
+"""The kernels of the pooling gradients. Both evaluate the gather that the lowering gives them, and use no atomics."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,10 +15,11 @@ from inductor_ext.codegen.common.target import SECTOR_BYTES, VECTOR_BYTES, WARP
 from inductor_ext.codegen.common.windows import Axis
 from inductor_ext.codegen.triton.tile.kernel import TileKernel, TileProgram, all_of
 
-PLANES_PER_PROGRAM = 8
+PLANES_PER_PROGRAM = 8  # A program of the dense gradient reuses its bins for up to this many planes.
 _WARPS = 4
-_SPAN_BYTES = 4096
-_SHARE_BYTES = 64  # of the channels that one program takes
+_SPAN_BYTES = 4096  # A program of the sparse gradient takes at least this many bytes of pixels.
+_SPAN_BYTES_PER_BIN = 32  # It also takes this many for each bin in a row, since shorter spans would scan the same bins.
+_SHARE_BYTES = 64  # With channels last, one program of the sparse gradient takes this many bytes of channels.
 
 
 class _GradientProgram(TileProgram):
@@ -35,7 +36,7 @@ class _GradientProgram(TileProgram):
         return [*super().large_indices(), *(axis.largest_product for axis in self.axes)]
 
     def coordinates(self, k: TileKernel, flat: sympy.Expr, order: Sequence[int]) -> list[sympy.Expr]:
-        """The index of the element that lies ``flat`` into the dimensions of ``order``; zero along the others."""
+        """Returns the index of position ``flat`` within the dimensions of ``order``, with zeros along the others."""
         index = unravel(flat, self.size, order)
         for dim, axis in enumerate(self.axes, self.batch_rank):
             if index[dim] != 0 and not axis.is_even:
@@ -44,9 +45,9 @@ class _GradientProgram(TileProgram):
 
 
 class DenseGradient(_GradientProgram):
-    """Each lane keeps one position and steps through planes, so its bins are worked out once.
+    """Writes every element. Each lane keeps one position and steps through planes, so it finds its bins once.
 
-    Planes of an odd size are taken in runs that end on a vector boundary, which keeps the stores wide. With channels
+    Planes of an odd size are taken in groups that end on a vector boundary, which keeps the stores wide. With channels
     last, a "plane" is a whole image with all of its channels.
     """
 
@@ -61,7 +62,7 @@ class DenseGradient(_GradientProgram):
         run = self.vector // math.gcd(self.vector, int(self._plane_size)) if self._plane_size.is_number else 1
         self._run = run if hint(self._planes) >= 4 * run else 1
         if order[-1] < self.batch_rank and (self.size[order[-1]] / self.vector).is_integer:
-            per_thread, steps = self.vector, 2  # whole vectors of channels
+            per_thread, steps = self.vector, 2  # Each thread takes a whole vector of channels.
         else:
             per_thread, steps = 4 if len(gradient.get_reads()) <= 2 else 2, PLANES_PER_PROGRAM
         self._steps = min(floor_pow2(hint(self._planes) // self._run), steps)
@@ -83,7 +84,8 @@ class DenseGradient(_GradientProgram):
         flat = k.index("flat", f"program % {blocks} * {self._block} + {k.arange(self._block, 0, 1)}")
         live = k.below("live", flat, run_size, self._block)
         position = k.opaque("position", flat)
-        if self._run == 1:  # a tensor even so, since a load from a scalar address takes no mask of lanes
+        # The plane is still a tensor, because a load from a scalar address cannot take a mask of lanes.
+        if self._run == 1:
             plane = k.index("plane", f"first_plane + tl.zeros([1], {k.index_dtype})")
         else:
             plane = k.index("plane", f"first_plane + {position} // {plane_size}")
@@ -122,13 +124,14 @@ class SparseGradient(_GradientProgram):
         itemsize = gradient.get_dtype().itemsize
         share = math.gcd(int(self._depth), _SHARE_BYTES // itemsize) if self._depth.is_number else 0
         self._width = sympy.Integer(share) if share * itemsize >= SECTOR_BYTES else self._depth
-        # Rows are the steps along the outermost axis that has any. They decide which bins can reach into a span.
+        # A row is one step along the outermost axis that is longer than 1. Rows decide which bins reach into a span.
         lead = next((number for number, axis in enumerate(axes) if axis.size != 1), 0)
         self._lead = axes[lead]
         self._row_size = sympy_product([axis.size for axis in axes[lead + 1 :]])
         self._row_bins = sympy_product([axis.bins for axis in axes[lead + 1 :]])
-        # Shorter spans would rescan the same bins.
-        self._span = ceil_pow2(max(32 * hint(self._row_bins), _SPAN_BYTES // max(hint(self._width), 1)) // itemsize)
+        self._span = ceil_pow2(
+            max(_SPAN_BYTES_PER_BIN * hint(self._row_bins), _SPAN_BYTES // max(hint(self._width), 1)) // itemsize
+        )
 
     def programs(self) -> sympy.Expr:
         return ceil_div(self._pixels, self._span) * (self._depth / self._width)
@@ -142,11 +145,14 @@ class SparseGradient(_GradientProgram):
         low = k.index("low", span * self._span if span != 0 else "program * 0")
         high = k.index("high", f"tl.minimum({low} + {self._span}, {k.text(self._pixels)})")
         self._zero(k, low, high, share * self._width)
-        k.line("tl.debug_barrier()")  # the zeros must land first
+        k.line("tl.debug_barrier()")  # All the zeros must be written before any gradient is.
         self._gather(k, low, high, share * self._width)
 
     def _zero(self, k: TileKernel, low: sympy.Symbol, high: sympy.Symbol, first_channel: sympy.Expr) -> None:
-        """A mask of unknown alignment would keep the stores from being vectors, so then only the last block has one."""
+        """Zeroes the span.
+
+        A mask of unknown alignment would rule out vector stores, so in that case only the last block has a mask.
+        """
         block = WARP * self.warps * self.vector
         blank = k.let("blank", f"tl.zeros([{block}], {triton_type(compute_dtype(self.sources[0].get_dtype()))})")
         count = k.let("count", f"({high} - {low}) * ({k.text(self._width)})")
@@ -187,6 +193,6 @@ class SparseGradient(_GradientProgram):
             k.store_tile(pixel * self._depth + channel, [value], hit)
 
     def _bin_row(self, k: TileKernel, row: sympy.Expr, edge: Callable[[sympy.Expr], sympy.Expr]) -> str:
-        """Where, among all bins of all planes, those that cover ``row`` begin or end."""
+        """Returns the flat position, among the bins of all planes, where the bins that cover ``row`` begin or end."""
         plane, within = FloorDiv(row, self._lead.size), k.opaque("row", ModularIndexing(row, 1, self._lead.size))
         return k.let("edge", (plane * self._lead.bins + edge(within)) * self._row_bins * self._width)

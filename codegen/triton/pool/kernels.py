@@ -1,7 +1,7 @@
 """The forward pooling kernels.
 
-A tile holds ``block`` windows by ``lanes`` neighbouring elements of a row. Each lane folds its share of the window on
-its own, and the lanes are combined once, at the end. Bins are worked out once per window, not once per element.
+A tile holds ``block`` windows by ``lanes`` neighbouring elements of a row. Each lane reduces its share of the window on
+its own, and the lanes are combined once, at the end. The bounds of a window are computed once, not per element.
 """
 
 import abc
@@ -25,13 +25,13 @@ from inductor_ext.codegen.triton.tile.loads import Padding
 
 @dataclass(frozen=True)
 class _Walk:
-    """The path of the lanes along one axis of their window."""
+    """How the lanes step along one axis of their window."""
 
     axis: Axis
-    stride: int  # the number of lanes
+    stride: int  # This is the number of lanes along the axis.
     unroll: int
-    extent: sympy.Expr  # the longest distance to cover
-    safe: int  # the distance up to which every lane of every window is inside
+    extent: sympy.Expr  # This is the longest distance that the lanes have to cover.
+    safe: int  # Up to this distance, every lane is inside its window, whichever window that is.
 
     @property
     def span(self) -> int:
@@ -44,27 +44,27 @@ class _Walk:
 
 @dataclass(frozen=True)
 class _Cursor:
-    """Where the lanes stand on one axis."""
+    """The current position of the lanes on one axis."""
 
     walk: _Walk
-    position: sympy.Symbol  # in the plane
-    depth: str  # in the window
-    room: str | None  # of uneven bins: what is left of ``Axis.reach`` from here on
-    width: sympy.Expr  # of the window
+    position: sympy.Symbol  # This is the position in the input.
+    depth: str  # This is the distance from the start of the window.
+    room: str | None  # If the bins are uneven, this is what is left of ``Axis.reach`` from here on.
+    width: sympy.Expr  # This is the size of the window along the axis.
 
     def holds(self, k: TileKernel, step: int) -> str | None:
-        """The lanes that are still inside their window ``step`` further on."""
+        """Returns the mask of the lanes that are inside their window ``step`` further on, or None if all are."""
         axis = self.walk.axis
         if step + self.walk.stride <= self.walk.safe:
             return None
-        if self.room is None:  # in this form Triton sees that whole vectors are inside or outside
+        if self.room is None:  # In this form, Triton sees that each whole vector is either inside or outside.
             return k.condition("inside", f"{self.depth} < {k.text(axis.widest - step)}")
         return k.condition("inside", f"{k.text(step * axis.bins)} < {self.room}")
 
     def in_loop(self, k: TileKernel, loops: contextlib.ExitStack) -> "_Cursor":
         walk = self.walk
         offset = loops.enter_context(k.loop(0, walk.extent, walk.span))
-        # Every iteration is whole if even the narrowest window holds them all.
+        # The loop needs no masks if even the narrowest window holds all of its iterations.
         whole = walk.extent.is_number and ceil_div(walk.extent, walk.span) * walk.span <= walk.safe
         position = k.index("at", f"{self.position} + {offset}")
         room = self.room and k.let("room", f"{self.room} - {offset} * ({k.text(walk.axis.bins)})")
@@ -74,12 +74,12 @@ class _Cursor:
 
 @dataclass(frozen=True)
 class Element:
-    """What each lane has read at one step."""
+    """The value that each lane has read at one step."""
 
     value: str
     padding: Padding
-    distance: sympy.Expr  # from the lane's first element, counted row-major in the plane
-    depths: Sequence[str | None]  # in the window, on each axis where that may be zero
+    distance: sympy.Expr  # This is its offset from the lane's first element, in the row-major order of the plane.
+    depths: Sequence[str | None]  # These are its distances from the window's start, or None where they are not zero.
 
     def padded(self, k: TileKernel, padding: float) -> str:
         is_padded = padding == self.padding.value or not self.padding.inside
@@ -87,10 +87,10 @@ class Element:
 
 
 class Pool(TileProgram):
-    """With ``plan.parts > 1`` the output has a further, leading dimension, which the caller must reduce."""
+    """The base of the pooling kernels. If the plan has several parts, the caller reduces the output's first axis."""
 
-    identity = 0.0  # what lanes read outside their window
-    reads_window = False  # whether the source is indexed by the element and then by the window
+    identity = 0.0  # A lane reads this value outside its window.
+    reads_window = False  # If it is true, the source's index is that of the element followed by that of the window.
 
     def __init__(
         self, source: ir.Pointwise, axes: Sequence[Axis], lane_axis: int, order: Sequence[int], plan: PoolPlan
@@ -114,12 +114,12 @@ class Pool(TileProgram):
         """Sets up each lane's state."""
 
     @abc.abstractmethod
-    def fold(self, k: TileKernel, elements: Sequence[Element]) -> None:
-        """Takes the elements of one iteration, which are in row-major order, into each lane's state."""
+    def accumulate(self, k: TileKernel, elements: Sequence[Element]) -> None:
+        """Adds the elements of one iteration, which are in row-major order, to each lane's state."""
 
     @abc.abstractmethod
     def finish(self, k: TileKernel, member: str | None, origin: sympy.Expr, area: sympy.Expr) -> list[str]:
-        """Combines the lanes that are ``member`` of a window into its results."""
+        """Combines the lanes of each window into its results, and ignores those whose mask ``member`` is false."""
 
     def programs(self) -> sympy.Expr:
         return ceil_div(sympy_product(self._work), self.plan.block)
@@ -139,12 +139,12 @@ class Pool(TileProgram):
             _start(k, walk, index, part if number == self._split_axis else 0)
             for number, (walk, index) in enumerate(zip(self._walks, bins))
         ]
-        # Lanes that never move along their axis are dropped once, after the fold, and not at every step of it.
+        # Lanes that never move along their axis are masked once, after the reduction, and not at every step of it.
         member = all_of(*(cursor.holds(k, 0) for cursor in starts if _stands_still(cursor.walk)))
         origin = sympy_dot([cursor.position for cursor in starts], self._plane_strides)
 
         self.begin(k)
-        # All loops come first and the unrolled steps last, so that many loads are in flight together.
+        # The loops are outermost and the unrolled steps innermost, so that many loads are in flight together.
         with contextlib.ExitStack() as loops:
             cursors = [cursor.in_loop(k, loops) if cursor.walk.loops else cursor for cursor in starts]
             elements = []
@@ -159,14 +159,14 @@ class Pool(TileProgram):
                 distance = sympy.expand(sympy_dot(position, self._plane_strides) - origin)
                 depths = [None if step else cursor.depth for cursor, step in zip(cursors, steps)]
                 elements.append(Element(value, padding, distance, depths))
-            self.fold(k, elements)
+            self.accumulate(k, elements)
 
         results = self.finish(k, member, origin, sympy_product([cursor.width for cursor in starts]))
         k.store_tile(k.offset([part, *place] if plan.parts > 1 else place), results, live)
 
 
 def _walks(axes: Sequence[Axis], lane_axis: int, plan: PoolPlan) -> list[_Walk]:
-    """Shares out the unrolled steps. Inner axes are served first, and a loop's iterations are made equal."""
+    """Shares the plan's unrolled steps among the axes, innermost first, and makes a loop's iterations equally long."""
     walks, budget = [], plan.unroll
     for number, axis in reversed(list(enumerate(axes))):
         lanes = plan.lanes if number == lane_axis else 1
@@ -203,7 +203,7 @@ class AvgPool(Pool):
     def begin(self, k: TileKernel) -> None:
         k.line(f"total = tl.zeros({self.tile}, {self.accumulator})")
 
-    def fold(self, k: TileKernel, elements: Sequence[Element]) -> None:
+    def accumulate(self, k: TileKernel, elements: Sequence[Element]) -> None:
         for element in elements:
             k.line(f"total += {element.padded(k, self.identity)}")
 
@@ -213,7 +213,7 @@ class AvgPool(Pool):
 
 
 class ShareSum(AvgPool):
-    """A pooling gradient as a pool itself: each window lists the bins that cover one element of the input."""
+    """Computes the gradient of a pool that enlarges. Each of its windows lists the bins that cover one element."""
 
     name = "adaptive pool gradient"
     reads_window = True
@@ -230,7 +230,7 @@ class MaxPool(Pool):
     def begin(self, k: TileKernel) -> None:
         k.line(f'best = tl.full({self.tile}, float("-inf"), {self.accumulator})')
 
-    def fold(self, k: TileKernel, elements: Sequence[Element]) -> None:
+    def accumulate(self, k: TileKernel, elements: Sequence[Element]) -> None:
         for element in elements:
             k.line(f"best = tl.maximum(best, {element.padded(k, self.identity)}, tl.PropagateNan.ALL)")
 
@@ -248,8 +248,8 @@ class MaxPoolWithIndices(MaxPool):
             super().begin(k)
             k.line(f"found = tl.zeros({self.tile}, {k.index_dtype})")
 
-    def fold(self, k: TileKernel, elements: Sequence[Element]) -> None:
-        """Each iteration finds its own winner first, since iterations do not follow in row-major order."""
+    def accumulate(self, k: TileKernel, elements: Sequence[Element]) -> None:
+        """Finds the winner of this iteration first, because the iterations do not come in row-major order."""
         first, *others = elements
         leader, at = ("leader", "leader_at") if self.loops else ("best", "found")
         k.line(f"{leader} = {k.broadcast(first.padded(k, self.identity), [self.plan.block, self.plan.lanes])}")

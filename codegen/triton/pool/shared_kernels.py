@@ -13,12 +13,15 @@ from inductor_ext.codegen.triton.tile.loads import Padding
 
 
 def pieces(axes: Sequence[Axis]) -> list[tuple[bool, ...]]:
-    """Neighbouring bins may share an element, so each uneven axis cuts a window into its head (true) and the rest."""
+    """Lists the pieces of a window. Along each uneven axis, a piece is the first element (true) or the rest (false).
+
+    The first element is kept apart because the previous bin may hold it too.
+    """
     return list(itertools.product(*([False] if axis.is_even else [False, True] for axis in axes)))
 
 
 class PieceSums(Pool):
-    """The mean of each window, then the sum of each of its ``pieces``. Larger windows are sums of those."""
+    """Gives the mean of each window, and then the sum of each of its ``pieces``, for larger windows to add up."""
 
     name = "adaptive_avg_pool in pieces"
 
@@ -27,7 +30,7 @@ class PieceSums(Pool):
             piece: k.let("piece", f"tl.zeros({self.tile}, {self.accumulator})") for piece in pieces(self.axes)
         }
 
-    def fold(self, k: TileKernel, elements: Sequence[Element]) -> None:
+    def accumulate(self, k: TileKernel, elements: Sequence[Element]) -> None:
         for element in elements:
             value = element.padded(k, self.identity)
             for piece, total in self._totals.items():
@@ -46,7 +49,7 @@ class PieceSums(Pool):
 
 
 class Together(Pool):
-    """An average and a maximum over the same windows."""
+    """Computes an average and a maximum over the same windows in one pass."""
 
     def __init__(self, members: Sequence[Pool], *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -58,9 +61,9 @@ class Together(Pool):
         for each in self._members:
             each.begin(k)
 
-    def fold(self, k: TileKernel, elements: Sequence[Element]) -> None:
+    def accumulate(self, k: TileKernel, elements: Sequence[Element]) -> None:
         for each in self._members:
-            each.fold(k, elements)
+            each.accumulate(k, elements)
 
     def finish(self, k: TileKernel, member: str | None, origin: sympy.Expr, area: sympy.Expr) -> list[str]:
         return [result for each in self._members for result in each.finish(k, member, origin, area)]

@@ -1,7 +1,7 @@
 """The safe softmax kernels.
 
-The running maximum never goes below the lowest finite value. An all ``-inf`` row therefore sums to exactly zero, and
-no other row does, so dead rows need no reduction of their own.
+A *dead row* is all ``-inf``, and its result is zero. The running maximum never goes below the lowest finite value. So a
+dead row sums to exactly zero and no other row does, and finding dead rows takes no reduction of its own.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,10 +20,10 @@ from inductor_ext.codegen.triton.tile.loads import Padding
 
 @dataclass(frozen=True)
 class Rows:
-    scores: ir.Pointwise  # float32 or float64
+    scores: ir.Pointwise  # Their type is float32 or float64.
     dim: int
     order: Sequence[int]
-    lowest_is_overflow: bool  # the lowest finite score stands for one that a narrowing cast took to -inf
+    lowest_is_overflow: bool  # If it is true, the lowest finite score stands for one that a cast took to -inf.
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class _Chunk:
 
 
 class _RowProgram(TileProgram):
-    """A tile is ``block`` rows by ``lanes`` columns."""
+    """The base of the softmax kernels. A tile is ``block`` rows by ``lanes`` columns."""
 
     def __init__(self, rows: Rows, plan: SoftmaxPlan, *others: ir.Pointwise) -> None:
         self.sources = [rows.scores, *others]
@@ -44,7 +44,7 @@ class _RowProgram(TileProgram):
         self.plan = plan
         size = rows.scores.get_size()
         self.length: sympy.Expr = size[rows.dim]
-        # With several parts, they take the place of the softmax dimension in the grid.
+        # In the grid, the parts of a row take the place of the softmax dimension.
         self.work = [sympy.Integer(plan.parts) if dim == rows.dim else extent for dim, extent in enumerate(size)]
         self.part_length = ceil_div(self.length, plan.parts * plan.lanes * plan.unroll) * plan.lanes * plan.unroll
 
@@ -92,7 +92,7 @@ class _RowProgram(TileProgram):
         k.store_tile(k.offset(self.at(chunk.column + chunk.distance)), [probability], self.live, chunk.inside)
 
     def scan(self, k: TileKernel, start: int, stop: sympy.Expr) -> None:
-        """Leaves each lane's maximum in ``lane_top``, and the sum of exponentials below it in ``lane_total``."""
+        """Leaves each lane's maximum in ``lane_top``, and its sum of exponentials in ``lane_total``."""
         k.line(f"lane_top = tl.broadcast_to(lowest, [{self.plan.block}, {self.plan.lanes}])")
         k.line("lane_total = tl.zeros_like(lane_top)")
         for chunks in self.streamed(k, start, stop):
@@ -130,7 +130,7 @@ def _maximum(values: Sequence[str]) -> str:
 
 
 class Softmax(_RowProgram):
-    """Holds the head of each row in registers, and streams whatever is left twice."""
+    """Holds the start of each row in registers, and reads whatever is left twice."""
 
     name = "safe_softmax"
     may_overwrite_input = True
@@ -152,7 +152,7 @@ class Softmax(_RowProgram):
 
 
 class PartStatistics(_RowProgram):
-    """The maximum and the sum of exponentials of each part of each row."""
+    """The first of two kernels for split rows. It gives the maximum and the sum of exponentials of each part."""
 
     name = "safe_softmax statistics"
 
@@ -164,7 +164,7 @@ class PartStatistics(_RowProgram):
 
 
 class NormalisedParts(_RowProgram):
-    """Merges the outputs of ``PartStatistics``, which are its further sources, and writes one part of each row."""
+    """The second kernel for split rows. It merges the outputs of the first, and writes one part of each row."""
 
     name = "safe_softmax"
     may_overwrite_input = True

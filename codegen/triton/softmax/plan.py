@@ -1,4 +1,4 @@
-"""How a softmax kernel spreads its work over lanes, warps and programs. The constants were fitted on an H100."""
+"""Chooses how a softmax kernel spreads its work over threads and programs. The limits were fitted on an H100."""
 
 import math
 from dataclasses import dataclass
@@ -6,85 +6,117 @@ from dataclasses import dataclass
 from inductor_ext.codegen.common.arithmetic import ceil_pow2, floor_pow2
 from inductor_ext.codegen.common.target import VECTOR_BYTES, WARP
 
-_THREADS = 128
-_LONGEST_HELD = 16384  # elements that one program keeps in registers
-_FILLS_REGISTERS = 26624  # elements; a program that holds them has its multiprocessor to itself
-_PROGRAM_BYTES = 1500  # programs start at a fixed rate, so each must read this much
+_THREADS = 128  # A program has this many threads, unless one row needs more.
+_MANY_THREADS, _MOST_THREADS = 512, 1024  # Programs for long rows have one of these sizes.
+_ELEMENTS_PER_THREAD = 16  # A thread that holds more of a row runs short of registers.
+_SHORT_ROW = 64  # Up to this length, a thread takes 4 elements and not 8, so that more threads share the row.
+_LONGEST_HELD = 16384  # A program keeps this many elements in registers, and still shares its multiprocessor.
+_FILLS_REGISTERS = 26624  # A program that holds this many elements has a multiprocessor to itself.
+_PARTLY_HELD_BYTES = 65536  # It pays to hold the start of a row of up to this size, and to read only the rest twice.
+_PROGRAM_BYTES = 1500  # Programs start at a fixed rate, so each has to read this much to keep the memory busy.
+_PLENTY_OF_THREADS = 4096  # With this many threads for each multiprocessor, a program may take more rows.
+_FEWEST_PARTS, _MOST_PARTS = 32, 256  # A contiguous row that is split gets this many programs.
+
+# These limits are for rows that are strided, so that neighbouring rows lie side by side in memory.
+_LONGEST_HELD_STRIDED = 1024  # A longer row is read twice.
+_STRIDED_CHUNKS = 5  # A row that is held is cut into about this many chunks.
+_STRIDED_TILE = 2048  # A tile of short rows has about this many elements.
+_MOST_STRIDED_TILE = _LONGEST_HELD * 5 // 4  # No tile that is held has more.
+_USUAL_STRIDED_ROWS, _FEWEST_STRIDED_ROWS = 64, 16  # A tile has the first many rows, or fewer to fill the GPU.
+_CACHE_LINE_BYTES = 128
+_MOST_STRIDED_PARTS = 64
 
 
 @dataclass(frozen=True)
 class SoftmaxShape:
     rows: int
     length: int
-    is_static: bool  # whether the length is
-    run: int  # rows that lie side by side in memory: 1 when each row is contiguous
-    aligned: int  # a power of two that divides the start of every run or row
+    is_static: bool  # It is false if the length is symbolic.
+    run: int  # This many rows lie side by side in memory. It is 1 when each row is contiguous.
+    aligned: int  # This power of two divides the start of every contiguous stretch of memory.
     itemsize: int
     multiprocessors: int
 
 
 @dataclass(frozen=True)
 class SoftmaxPlan:
-    block: int  # rows per program
-    lanes: int  # elements of a row in one chunk
-    held: int  # chunks that stay in registers; the rest of the row is read twice
+    block: int  # A program computes this many rows.
+    lanes: int  # It loads a row in chunks of this many elements.
+    held: int  # This many chunks stay in registers. The rest of the row is read twice.
     warps: int
-    unroll: int = 1  # chunks per iteration over the rest
-    parts: int = 1  # pieces of each row that go to different programs, in two kernels
+    unroll: int = 1  # One iteration of the loop over that rest takes this many chunks.
+    parts: int = 1  # This many programs share each row. With more than one, the softmax takes two kernels.
 
 
 def plan_softmax(shape: SoftmaxShape) -> SoftmaxPlan:
     vector = min(shape.aligned, VECTOR_BYTES // shape.itemsize)
-    return _side_by_side(shape, vector) if shape.run > 1 else _contiguous(shape, vector)
+    if shape.run > 1:
+        is_long = shape.length > _LONGEST_HELD_STRIDED
+        return _long_strided_rows(shape, vector) if is_long else _short_strided_rows(shape, vector)
+    leaves_gpu_idle = 4 * shape.rows < 3 * shape.multiprocessors
+    if shape.length > _LONGEST_HELD // 2 and leaves_gpu_idle:
+        return _split_rows(shape, vector)
+    return _long_rows(shape, vector) if shape.length > _LONGEST_HELD else _held_rows(shape, vector)
 
 
-def _contiguous(shape: SoftmaxShape, vector: int) -> SoftmaxPlan:
+def _split_rows(shape: SoftmaxShape, vector: int) -> SoftmaxPlan:
+    """Aims at four programs for each multiprocessor, and gives each at least one iteration of two chunks."""
+    lanes = _THREADS * max(vector, 4)
+    wanted = max(ceil_pow2(4 * shape.multiprocessors // shape.rows), _FEWEST_PARTS)
+    parts = min(wanted, floor_pow2(shape.length // (2 * lanes)), _MOST_PARTS)
+    return SoftmaxPlan(block=1, lanes=lanes, held=0, warps=_THREADS // WARP, unroll=2, parts=parts)
+
+
+def _held_rows(shape: SoftmaxShape, vector: int) -> SoftmaxPlan:
+    """Up to a warp for each row, a thread takes only a few elements. Beyond that, it takes as many as it can hold."""
     length = shape.length
-    if length > _LONGEST_HELD // 2 and 4 * shape.rows < 3 * shape.multiprocessors:
-        lanes = _THREADS * max(vector, 4)
-        wanted = max(ceil_pow2(4 * shape.multiprocessors // shape.rows), 32)
-        parts = min(wanted, floor_pow2(length // (2 * lanes)), 256)
-        return SoftmaxPlan(1, lanes, 0, _THREADS // WARP, unroll=2, parts=parts)
-    if length > _LONGEST_HELD:
-        return _long_rows(shape, vector)
-    # Up to a warp per row, threads are added while each has a few loads; past that, while each has 16 elements.
-    threads = min(ceil_pow2(math.ceil(length / max(4 if length <= 64 else 8, vector))), WARP)
-    threads = min(max(threads, ceil_pow2(math.ceil(length / 16))), 512)
-    lanes = threads * max(vector, 2 if length > 16 * threads else 1)
-    held = math.ceil(length / lanes)
+    threads = min(ceil_pow2(math.ceil(length / max(4 if length <= _SHORT_ROW else 8, vector))), WARP)
+    threads = min(max(threads, ceil_pow2(math.ceil(length / _ELEMENTS_PER_THREAD))), _MANY_THREADS)
+    lanes = threads * max(vector, 2 if length > _ELEMENTS_PER_THREAD * threads else 1)
     block = max(_THREADS // threads, 1)
-    if shape.rows * threads >= 4096 * shape.multiprocessors:
+    if shape.rows * threads >= _PLENTY_OF_THREADS * shape.multiprocessors:
         block = max(block, ceil_pow2(math.ceil(_PROGRAM_BYTES / (length * shape.itemsize))))
-    return SoftmaxPlan(block, lanes, held, max(threads, _THREADS) // WARP)
+    return SoftmaxPlan(block, lanes, held=math.ceil(length / lanes), warps=max(threads, _THREADS) // WARP)
 
 
 def _long_rows(shape: SoftmaxShape, vector: int) -> SoftmaxPlan:
-    """Large programs keep few rows in flight, so that the second read finds them in the L2 cache."""
+    """Large programs keep few rows in flight, so that the second read finds them in the L2 cache.
+
+    Each case gets the tile that was fastest for it.
+    """
+    warps = _MANY_THREADS // WARP
     if shape.is_static and shape.itemsize < 8 and shape.length <= _FILLS_REGISTERS:
-        lanes = 512 * max(vector, 4)
-        return SoftmaxPlan(1, lanes, math.ceil(shape.length / lanes), 16)
+        lanes = _MANY_THREADS * max(vector, 4)
+        return SoftmaxPlan(block=1, lanes=lanes, held=math.ceil(shape.length / lanes), warps=warps)
     if vector == 1 and shape.itemsize == 8:
-        return SoftmaxPlan(1, 2048, 0, 16, unroll=4)
+        return SoftmaxPlan(block=1, lanes=4 * _MANY_THREADS, held=0, warps=warps, unroll=4)
     if not shape.is_static and shape.itemsize == 2:
-        return SoftmaxPlan(1, 2048, 8, 16, unroll=2)
-    if shape.length * shape.itemsize <= 65536 and vector > 1:
-        return SoftmaxPlan(1, 512 * vector, 32 // vector, 16, unroll=2)
-    return SoftmaxPlan(1, 1024 * max(vector, 2), 0 if vector > 1 else 8, 32, unroll=4)
+        return SoftmaxPlan(block=1, lanes=4 * _MANY_THREADS, held=8, warps=warps, unroll=2)
+    if shape.length * shape.itemsize <= _PARTLY_HELD_BYTES and vector > 1:
+        lanes = _MANY_THREADS * vector
+        return SoftmaxPlan(block=1, lanes=lanes, held=_LONGEST_HELD // lanes, warps=warps, unroll=2)
+    lanes = _MOST_THREADS * max(vector, 2)
+    return SoftmaxPlan(block=1, lanes=lanes, held=0 if vector > 1 else 8, warps=_MOST_THREADS // WARP, unroll=4)
 
 
-def _side_by_side(shape: SoftmaxShape, vector: int) -> SoftmaxPlan:
-    """Rows are strided, so loads run across many of them."""
-    length = shape.length
-    if length > _LONGEST_HELD // 16:
-        block = min(ceil_pow2(shape.rows), 128 // shape.itemsize)
-        lanes = 512 * max(vector, 2) // block
-        programs = math.ceil(shape.rows / block)
-        wanted = ceil_pow2(shape.multiprocessors // programs) if 2 * programs < shape.multiprocessors else 1
-        return SoftmaxPlan(block, lanes, 0, 16, unroll=4, parts=min(wanted, floor_pow2(length // (4 * lanes)), 64))
-    lanes = ceil_pow2(math.ceil(length / 5))
-    held = math.ceil(length / lanes)
-    block = min(max(64, ceil_pow2(2048 // length)), floor_pow2(_LONGEST_HELD * 5 // 4 // (lanes * held)))
-    while block > 16 and shape.rows < 2 * block * shape.multiprocessors:
+def _long_strided_rows(shape: SoftmaxShape, vector: int) -> SoftmaxPlan:
+    """A program takes as many rows as share a cache line, and splits them if that leaves half the GPU idle."""
+    block, unroll = min(ceil_pow2(shape.rows), _CACHE_LINE_BYTES // shape.itemsize), 4
+    lanes = _MANY_THREADS * max(vector, 2) // block
+    programs = math.ceil(shape.rows / block)
+    wanted = ceil_pow2(shape.multiprocessors // programs) if 2 * programs < shape.multiprocessors else 1
+    parts = min(wanted, floor_pow2(shape.length // (unroll * lanes)), _MOST_STRIDED_PARTS)
+    return SoftmaxPlan(block, lanes, held=0, warps=_MANY_THREADS // WARP, unroll=unroll, parts=parts)
+
+
+def _short_strided_rows(shape: SoftmaxShape, vector: int) -> SoftmaxPlan:
+    """A program holds many whole rows, and its loads run across them."""
+    lanes = ceil_pow2(math.ceil(shape.length / _STRIDED_CHUNKS))
+    held = math.ceil(shape.length / lanes)
+    block = max(_USUAL_STRIDED_ROWS, ceil_pow2(_STRIDED_TILE // shape.length))
+    block = min(block, floor_pow2(_MOST_STRIDED_TILE // (lanes * held)))
+    while block > _FEWEST_STRIDED_ROWS and shape.rows < 2 * block * shape.multiprocessors:
         block //= 2
-    threads = ceil_pow2(block * lanes * held // (12 if vector == 1 else 40))
-    return SoftmaxPlan(block, lanes, held, min(max(threads, _THREADS), 512) // WARP)
+    elements_per_thread = 12 if vector == 1 else 40  # Vector loads need fewer registers for their addresses.
+    threads = ceil_pow2(block * lanes * held // elements_per_thread)
+    return SoftmaxPlan(block, lanes, held, warps=min(max(threads, _THREADS), _MANY_THREADS) // WARP)

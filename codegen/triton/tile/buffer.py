@@ -18,7 +18,7 @@ from inductor_ext.codegen.triton.tile.kernel import TileKernel, TileProgram
 class TileBuffer(ir.TemplateBuffer):
     """A template with one or more dense outputs of one shape, whose inputs are inlined expressions.
 
-    Inlining is what fuses producers. Stock's prologue fusion takes only single-use nodes that are read once.
+    Inlining fuses any producer. Stock's prologue fusion would take only a node that has one user and is read once.
     """
 
     def __init__(self, program: TileProgram, layouts: Sequence[ir.FixedLayout], order: Sequence[int]) -> None:
@@ -32,13 +32,14 @@ class TileBuffer(ir.TemplateBuffer):
         return [self, *self._extra_outputs]
 
     def extract_read_writes(self, normalize: bool = False) -> dependencies.ReadWrites:
-        # Flat writes: a consumer fuses exactly when it walks the output in memory order.
+        # The writes are described as flat, so a consumer fuses exactly when it walks the output in memory order.
         def write(index: Sequence[sympy.Expr]) -> None:
             for output in self.get_outputs():
                 ops.store(output.get_name(), sympy_dot(index, ir.FlexibleLayout.contiguous_strides(sizes)), "unused")
 
         sizes = [self.get_size()[dim] for dim in self._order]
-        # Sizes are compared by spelling. Where Inductor merges loops late, it spells a product of sums its own way.
+        # The scheduler compares sizes by their form. Where it merges loops late, it multiplies a product of sums out in
+        # its own way, so we leave such sizes unmerged.
         sizes = sizes if not normalize and any(size.is_Add for size in sizes) else [sympy.expand(sympy_product(sizes))]
         accesses = dependencies.extract_read_writes(write, sizes, normalize=normalize)
         for source in self.program.sources:

@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 
-# Triton's coalescing pass walks the whole kernel for each load and store. Triton 3.6 takes about 15 s for this many.
+# Triton's coalescing pass walks the whole kernel for each load and store. Triton 3.6 takes about 15 s for this many
+# steps. The limit can go once that pass takes linear time.
 _MOST_STEPS = 150_000
 
 
 @dataclass(frozen=True)
 class BuildCost:
-    """What a piece of a kernel spells out."""
+    """The size of a piece of a kernel's source."""
 
-    accesses: int = 0  # loads and stores
+    accesses: int = 0  # This counts loads and stores.
     operations: int = 0
 
     def __add__(self, other: "BuildCost") -> "BuildCost":
@@ -24,5 +25,5 @@ class BuildCost:
         return self.accesses * self.operations <= _MOST_STEPS
 
 
-# A plain load or store, with its address, its mask and its cast.
+# This is the cost of a plain load or store, with its address, its mask and its cast.
 ACCESS = BuildCost(1, 3)

@@ -10,7 +10,7 @@ from torch._inductor.virtualized import V
 
 
 def overwrite_dead_input(node: SchedulerNode, epilogue: Sequence[SchedulerNode], source: ir.Pointwise) -> None:
-    """Offers the buffers that ``source`` reads in step with the output. Inductor takes one that nothing else needs."""
+    """Offers Inductor the buffers that ``source`` reads at the output's own offsets. It reuses one that is dead."""
     (output,) = node.get_outputs()
     accesses = dependencies.extract_read_writes(source.make_loader(), source.get_size())
     offset = sympy_dot(accesses.range_vars or [], output.node.get_stride())

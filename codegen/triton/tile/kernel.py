@@ -1,4 +1,4 @@
-"""A Triton kernel written line by line, with Inductor generating the fused code at each read and write."""
+"""Writes a Triton kernel line by line, and has Inductor generate the fused code at each read and each store."""
 
 import abc
 import collections
@@ -36,28 +36,29 @@ _METADATA = ("triton_meta=", "inductor_meta=")
 
 
 class TileProgram(abc.ABC):
-    """The body and launch of one kernel."""
+    """Describes one tile kernel: its body, its grid and its sources, which are the expressions that it reads."""
 
     name: str
     warps: int
     stages = 1
     sources: Sequence[ir.Pointwise]
     plan: Any = None  # The log of decisions shows the launch plan, if there is one.
-    stores = 1  # about how often the body spells out a store, each time with all the fused consumers
-    stores_twice = False  # whether an element may be stored again, with another value
-    may_overwrite_input = False  # whether it is done with each element of its first source when it stores its own
-    helpers = ""  # Triton functions that the body calls
+    stores = 1  # The body holds about this many stores, and each repeats the code of all fused consumers.
+    stores_twice = False  # It is true if the kernel may store an element again, with another value.
+    # It is true if no element of the first source is read after the output at its position is stored.
+    may_overwrite_input = False
+    helpers = ""  # This is the source of the Triton functions that the body calls.
 
     @abc.abstractmethod
     def programs(self) -> sympy.Expr:
-        """The size of the one-dimensional grid."""
+        """Returns the size of the grid, which has one dimension."""
 
     @abc.abstractmethod
     def write(self, k: "TileKernel") -> None:
-        """Emits the body, in which ``program`` is the position in the grid."""
+        """Writes the body, in which the variable ``program`` is the position in the grid."""
 
     def large_indices(self) -> Sequence[sympy.Expr]:
-        """Bounds on any index arithmetic that may exceed the sizes of the buffers."""
+        """Returns bounds on the index arithmetic, where that may exceed the sizes of the buffers."""
         return [sympy_product(source.get_size()) for source in self.sources]
 
 
@@ -79,15 +80,15 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         self._program = program
         self._outputs = outputs
         self._names: collections.Counter[str] = collections.Counter()
-        self._tiles = {"arange", "zeros"}  # words that make an expression a tensor, and not a scalar
+        self._tiles = {"arange", "zeros"}  # An expression with one of these words is a tensor, and not a scalar.
         self._bodies: dict[int, LoopBody] = {}
         self._masks: Masks = {}
         self._load_options = ""
         self._padding: float | None = None
-        # One buffer for everything: lines come out in the order, and at the depth, in which they are asked for.
+        # All sections share one buffer, so that lines keep the order and the indentation in which they were written.
         self.body = self.indexing_code = self.loads = self.compute = self.stores = IndentedBuffer(initial_indent=1)
 
-    # What programs call.
+    # A ``TileProgram`` calls the methods from here on.
 
     def line(self, text: str) -> None:
         self.body.writeline(text)
@@ -96,7 +97,7 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         return value if isinstance(value, str) else self.index_to_str(self.prepare_indexing(sympy.sympify(value)))
 
     def let(self, name: str, value: sympy.Expr | int | str) -> str:
-        """A variable, named after ``name``, that holds ``value`` and is never assigned again."""
+        """Returns a new variable, named after ``name``, that holds ``value`` and is never assigned again."""
         unique, text = self._fresh(name), self.text(value)
         self.line(f"{unique} = {text}")
         if not self._tiles.isdisjoint(re.findall(r"\w+", text)):
@@ -104,26 +105,27 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         return unique
 
     def broadcast(self, value: str, shape: Sequence[int]) -> str:
-        """``value`` as a tile of ``shape``. A source that does not vary over the tile may have any lower rank."""
+        """Returns ``value`` as a tile of ``shape``. A value that does not vary over the tile may have a lower rank."""
         return f"tl.broadcast({value}, tl.full({list(shape)}, 0, tl.int8))[0]"
 
     def condition(self, name: str, text: str) -> str:
-        """Like ``let``, but a test that is already in scope is not repeated."""
+        """Works like ``let``, but reuses the variable of an equal test that is still in scope."""
         if (known := self.cse.try_get(text)) is None:
             known = self.create_cse_var(self.let(name, text), ValueRanges.unknown(), torch.bool, _ANY_SHAPE)
             self.cse.put(text, known)
         return str(known)
 
     def index(self, name: str, value: sympy.Expr | str) -> sympy.Symbol:
-        """Like ``let``, for a tensor of non-negative indices that is to appear in index expressions."""
+        """Works like ``let`` for a tensor of non-negative indices, and returns a symbol for index expressions."""
         assert not name.startswith(("s", "u", "ps", "tmp", "x", "y", "z")), "Inductor reads meaning into this prefix"
         return sympy.Symbol(self.let(name, value), integer=True, nonnegative=True)
 
     def opaque(self, name: str, value: sympy.Expr) -> sympy.Symbol:
-        """Like ``index``, for a small value that is to be divided. It adds a zero that the compiler cannot see.
+        """Works like ``index`` for a small value that will be divided, and adds a zero that the compiler cannot see.
 
         LLVM divides a value that it knows to be small in 16 bits, which takes more instructions. The zero is the
-        position on the grid's unused second axis, and its factor keeps what Triton knows of the value's alignment.
+        position on the grid's second axis, so the grid must have one dimension. Its factor keeps what Triton knows of
+        the value's alignment. This method can go once LLVM stops narrowing such divisions.
         """
         return self.index(name, f"{self.text(value)} + 16 * tl.program_id(1)")
 
@@ -135,7 +137,7 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         return self._widened(f"tl.arange(0, {length})" + (f"[{subscript}]" if rank > 1 else ""))
 
     def below(self, name: str, index: sympy.Expr, limit: sympy.Expr, step: int) -> str | None:
-        """The mask ``index < limit``, unless blocks of ``step`` are known to end exactly at ``limit``."""
+        """Returns the mask ``index < limit``, or None if blocks of ``step`` are known to end exactly at ``limit``."""
         if V.graph.sizevars.statically_known_multiple_of(limit, step):
             return None
         return self.let(name, f"{self.text(index)} < {self.text(limit)}")
@@ -155,9 +157,10 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         padding: Padding | None = None,
         eviction: str = "",
     ) -> str:
-        """Computes ``source`` at ``index``. Masked lanes touch no memory, and hold anything unless they are padded.
+        """Computes ``source`` at ``index``. Masked lanes touch no memory, and their values are undefined unless padded.
 
-        A load gets the masks of just the variables in its address, so a per-channel scale is not read once per row.
+        A load gets only the masks of the variables in its address, so a per-channel scale is not read once for each
+        row.
         """
         if id(source) not in self._bodies:
             (variables,), ranges = dependencies.index_vars_no_squeeze(source.get_size(), prefix="q")
@@ -167,8 +170,8 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         self._load_options = f", eviction_policy={eviction!r}" if eviction else ""
         if not padding or not padding.inside:
             return str(body(index))
-        # A mask that is still needed after its load holds one of seven predicate registers. With many such masks,
-        # ptxas waits for each load before it starts the next.
+        # The load itself pads its masked lanes if it can. A mask that is still needed after its load holds one of seven
+        # predicate registers. With many such masks, ptxas waits for each load before it starts the next.
         self._padding = padding.value if only_loads_a_float(body) else None
         value = body(index)
         is_padded = self._padding is not None and all(each in value.mask_vars for each in padding.inside.split(" & "))
@@ -176,7 +179,7 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         return str(value) if is_padded else self.let("padded", padding.applied(str(value)))
 
     def offset(self, index: Sequence[sympy.Expr]) -> sympy.Expr:
-        """Where ``index`` lies in the outputs."""
+        """Returns the offset of ``index`` in the outputs."""
         return sympy_dot(index, self.output_node.get_stride())
 
     def store_tile(self, offset: sympy.Expr | str, values: Sequence[str], *masks: str | None) -> None:
@@ -191,7 +194,7 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         self._masks = {self.range_trees[0].index_sym(): "xmask" if mask else None}
         self._load_options = ""
         for entry in self.range_tree_nodes.values():
-            entry.cache_clear()  # they were derived from the previous tile's xindex
+            entry.cache_clear()  # These indices were derived from the ``xindex`` of the previous store.
         with self._scope():
             (flat,), _ = self.split_and_set_ranges([[sympy_product(self.output_node.get_size())], []])
             for output, result in zip(self._outputs, results):
@@ -199,7 +202,7 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
             for node in self.epilogue:
                 node.codegen(self.split_and_set_ranges(node.get_ranges()))
 
-    # What Inductor calls.
+    # Inductor calls the methods from here on.
 
     def scheduled(self, node: SchedulerNode, epilogue: Sequence[SchedulerNode]) -> None:
         self.epilogue = epilogue
@@ -212,8 +215,8 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         self.line(f"# inductor_ext: {self._program.name}")
         self.line(f"program = {self._widened('tl.program_id(0)')}")
         if self._program.programs().is_number:
-            # With this bound no index can go negative, and each division by a constant takes half the instructions.
-            # A tight one would make the indices small: see ``opaque``.
+            # With this bound no index can overflow, and each division by a constant takes half the instructions. A
+            # tight bound would let LLVM narrow the divisions, as ``opaque`` explains.
             self.line(f"tl.assume(program < {max(self._program.programs(), 1 << 17)})")
         self._program.write(self)
         # The text is taken last, once the scheduler has dropped the stores that nothing outside reads.
@@ -221,7 +224,7 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         return PartialRender(f"{self.def_kernel()}{body}\n{self._program.helpers}", self.render_hooks)
 
     def jit_lines(self) -> str:
-        """Under max-autotune the first launch times several numbers of warps. The body is the same for all."""
+        """Returns the decorators. Under max-autotune, they make the first launch time several numbers of warps."""
         stock = super().jit_lines()
         is_tuned = config.max_autotune or config.max_autotune_pointwise
         must_repeat = config.deterministic or torch.are_deterministic_algorithms_enabled()
@@ -232,7 +235,8 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         configs = [{"num_warps": warps, "num_stages": self.num_stages} for warps in choices]
         metadata = [line for line in map(str.strip, stock.splitlines()) if line.startswith(_METADATA)]
         overwritten = [each.name for each in self.args.python_argdefs()[0] if each.name.startswith("in_out_ptr")]
-        metadata[1] = metadata[1].replace("{", f"{{'mutated_arg_names': {overwritten}, ", 1)  # trials get copies
+        # The autotuner gives each trial a copy of the arguments that are listed as mutated.
+        metadata[1] = metadata[1].replace("{", f"{{'mutated_arg_names': {overwritten}, ", 1)
         arguments = "".join(f"    {each}\n" for each in (f"configs={configs},", "filename=__file__,", *metadata))
         return f"@triton_heuristics.user_autotune(\n{arguments})\n@triton.jit"
 
@@ -244,7 +248,7 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         return grid, [type(extent) for extent in grid]
 
     def prepare_indexing(self, index: sympy.Expr) -> sympy.Expr:
-        """Leaves to the host whatever depends on sizes alone and costs more than a multiplication."""
+        """Moves to the host each term that depends on sizes alone and costs more than a multiplication."""
         index = super().prepare_indexing(index)
         on_host = {
             term: V.graph.sizevars.lookup_precomputed_size(term)
@@ -261,12 +265,13 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
             is_of_output = symbol in self.range_tree_nodes
             if mask := self._masks.get(self.range_trees[0].index_sym() if is_of_output else symbol):
                 masks.update(mask.split(" & "))
-        # An index that was computed from data holds anything in a lane that any mask turns off.
+        # An index that was computed from data is undefined in every lane that some mask turns off, so it needs them
+        # all.
         if dense_indexing or free_symbol_is_type(index, SymT.TMP):
             masks.update(term for mask in self._masks.values() if mask for term in mask.split(" & "))
         if self._load_mask is not None:
             masks.add(self._load_mask)
-        if not any(map(self._is_tile, index.free_symbols)):  # a scalar address takes no mask of lanes
+        if not any(map(self._is_tile, index.free_symbols)):  # A load from a scalar address cannot take a mask of lanes.
             text = f"{text} + tl.zeros({'xindex.shape' if dense_indexing else '[1]'}, {self.index_dtype})"
         return IndexingOptions(text, masks, "[1]", False, index, expand_shape=_ANY_SHAPE)
 

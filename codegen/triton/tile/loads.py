@@ -1,4 +1,4 @@
-"""The addresses of a tile kernel's loads, and what their masked lanes hold."""
+"""Helpers for the loads of a tile kernel: their addresses, and the values of their masked lanes."""
 
 from typing import NamedTuple
 
@@ -8,13 +8,13 @@ from torch._inductor.loop_body import LoopBody
 from torch._inductor.virtualized import V
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
-# Lanes past the end of a tensor are masked, but the indices that their masks test must not wrap around.
+# Lanes may run this far past the end of a tensor. They are masked, but their indices must not wrap around.
 OVERHANG = 1 << 20
 _SIZE_SYMBOLS = (SymT.SIZE, SymT.PRECOMPUTED_SIZE, SymT.UNBACKED_INT)
 
 
 class Padding(NamedTuple):
-    """The value of the lanes that are not ``inside``."""
+    """Says which value the lanes get for which the mask ``inside`` is false."""
 
     inside: str | None
     value: float
@@ -31,9 +31,9 @@ def only_loads_a_float(body: LoopBody) -> bool:
 
 
 def split_offset(index: sympy.Expr) -> tuple[sympy.Expr, list[sympy.Expr]]:
-    """What varies between lanes, and what is added to the pointer afterwards: sizes, then a constant.
+    """Splits an offset into the part that varies between lanes, and the terms that are added to the pointer after it.
 
-    The steps of an unrolled loop then share their first sum, and a constant becomes the load's immediate offset.
+    The steps of an unrolled loop then share their first sum, and a constant term becomes the load's immediate offset.
     Large negative terms stay in the first sum, which could overflow without them.
     """
     constant, rest = index.as_coeff_Add()

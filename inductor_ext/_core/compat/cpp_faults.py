@@ -14,7 +14,7 @@ from inductor_ext._core.compat.patches import PatchSet
 CPP_MENDS: PatchSet[bool] = PatchSet("mends of the C++ generator")
 
 _DIVISIONS = (FloorDiv, Mod, ModularIndexing, PythonMod)
-_MANY_MASKED_LOADS = 16  # a padded 3 x 3 max pool that saves its indices makes 18
+_MANY_MASKED_LOADS = 16  # A padded 3 x 3 max pool that saves its indices makes 18 masked loads.
 
 
 @CPP_MENDS.wraps("torch._inductor.codegen.cpp.stride_at_vec_range", until="stock finds a stride without sympy.simplify")

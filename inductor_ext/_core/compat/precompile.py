@@ -41,7 +41,7 @@ _UNIQUE_NAMES = Patch(
 
 @dataclass(frozen=True)
 class Owner:
-    """This backend under one configuration. Without a key it neither loads nor saves anything."""
+    """Our backend under one configuration. An owner without a key neither loads nor saves anything."""
 
     key: str | None = None
     settings: Settings | None = None
@@ -71,7 +71,7 @@ def install() -> None:
 
 
 def settings_in_key() -> Settings | None:
-    """The settings under whose key Dynamo will save the graph that is being compiled, if it will save it.
+    """Returns the settings under whose key Dynamo will save the current graph, or None if it will not save it.
 
     The key was made when the function was wrapped, and the environment variables may have changed since.
     """
@@ -171,7 +171,7 @@ def _make_global_names_unique() -> None:
 
 
 def _activate(owner: Owner | None) -> Callable[[], None]:
-    """Dynamo calls this before a compiled function, and what it returns afterwards."""
+    """Makes ``owner`` the active one. Dynamo calls this before a compiled function, and calls its result afterwards."""
     return functools.partial(_running.reset, _running.set(owner))
 
 

@@ -50,11 +50,12 @@ class _Avx512(cpu_vec_isa.VecAVX512):
 
 
 @contextlib.contextmanager
-def generating(sources: list[str]) -> Iterator[None]:
-    """Adds the source of each module that this thread generates to ``sources``. Such a module cannot be called."""
+def generating() -> Iterator[list[str]]:
+    """Collects the source of each module that this thread generates. Such a module cannot be called."""
+    sources: list[str] = []
     settings = {"cpp.threads": THREADS, "cpp.dynamic_threads": False, "cpp.simdlen": 512, "compile_threads": 1}
     with config.patch(settings), _MACHINE.applied(sources):
-        yield
+        yield sources
 
 
 def is_in_use() -> bool:
@@ -81,10 +82,10 @@ def reference_instruction_set(stock: Callable[..., Any]) -> str:
     return "AVX512"
 
 
-@_MACHINE.wraps("torch._inductor.cpp_builder.is_gcc", until=_UNTIL)
+@_MACHINE.wraps("torch._inductor.cpp_builder.is_gcc", "torch._inductor.cpp_builder.is_msvc_cl", until=_UNTIL)
 def reference_compiler(stock: Callable[..., Any]) -> bool:
-    """Keeps Inductor from looking for a C++ compiler, whose kind decides some pragmas."""
-    return True
+    """Keeps Inductor from looking for a C++ compiler, whose kind decides some pragmas and declarations."""
+    return stock.__name__ == "is_gcc"
 
 
 @_MACHINE.wraps("torch._inductor.runtime.hints.DeviceProperties.create", until=_UNTIL)

@@ -51,7 +51,7 @@ _keeps_conversions = ContextVar("inductor_ext keeps layout conversions", default
 
 
 def marked(source: str) -> str:
-    """The source of a kernel, whose name is still a placeholder, with our mark in its function.
+    """Adds our mark to the function in a kernel's source, in which the kernel's name is still a placeholder.
 
     Triton's cache key covers the function's text, so a marked kernel never shares a binary with an unmarked one. The
     source calls ``install`` itself, because it may be built in one of Inductor's worker processes.

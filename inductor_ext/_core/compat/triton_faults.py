@@ -45,5 +45,5 @@ def masked_value_in_a_register(stock: Callable[..., Any], mask: Any, body: Any, 
     "torch._inductor.codegen.triton.TritonScheduling.define_kernel", until="no patch in triton_builds is needed"
 )
 def marked_kernel(stock: Callable[..., Any], scheduling: Any, source: str, *rest: Any) -> str:
-    """Marks each Triton kernel, so that ``triton_builds`` works around the faults of Triton and ptxas when it is built."""
+    """Marks each Triton kernel, so that ``triton_builds`` works around the faults of Triton and ptxas in its build."""
     return stock(scheduling, triton_builds.marked(source), *rest)

@@ -1,4 +1,7 @@
-"""Hides the differences between the supported torch versions. Each part can go with the oldest version that needs it."""
+"""Hides the differences between the supported torch versions.
+
+Each part can go when the oldest version that needs it is no longer supported.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,12 +19,12 @@ SchedulerPass: Any = getattr(custom_graph_pass, "CustomSchedulerPass", custom_gr
 
 
 def run_pass(graph_pass: Callable[..., Any], graph: fx.Graph, **context: Any) -> None:
-    """Hands on the arguments that a ``GraphPass`` of ours was called with, if ``graph_pass`` takes them."""
+    """Runs a user's pass, and hands it the arguments that our own pass was given if it takes them."""
     graph_pass(graph, **(context if isinstance(graph_pass, GraphPass) else {}))
 
 
 def custom_passes(configured: Any) -> tuple[Callable[..., Any], ...]:
-    """The passes in a ``*_custom_*_pass`` setting: one or none, and in newer versions also a list."""
+    """Returns the passes in a ``*_custom_*_pass`` setting, which holds one or none, or a list in newer versions."""
     if configured is None:
         return ()
     return tuple(configured) if isinstance(configured, (list, tuple)) else (configured,)
@@ -42,16 +45,16 @@ def builds_asserts_on_rocm() -> bool:
 
 
 class SeesSchedule:
-    """A mixin for template kernels, which learn of their node and of those fused after it before they are written."""
+    """A mixin that shows a template kernel its scheduler node and its fused consumers before the kernel is written."""
 
     def scheduled(self, node: SchedulerNode, epilogue: Sequence[SchedulerNode]) -> None:
         raise NotImplementedError
 
     def codegen_template_override(self, scheduling: Any, node: Any, epilogue: Any, *rest: Any) -> None:
-        """The hook of torch 2.11. Returning nothing lets the usual path go on."""
+        """Torch 2.11 calls this hook. Returning None lets it go on as usual."""
         self.scheduled(node, epilogue)
 
     def codegen_template_body(self, *args: Any, **kwargs: Any) -> str:
-        """The hook of later versions, with the same leading arguments."""
+        """Later versions call this hook, with the same leading arguments."""
         self.scheduled(*args[1:3])
         return super().codegen_template_body(*args, **kwargs)  # type: ignore[misc]

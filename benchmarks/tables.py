@@ -1,0 +1,127 @@
+"""Writes the tables of the documentation from the files in ``benchmarks/results``. In a clone, run ``make tables``.
+
+A page marks each table with a line ``<!-- table: KIND FILE -->``. The table takes the lines from there to the next blank
+one. ``KIND`` is a key of ``TABLES``.
+"""
+
+import csv
+import json
+import re
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from inductor_ext.benchmarks import workloads
+from inductor_ext.benchmarks.measure import CONTENDERS, Result
+
+RESULTS = Path(__file__).resolve().parent / "results"
+ROOT = RESULTS.parents[1]
+PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
+
+_MARKED_TABLE = re.compile(r"^(<!-- table: (\w+) (\S+) -->\n)(?:\|.*\n)*", re.MULTILINE)
+_GROUPS = {
+    workloads.POOL: "Adaptive pools",
+    workloads.BACKWARD: "Their gradients",
+    workloads.SOFTMAX: "Safe softmax",
+    workloads.CONV: "Depthwise conv1d and audio stems",
+    workloads.DENSE: "Dense conv1d",
+    workloads.TRAINING: "Depthwise conv1d, forward and backward",
+    workloads.ASSERT: "An assert beside an activation",
+}
+_FARTHEST_SHOWN = 6
+# A workload is listed as a loss if it is this many times as slow as the better rival. A CPU's times are noisier.
+_LOSS_ON_GPU, _LOSS_ON_CPU = 1.02, 1.1
+
+Rows = Iterator[Sequence[object]]
+
+
+def load(file: str) -> list[Result]:
+    return [Result(**each) for each in json.loads((RESULTS / file).read_text())["results"]]
+
+
+def _groups(results: Sequence[Result]) -> Iterator[tuple[str, Sequence[Result]]]:
+    groups = {title: [each for each in results if each.group == group] for group, title in _GROUPS.items()}
+    groups["Those with symbolic sizes"] = [each for each in results if " dynamic " in each.name]
+    return ((title, members) for title, members in {**groups, "All": results}.items() if members)
+
+
+def _mean_ratio(results: Sequence[Result], contender: str, base: str) -> str:
+    return (
+        f"{statistics.geometric_mean(each.microseconds[contender] / each.microseconds[base] for each in results):.2f}"
+    )
+
+
+def _name(result: Result) -> str:
+    return f"`{result.name.partition(' #')[0]}`"
+
+
+def _over_copy(file: str) -> Rows:
+    yield "Time ÷ copy, geometric mean", "Workloads", "Eager", "Stock", "Ours"
+    for title, members in _groups(load(file)):
+        yield title, len(members), *(_mean_ratio(members, contender, "copy") for contender in CONTENDERS)
+
+
+def _over_rivals(file: str) -> Rows:
+    yield "Our time, geometric mean", "Workloads", "÷ eager", "÷ stock"
+    for title, members in _groups(load(file)):
+        yield title, len(members), *(_mean_ratio(members, "ours", rival) for rival in ("eager", "stock"))
+
+
+def _times(file: str) -> Rows:
+    yield "µs per call", "Copy", "Eager", "Stock", "Ours", "Ours ÷ copy", "Scratch"
+    for each in load(file):
+        times = [f"{time:.1f}{'†' * (name in each.wrong)}" for name, time in each.microseconds.items()]
+        share = (each.scratch_bytes or 0) / each.bytes
+        yield _name(each), *times, f"{each.over_copy('ours'):.2f}", f"{share:.1%}" if share >= 0.001 else ""
+
+
+def _farthest(file: str) -> Rows:
+    yield "Farthest from the copy", "Ours ÷ copy", "Ours ÷ the better of eager and stock"
+    for each in sorted(load(file), key=lambda each: -each.over_copy("ours"))[:_FARTHEST_SHOWN]:
+        yield _name(each), f"{each.over_copy('ours'):.2f}", f"{each.over_best_rival:.2f}"
+
+
+def _losses(files: str) -> Rows:
+    yield "Slower than a rival", "Rival", "Ours ÷ that rival"
+    results = [each for file in files.split(",") for each in load(file)]
+    for each in sorted(results, key=lambda each: -each.over_best_rival):
+        if each.over_best_rival > (_LOSS_ON_CPU if each.scratch_bytes is None else _LOSS_ON_GPU):
+            yield _name(each), min("eager", "stock", key=each.microseconds.__getitem__), f"{each.over_best_rival:.2f}"
+
+
+def _as_it_is(file: str) -> Rows:
+    return csv.reader((RESULTS / file).read_text(encoding="utf-8").splitlines())
+
+
+TABLES: dict[str, Callable[[str], Rows]] = {
+    "over_copy": _over_copy,
+    "over_rivals": _over_rivals,
+    "times": _times,
+    "farthest": _farthest,
+    "losses": _losses,
+    "csv": _as_it_is,
+}
+
+
+def with_tables(page: str) -> str:
+    """Returns the text of a page with each marked table written anew."""
+
+    def written(match: re.Match[str]) -> str:
+        head, *body = ([str(cell) for cell in row] for row in TABLES[match[2]](match[3]))
+        lines = [f"| {' | '.join(row)} |\n" for row in (head, *body)]
+        return "".join([match[1], lines[0], f"|---|{'--:|' * (len(head) - 1)}\n", *lines[1:]])
+
+    return _MARKED_TABLE.sub(written, page)
+
+
+def main() -> None:
+    from inductor_ext.benchmarks.plot import plot  # Only the chart needs matplotlib.
+
+    for page in PAGES:
+        page.write_text(with_tables(page.read_text(encoding="utf-8")), encoding="utf-8")
+    setting = json.loads((RESULTS / "h100.json").read_text())
+    plot(load("h100.json"), f"{setting['device']}, torch {setting['torch']}", ROOT / "docs" / "h100.svg")
+
+
+if __name__ == "__main__":
+    main()
