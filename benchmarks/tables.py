@@ -1,7 +1,7 @@
 """Writes the tables of the documentation from the files in ``benchmarks/results``. In a clone, run ``make tables``.
 
-A page marks each table with a line ``<!-- table: KIND FILE -->``. The table takes the lines from there to the next blank
-one. ``KIND`` is a key of ``TABLES``.
+A page marks each table with a line ``<!-- table: KIND FILE -->``, in which ``KIND`` is a key of ``TABLES``. The table
+follows that line.
 """
 
 import csv

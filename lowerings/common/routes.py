@@ -29,7 +29,8 @@ class RouteTable:
         self._sections = sections
 
     def first(self, case: object) -> Route | None:
-        return next((route for route in self._sections[type(case)] if route.when(case)), None)
+        routes = next(routes for kind, routes in self._sections.items() if isinstance(case, kind))
+        return next((route for route in routes if route.when(case)), None)
 
     def reason(self, case: object) -> str | None:
         """Returns the reason of the first route that applies, for the sections that only give ops away."""

@@ -21,7 +21,7 @@ for module in pkgutil.iter_modules(compat.__path__):
 
 def triton_graph(tmp_path):
     def fn(flag, x, weight):
-        torch._assert_async((x.masked_fill(x < 0, -torch.inf) < 9).all())
+        torch._assert_async((x < 9).all())
         y = torch.cond(flag, torch.sin, torch.cos, (x,)) * torch.tensor([1.0, 2.0] * 6)
         y = F.pad(y, (1, 1)).flatten(1).sum(1) * (x.shape[0] + 1)
         return y, F.conv2d(x, weight), torch.full((3,), 1.0).cumsum(0)[:, None] @ x[0, 0, :1].float()
@@ -33,16 +33,11 @@ def triton_graph(tmp_path):
 
 def cpp_graph(tmp_path):
     def fn(scores, values, x, weight, bias):
-        torch._assert_async((x.bfloat16() * 3 < 99).all())
+        torch._assert_async((x.bfloat16().masked_fill(x < 0, -torch.inf) < 99).all())
         terms = safe_softmax(scores, -1).transpose(1, 2).flatten(0, 1) * values.mT.flatten(0, 1)[:, None]
         return terms.argmax(-1), F.conv1d(x, weight, bias, groups=4)
 
-    operands = (
-        torch.randn(3, 21, 3, 45),
-        torch.randn(3, 45, 3),
-        torch.randn(8, 21, 3, 3),
-        *conv_operands((2, 4, 9), (4, 1, 3)),
-    )
+    operands = torch.randn(3, 21, 3, 45), torch.randn(3, 45, 3), *conv_operands((2, 4, 9), (4, 1, 3))
     inductor_ext.generated_code(fn, *operands, target="cpp")
 
 
