@@ -22,6 +22,11 @@ class Route(NamedTuple):
     lower: Callable[[Any], Any] | None = None  # A route to ATen or to stock has nothing to lower.
 
 
+def without_tile_kernels(lower: Callable[[Any], Any]) -> Route:
+    """Returns the route to the portable form for the targets that cannot run a tile kernel."""
+    return Route(Choice.INDUCTOR_IR, GENERATED_LOOPS, lambda case: not case.target.has_tile_kernels, lower)
+
+
 class RouteTable:
     """The routes of a family, in one section for each class of case. The first route that applies is taken."""
 

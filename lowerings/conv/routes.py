@@ -13,7 +13,7 @@ from inductor_ext._core.dtypes import FLOAT_DTYPES, HALF_DTYPES
 from inductor_ext.codegen.common.windows import Filter
 from inductor_ext.codegen.triton.conv.plan import MATRIX_SIDE, UNROLLED_TAPS
 from inductor_ext.lowerings.common.layouts import freeze_layout
-from inductor_ext.lowerings.common.routes import GENERATED_LOOPS, Route, RouteTable
+from inductor_ext.lowerings.common.routes import Route, RouteTable, without_tile_kernels
 from inductor_ext.lowerings.conv import cpp, portable, triton
 from inductor_ext.lowerings.conv.cases import (
     Forward,
@@ -111,12 +111,7 @@ ROUTES = RouteTable(
                 Route(Choice.CPP_LOOP, why, _if_loop_fits(holds), cpp.convolution)
                 for why, holds in _FOR_CPP_LOOP.items()
             ),
-            Route(
-                Choice.INDUCTOR_IR,
-                GENERATED_LOOPS,
-                when=lambda case: not case.target.has_tile_kernels,
-                lower=portable.convolution,
-            ),
+            without_tile_kernels(portable.convolution),
             Route(
                 Choice.TILE_KERNEL,
                 "as an implicit matrix product it needs no transposes, and fuses with its consumers",
@@ -130,12 +125,7 @@ ROUTES = RouteTable(
             ),
         ],
         WeightGradientCase: [
-            Route(
-                Choice.INDUCTOR_IR,
-                GENERATED_LOOPS,
-                when=lambda case: not case.target.has_tile_kernels,
-                lower=portable.weight_gradient,
-            ),
+            without_tile_kernels(portable.weight_gradient),
             Route(
                 Choice.INDUCTOR_IR,
                 "the filter is too long for a thread to keep one sum for each tap",

@@ -23,7 +23,7 @@ from inductor_ext.lowerings.common.graph_queries import all_readers_fuse
 from inductor_ext.lowerings.common.ir_builders import UNROLL_LIMIT
 from inductor_ext.lowerings.common.layouts import freeze_layout
 from inductor_ext.lowerings.common.producers import is_computed
-from inductor_ext.lowerings.common.routes import GENERATED_LOOPS, Route, RouteTable
+from inductor_ext.lowerings.common.routes import GENERATED_LOOPS, Route, RouteTable, without_tile_kernels
 from inductor_ext.lowerings.pool import cpp, portable, portable_gradients, shared, triton, triton_gradients
 from inductor_ext.lowerings.pool.cases import Forward, Gradient, Operands, pooled_axes
 
@@ -100,7 +100,7 @@ ROUTES = RouteTable(
                 lambda case: _is_uneven(case) and case.is_channels_last and hint(case.window) > UNROLL_LIMIT,
             ),
             _loop(_UNEVEN, lambda case: _is_uneven(case) and not case.is_channels_last and case.has_no_producer),
-            Route(Choice.INDUCTOR_IR, GENERATED_LOOPS, lambda case: not case.target.has_tile_kernels, portable.forward),
+            without_tile_kernels(portable.forward),
             Route(Choice.INDUCTOR_IR, _SMALL_WINDOWS, lambda case: case.needs_no_bin_arithmetic, portable.forward),
             Route(Choice.INDUCTOR_IR, _SHARED_REDUCTION, lambda case: case.can_share_a_reduction, portable.forward),
             Route(Choice.TILE_KERNEL, "it shares the pass of an earlier pool of its input", shared.is_lowered, _tiled),
@@ -147,12 +147,7 @@ ROUTES = RouteTable(
                 lower=portable_gradients.zeroed_and_overwritten,
             ),
             Route(Choice.TILE_KERNEL, _SPARSE, when=lambda case: case.is_sparse, lower=triton_gradients.sparse),
-            Route(
-                Choice.INDUCTOR_IR,
-                GENERATED_LOOPS,
-                when=lambda case: not case.target.has_tile_kernels,
-                lower=portable_gradients.gathered,
-            ),
+            without_tile_kernels(portable_gradients.gathered),
             Route(
                 Choice.INDUCTOR_IR,
                 "its consumers compute it in place of a load",

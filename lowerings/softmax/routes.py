@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from inductor_ext._core.decisions import Choice
 from inductor_ext._core.dtypes import FLOAT_DTYPES
 from inductor_ext.lowerings.common.graph_queries import feeds_reduction
-from inductor_ext.lowerings.common.routes import GENERATED_LOOPS, Route, RouteTable
+from inductor_ext.lowerings.common.routes import Route, RouteTable, without_tile_kernels
 from inductor_ext.lowerings.softmax import portable, triton
 from inductor_ext.lowerings.softmax.cases import Operands, SoftmaxCase
 
@@ -25,12 +25,7 @@ ROUTES = RouteTable(
             Route(Choice.ATEN, "the input is empty", when=lambda case: guard_or_false(case.x.numel() == 0)),
         ],
         SoftmaxCase: [
-            Route(
-                Choice.INDUCTOR_IR,
-                GENERATED_LOOPS,
-                when=lambda case: not case.target.has_tile_kernels,
-                lower=portable.softmax,
-            ),
+            without_tile_kernels(portable.softmax),
             Route(
                 Choice.INDUCTOR_IR,
                 "the input has one element, which needs no kernel of its own",
