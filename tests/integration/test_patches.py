@@ -41,6 +41,16 @@ def cpp_graph(tmp_path):
     inductor_ext.generated_code(fn, *operands, target="cpp")
 
 
+def size_that_a_later_op_fixes(tmp_path):
+    if torch.__version__ < "2.12":
+        pytest.skip("torch 2.11 keeps this size symbolic, and then uses no lowering for its arithmetic")
+
+    def fn(x, weight):
+        return F.conv1d(x.roll(2, 1), weight, groups=2)
+
+    inductor_ext.generated_code(fn, torch.randn(4, 16, 5), torch.randn(32, 8, 3), target="cpp", dynamic=True)
+
+
 def explained_graph(tmp_path):
     inductor_ext.explain(lambda x: avg_pool(x, (3, 4)), torch.randn(1, 2, 20, 27))
 
@@ -96,7 +106,7 @@ for _ in range(2):
 
 
 REACHED_BY = {
-    triton_graph: """reshape_with_fixed_strides split_by_value branch_with_traced_strides arithmetic_on_sizes
+    triton_graph: """reshape_with_fixed_strides split_by_value branch_with_traced_strides
         size_as_a_factor reduction_of_nothing order_of_symbolic_strides
         reduction_with_row_masks masked_value_in_a_register
         marked_kernel node_codegen kernel_metadata module_that_is_not_built reference_gpu_properties gpu_counts_as_big
@@ -104,6 +114,7 @@ REACHED_BY = {
         shapes_from_the_cpu constant_with_its_values""",
     cpp_graph: """range_of_sum stride_in_a_loop reduction_with_a_tail one_vector_axis
         position_within_a_tile reference_vectors reference_instruction_set reference_compiler""",
+    size_that_a_later_op_fixes: "arithmetic_on_sizes",
     explained_graph: "watched_module watched_node watched_launch",
     counted_cond: "counted_control_flow",
     exported_graph: "compile_with_our_decompositions",

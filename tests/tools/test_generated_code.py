@@ -19,7 +19,7 @@ TARGETS = ["triton", "cpp", "sycl"]
 
 def every_family(x, weight):
     torch._assert_async((x > -100).all(), "x is too low")
-    filtered = F.conv1d(x.flatten(2), weight, padding=1, groups=8) * torch.tensor([1.0, 2.0] * 4)[:, None]
+    filtered = F.conv1d(x.flatten(2), weight, padding=1, groups=8) * torch.tensor([[1.0], [2.0]] * 4, device=x.device)
     return avg_pool(x.relu(), (3, 4)), safe_softmax(filtered, -1), x.var()
 
 

@@ -94,7 +94,8 @@ def reference_gpu_properties(stock: Callable[..., Any], cls: type, device: torch
     return stock(cls, device) if device.type == "cpu" else H100
 
 
-@_ITS_GPU.wraps("torch._inductor.utils.is_big_gpu", until=_UNTIL)
+# Torch 2.16 asks this only under max-autotune.
+@_ITS_GPU.wraps("torch._inductor.utils.is_big_gpu", until=_UNTIL, is_needed=torch.__version__ < "2.16")
 def gpu_counts_as_big(stock: Callable[..., Any], *device: Any, **named: Any) -> bool:
     """Keeps the H100's size out of the cache of this function, from which a later compile for a real GPU would read."""
     return True
