@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import inductor_ext
 from inductor_ext._core import compat
 from inductor_ext._core.compat.patches import PATCHES, PatchSet
+from tests.ops.test_odd_neighbours import foreach_between_reductions
 from tests.support.harness import ROOT, avg_pool, conv_operands, python, safe_softmax
 
 for module in pkgutil.iter_modules(compat.__path__):
@@ -49,6 +50,10 @@ def size_that_a_later_op_fixes(tmp_path):
         return F.conv1d(x.roll(2, 1), weight, groups=2)
 
     inductor_ext.generated_code(fn, torch.randn(4, 16, 5), torch.randn(32, 8, 3), target="cpp", dynamic=True)
+
+
+def fused_foreach_op(tmp_path):
+    inductor_ext.generated_code(foreach_between_reductions, torch.randn(5, 2, 8, 7, 1), torch.randn(1, 1, 1, 1, 1))
 
 
 def explained_graph(tmp_path):
@@ -115,6 +120,7 @@ REACHED_BY = {
     cpp_graph: """range_of_sum stride_in_a_loop reduction_with_a_tail one_vector_axis
         position_within_a_tile reference_vectors reference_instruction_set reference_compiler""",
     size_that_a_later_op_fixes: "arithmetic_on_sizes",
+    fused_foreach_op: "loops_of_a_foreach_op",
     explained_graph: "watched_module watched_node watched_launch",
     counted_cond: "counted_control_flow",
     exported_graph: "compile_with_our_decompositions",

@@ -113,6 +113,17 @@ def test_a_foreach_op_of_several_sizes_after_tile_kernels(triton):
     triton.check(fn, torch.randn(3, 40))
 
 
+def foreach_between_reductions(x, other):
+    rows = (x * 1.5).chunk(2, 3)[0]
+    torch._assert_async((rows - rows.double().amax(-3, keepdim=True) <= 0).all())
+    doubled, other = torch._foreach_mul([rows, other], 2)
+    return F.layer_norm(doubled * rows, [1], eps=0.1), other.flip(-3)
+
+
+def test_a_foreach_op_whose_members_have_fused(triton):
+    triton.check(foreach_between_reductions, torch.randn(5, 2, 8, 7, 1), torch.randn(1, 1, 1, 1, 1))
+
+
 def test_a_scatter_into_zeros_keeps_its_cast(target):
     def fn(x, weight):
         return F.conv1d(torch.slice_scatter(weight.new_zeros(2, 4, 12), x, 2, 2, 10), weight, groups=4)

@@ -6,6 +6,7 @@ from typing import Any
 import sympy
 import torch
 from torch._inductor import ir, lowering
+from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import V
 from torch.fx.experimental.sym_node import magic_methods, method_to_operator
@@ -146,3 +147,16 @@ def range_of_sum(stock: Callable[..., Any], a: Any, b: Any) -> Any:
     a, b = ValueRanges.wrap(a), ValueRanges.wrap(b)
     is_undefined = {sympy.oo, -sympy.oo} in ({a.lower, b.lower}, {a.upper, b.upper})
     return ValueRanges.unknown() if is_undefined else stock(a, b)
+
+
+@IR_MENDS.wraps(
+    "torch._inductor.scheduler.FusedSchedulerNode.reorder_loops_by_dep_pair",
+    until="torch 2.11 is no longer supported",
+    is_needed=torch.__version__ < "2.13",
+)
+def loops_of_a_foreach_op(stock: Callable[..., Any], fused: Any, *dependencies: Any) -> bool:
+    """Declines to reorder the loops of a foreach op whose members have fused with other nodes.
+
+    Torch 2.11 fails an assertion there. The check of an assert on an operand of the op is such another node.
+    """
+    return all(isinstance(member, SchedulerNode) for member in fused.snodes) and stock(fused, *dependencies)
