@@ -40,9 +40,8 @@ def claim_nodes(nodes: list[BaseSchedulerNode]) -> list[BaseSchedulerNode]:
         if reason:
             decisions.record_kernel(name, device, Choice.STOCK, reason)
             continue
-        if (
-            not reference_machine.is_in_use()
-        ):  # A missing tool is reported at compile time, and not at the first launch.
+        # A missing tool is reported at compile time, and not at the first launch.
+        if not reference_machine.is_in_use():
             toolchain.cpu_queue() if device.type == "cpu" else toolchain.host()
         claimed.add(node.get_name())
         follow_softmax(members(node)[0])

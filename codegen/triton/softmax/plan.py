@@ -15,16 +15,17 @@ _FILLS_REGISTERS = 26624  # A program that holds this many elements has a multip
 _PARTLY_HELD_BYTES = 65536  # It pays to hold the start of a row of up to this size, and to read only the rest twice.
 _PROGRAM_BYTES = 1500  # Programs start at a fixed rate, so each has to read this much to keep the memory busy.
 _PLENTY_OF_THREADS = 4096  # With this many threads for each multiprocessor, a program may take more rows.
-_FEWEST_PARTS, _MOST_PARTS = 32, 256  # A contiguous row that is split gets this many programs.
+_FEWEST_PARTS, _MOST_PARTS = 32, 256  # These bound the programs that share a contiguous row which is long enough.
 
 # These limits are for rows that are strided, so that neighbouring rows lie side by side in memory.
 _LONGEST_HELD_STRIDED = 1024  # A longer row is read twice.
 _STRIDED_CHUNKS = 5  # A row that is held is cut into about this many chunks.
 _STRIDED_TILE = 2048  # A tile of short rows has about this many elements.
-_MOST_STRIDED_TILE = _LONGEST_HELD * 5 // 4  # No tile that is held has more.
-_USUAL_STRIDED_ROWS, _FEWEST_STRIDED_ROWS = 64, 16  # A tile has the first many rows, or fewer to fill the GPU.
+_MOST_STRIDED_TILE = _LONGEST_HELD * 5 // 4  # No tile that stays in registers has more elements.
+_USUAL_STRIDED_ROWS = 64  # A tile has this many rows, so that its loads are wide.
+_FEWEST_STRIDED_ROWS = 16  # It shrinks to this many if the GPU would otherwise be idle.
 _CACHE_LINE_BYTES = 128
-_MOST_STRIDED_PARTS = 64
+_MOST_STRIDED_PARTS = 64  # No more programs than this share a strided row.
 
 
 @dataclass(frozen=True)
