@@ -49,6 +49,7 @@ def test_rows_of_any_length_with_nan_and_infinities(target, dtype):
     assert choices(decisions) == ["C++ loop"] * len(FILTERS)
 
 
+@pytest.mark.slow
 def test_training_with_views_slices_and_a_constant_filter(cpp):
     def fn(x, weight):
         sliced = conv(F.pad(x[1], (4, 0)), weight, stride=2)[..., 5:-2]
@@ -59,6 +60,7 @@ def test_training_with_views_slices_and_a_constant_filter(cpp):
     assert choices(decisions)[:2] == ["C++ loop"] * 2
 
 
+@pytest.mark.slow
 def test_it_leaves_what_fuses_or_is_in_vectors_already(cpp):
     def fn(x, last, weight, bias):
         looped = conv(x, weight), conv(x[..., :50], weight, padding=1).relu(), conv(x, weight, stride=2).relu()

@@ -13,6 +13,7 @@ OPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["dense", "nhwc"])
 @pytest.mark.parametrize("pool", POOLS)
 @pytest.mark.sampled(cpp="indexed")

@@ -28,6 +28,7 @@ def test_every_plan_spells_out_few_inputs():
             assert plan.loads(conv) * plan.chunk <= 96, (conv, plan)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["dense", "nhwc"])
 @pytest.mark.parametrize(("taps", "stride", "dilation"), [(65, 5, 1), (40, 23, 7)])
 def test_long_strided_filters_make_short_kernels(triton, taps, stride, dilation, layout):

@@ -102,6 +102,7 @@ def test_kernels_build_for_sm90_without_what_ptxas_miscompiles(triton, tmp_path,
     build_for_sm90(run, tmp_path)
 
 
+@pytest.mark.slow
 def test_gradients_inlined_in_stocks_kernels_build_without_it_too(triton, tmp_path):
     def fn(x, y):
         return avg_pool(x.sin(), (3, 4)), safe_softmax(x, -1), max_pool(y.sin(), (19, 23))

@@ -20,6 +20,7 @@ def nvidia(capability):
     return DeviceProperties("cuda", 0, 80, cc=capability, max_threads_per_block=1024, warp_size=32)
 
 
+@pytest.mark.slow
 def test_long_softmax_rows_fit_a_gfx942_work_group(triton, monkeypatch, tmp_path):
     monkeypatch.setattr(TritonTarget, "properties", GFX942._replace(multi_processor_count=1))
     run = triton.check(lambda x: safe_softmax(x, 1), torch.randn(2, 70_000))

@@ -44,6 +44,7 @@ def check_all_in_sycl(sycl, fn, *args, **kwargs):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_float_math(sycl, dtype):
     unary = """abs acos acosh asin asinh atan atanh ceil cos cosh erf erfc exp exp2 expm1 floor isinf isnan lgamma log
@@ -87,6 +88,7 @@ def reductions(x, dim):
     return [op(x, dim) for op in (torch.sum, torch.amax, torch.amin, torch.argmax, torch.argmin)], (x > 2).any(dim)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 def test_reductions_in_each_mapping(mapped, request, dynamic):
     def fn(*xs):

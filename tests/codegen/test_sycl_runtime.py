@@ -175,6 +175,7 @@ AS_AN_XPU = """
 """
 
 
+@pytest.mark.slow
 def test_the_xpu_path_takes_torchs_queue_loads_spirv_with_correct_rounding_and_never_waits(tmp_path):
     """The CPU device stands in for the XPU. It always rounds correctly, so SYCL's trace shows what a driver is told."""
     variables = {"OCL_ICD_FILENAMES": toolchain.cpu_driver(), "SYCL_UR_TRACE": 2}

@@ -95,6 +95,7 @@ def test_inductors_own_kernels_are_marked_in_our_graphs_alone(triton, backend):
     assert ("the mends of inductor-ext" in source) == (backend == "inductor_ext")
 
 
+@pytest.mark.slow
 def test_the_indices_of_a_fused_producer_are_unpacked(triton, tmp_path):
     fn, *operands = dilated_filter_of_a_triangle()
     code = "\n".join(get_code(triton.compile(fn), *triton.place(*operands)))

@@ -95,6 +95,7 @@ def test_verdicts(ours, stock, verdict):
     assert command.examine(Scripted(), "", TARGETS["cpp"], slow=60).verdict == verdict
 
 
+@pytest.mark.slow
 def test_a_worker_that_crashes_or_hangs_is_replaced():
     worker = Worker(interprets=False)
     with pytest.raises(Lost, match="died with exit code -6"):
@@ -117,6 +118,7 @@ def test_a_run_goes_on_after_eager_hangs_in_a_draw(monkeypatch, capsys):
     assert f"cpp: 1 {command.EAGER_FAILS}: 2" in printed
 
 
+@pytest.mark.slow
 def test_a_replay_prints_its_program(triton, capsys):
     assert command.main(["--target", "interpreter", "--seed", "8", "--family", "softmax", "--jobs", "1"]) == 0
     printed = capsys.readouterr().out

@@ -81,6 +81,7 @@ def test_a_condition_that_is_not_one_element_gets_eagers_error(target, count, me
     assert failure(compiled, ones(target, count)) == f"Boolean value of Tensor with {message} is ambiguous"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "consumer",
     [F.gelu, lambda x: x.sum(1), lambda x: safe_softmax(x, 1), lambda x: x.mT.contiguous()],
@@ -237,6 +238,7 @@ UNUSED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flow", UNUSED)
 def test_control_flow_with_an_unused_result_still_asserts(target, flow):
     def fn(go, x):
@@ -283,6 +285,7 @@ def test_asserts_outlive_assert_indirect_indexing(target):
         assert ("tl.device_assert(" in kernel) == ("'assert_indirect_indexing': True" in kernel)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"cpp.threads": 4}, {"cpp_wrapper": True}], ids=str)
 def test_a_failure_between_threaded_loops_is_an_exception(cpp, options):
     def fn(x):

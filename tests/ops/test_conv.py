@@ -70,6 +70,7 @@ def test_mambas_causal_filter_fuses_with_its_gate(any_target, layout, dynamic):
         assert run.kernels == [2 if (any_target.name, layout) == ("cpp", "nlc") else 1]
 
 
+@pytest.mark.slow
 def test_an_argmax_after_a_transposed_input_counts_in_logical_order(target):
     def fn(x, weight, bias):
         y = conv(x, weight, bias, padding=1)

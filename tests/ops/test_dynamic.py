@@ -38,6 +38,7 @@ def test_twenty_sizes_compile_at_most_three_graphs(target, name):
     assert graphs_for(target, FUNCTIONS[name], [torch.randn(2, 3, *size) for size in SIZES]) <= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["avg", "max"])
 @pytest.mark.sampled(cpp="avg", interpreter="avg")
 def test_symbolic_batch_and_channels_last(target, name):
@@ -52,6 +53,7 @@ def test_area_resize_by_a_factor(target, scale):
     assert graphs_for(target, lambda x: F.interpolate(x, scale_factor=scale, mode="area"), inputs, dynamic=True) == 1
 
 
+@pytest.mark.slow
 def test_a_slice_of_a_strided_filter_that_training_saves_for_a_conv2d(cpp):
     def fn(x, weight, kernel):
         filtered = F.conv1d(F.pad(x, (2, 3)), weight, None, 160, 15, groups=8)

@@ -33,6 +33,7 @@ def test_each_pick_of_a_product(target, dtype, dynamic):
     check_against_eager(target, fn, *(torch.randn(3, 12, 10, dtype=dtype) for _ in PICKS), dynamic=dynamic)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpoints", [False, True])
 def test_a_maximum_that_gates_its_own_input(any_target, checkpoints):
     def gate(x):

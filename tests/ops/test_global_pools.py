@@ -51,6 +51,7 @@ def test_a_chain_of_folds_may_keep_some_of_its_axes(target):
         assert sorted(run.tile_kernels) == ["adaptive_avg_pool", "adaptive_max_pool"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_squeeze_and_excite_with_maxima_and_volumes(target, dynamic):
     def fn(x, weight, volume):

@@ -137,6 +137,7 @@ def test_a_filter_over_nothing_but_padding(target):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("consumer", [torch.clone, lambda y: y.sum(1)], ids=["alone", "reduced"])
 def test_the_maximum_of_a_row_cancels_under_a_huge_scale(any_target, consumer):
     def fn(x, scale):
@@ -156,6 +157,7 @@ def test_a_softmax_less_itself_is_zero(any_target, consumer):
     assert not any_target.run(fn, torch.randn(66, 60)).outputs[0].any()
 
 
+@pytest.mark.slow
 def test_a_gpu_merges_no_product_into_the_subtraction_of_the_maximum(triton, assert_builds):
     """The interpreter merges nothing. In the PTX, each square must have its own multiply-add with a tiny addend."""
     ptx = assert_builds(triton.check(lambda x: safe_softmax(x * x, -1), torch.randn(8, 32) * 1e9).code)[0].ptx

@@ -41,6 +41,7 @@ def test_layouts(target, layout, shape, size):
     target.check(both_pools(size), layout(torch.randn(shape)), layout(torch.randn(shape)), grad=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("channels", "dynamic"), [(3, False), (136, False), (160, False), (24, True)])
 def test_max_gradient_with_channels_last_over_several_spans(triton, channels, dynamic):
     x = channels_last(torch.randn(2, channels, 11 + 60 // channels * 2, 13))
@@ -110,6 +111,7 @@ def test_an_empty_output_fails_only_when_its_backward_runs(target, pool):
         output.sum().backward()
 
 
+@pytest.mark.slow
 def test_activation_checkpointing_recomputes_our_ops(target):
     def block(x):
         return safe_softmax(avg_pool(x.sin(), (3, 4)) * max_pool(x, (3, 4)), -1)

@@ -42,6 +42,7 @@ def test_a_pyramid_is_one_pass(triton, at_any_size, tmp_path, layout):
     build_for_sm90(run, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plan", ["lanes span the row", "loops on both axes", "parts"])
 def test_averages_and_maxima_with_ties_under_each_plan(triton, at_any_size, monkeypatch, plan):
     monkeypatch.setattr(pool_launch, "plan_pool", lambda shape: POOL_PLANS[plan])

@@ -31,6 +31,7 @@ def test_any_row_length(target, length):
     assert run.fallbacks == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_dtypes(target, dtype):
     target.check(lambda x: safe_softmax(x, -1), special_rows(70, dtype))

@@ -1,10 +1,12 @@
 """The harness reads generated code with patterns. These tests show that each pattern sees what it claims to see."""
 
+import pytest
 import torch
 
 from tests.support.harness import avg_pool, max_pool
 
 
+@pytest.mark.slow
 def test_the_count_of_kernels_rises_with_fusion_off(any_target):
     def fn(x):
         y = x.sin()
