@@ -1,7 +1,8 @@
-"""Questions about a single FX or IR node, which both the lowerings and the patches of torch ask."""
+"""Questions about FX graphs and IR nodes, which both the lowerings and the patches of torch ask."""
 
 from typing import Any
 
+import torch
 from torch import fx
 from torch._inductor import ir
 
@@ -16,3 +17,8 @@ def storage_of(x: ir.IRNode) -> ir.IRNode:
     while isinstance(x, (ir.MutableBox, ir.BaseView)):
         x = x.data
     return x
+
+
+def graph_modules(root: torch.nn.Module) -> list[fx.GraphModule]:
+    """Returns the graph of ``root`` and all its subgraphs, such as the branches of a ``cond``."""
+    return [module for module in root.modules() if isinstance(module, fx.GraphModule)]

@@ -10,6 +10,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 
 from inductor_ext._compile.driver import compile_graph, compile_whole, read_options
 from inductor_ext._core.compat import reference_machine
+from inductor_ext._core.nodes import graph_modules
 from inductor_ext._core.settings import Settings
 from inductor_ext._reports.stable_text import Module, stable_text
 from inductor_ext._reports.subject import Subject, without_graph_caches
@@ -112,7 +113,7 @@ def _all_options(target: str, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _without_source_lines(root: fx.GraphModule) -> fx.GraphModule:
     """Drops the stack traces, from which the message of an assert would get a path and a line number."""
-    for module in root.modules():
-        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+    for module in graph_modules(root):
+        for node in module.graph.nodes:
             node.meta.pop("stack_trace", None)
     return root

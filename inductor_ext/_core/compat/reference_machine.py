@@ -19,6 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inductor_ext._core.compat.patches import PatchSet
+from inductor_ext._core.nodes import graph_modules
 
 H100 = DeviceProperties(
     type="cuda",
@@ -170,7 +171,7 @@ def on_its_gpu(root: fx.GraphModule, inputs: Sequence[Any]) -> Iterator[None]:
 
     Inductor tiles, splits and fuses differently for a CPU, even where it writes Triton for it.
     """
-    modules = [module for module in root.modules() if isinstance(module, fx.GraphModule)]
+    modules = graph_modules(root)
     values = tree_leaves([inputs, [node.meta.get("val") for module in modules for node in module.graph.nodes]])
     constants: dict[int, Tensor] = {}
     for module in modules:
