@@ -46,7 +46,7 @@ def _kernel_text(source: str) -> str:
 
 
 def _wrapper_functions(source: str) -> list[ast.FunctionDef]:
-    """The function that runs the graph, after those that run its subgraphs. Kernels have decorators."""
+    """Returns the functions that run the subgraphs, and then the one that runs the graph. Kernels are left out."""
     body = ast.parse(source).body
     methods = [each for owner in body if isinstance(owner, ast.ClassDef) for each in owner.body]
     return [
@@ -63,7 +63,7 @@ def _wrapper_text(function: ast.FunctionDef) -> str:
 
 
 class _WithoutBookkeeping(ast.NodeTransformer):
-    """It also numbers the symbolic sizes in the order in which they appear. Torch names them after a hash."""
+    """Removes the bookkeeping from a wrapper, and numbers its symbolic sizes, which torch names after a hash."""
 
     def __init__(self) -> None:
         self._sizes: dict[str, str] = {}

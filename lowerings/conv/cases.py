@@ -91,7 +91,10 @@ class TracedForward(TracedCall):
 
     @property
     def suits_direct_kernel(self) -> bool:
-        """Whether our direct kernel is faster than the library's forward. With many inputs, outputs must share them."""
+        """Whether our direct kernel is faster than the library's forward.
+
+        If each output reads many input channels, that holds only where a tile of output channels shares those inputs.
+        """
         conv = self.conv
         fills_tiles = self.groups == 1 or conv.group_outputs % SHARING_CHANNELS == 0
         shares_inputs = conv.group_outputs >= SHARING_CHANNELS and fills_tiles
@@ -115,7 +118,8 @@ class TracedForward(TracedCall):
 @dataclass(frozen=True)
 class TracedBackward(TracedCall):
     grad: Tensor
-    filters: Sequence[Filter]  # These are the forward's, and that of the input's gradient if it is wanted.
+    # These are the forward's filter, and the mirrored one if the gradient of the input is wanted.
+    filters: Sequence[Filter]
 
 
 @dataclass(frozen=True)

@@ -162,7 +162,10 @@ class Gradient(_Pooling):
 
     @property
     def suits_its_consumers(self) -> bool:
-        """Whether Triton kernels that read it can compute it. They would divide by symbolic sizes at every element."""
+        """Whether the Triton kernels that read the gradient can compute it in place of a load.
+
+        With symbolic sizes they should not, because they would divide by those sizes at every element.
+        """
         return self.is_static and not self.overflows_int32 and all_readers_fuse(V.graph.current_node)
 
     def guard_enlarges(self) -> bool:
