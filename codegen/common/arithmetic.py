@@ -41,3 +41,11 @@ def unravel(flat: sympy.Expr, sizes: Sequence[sympy.Expr], order: Sequence[int])
         coordinates[dim] = FloorDiv(flat, stride) if dim == varying[0] else ModularIndexing(flat, stride, sizes[dim])
         stride *= sizes[dim]
     return coordinates
+
+
+def ravel(coordinates: Sequence[sympy.Expr], sizes: Sequence[sympy.Expr]) -> sympy.Expr:
+    """Returns the flat position of ``coordinates``, of which the first varies slowest."""
+    flat = sympy.S.Zero
+    for coordinate, size in zip(coordinates, sizes, strict=True):
+        flat = flat * size + coordinate
+    return flat

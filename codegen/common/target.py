@@ -102,6 +102,18 @@ class TritonTarget(Target):
         """Triton uses no matrix units on NVIDIA's GPUs before sm_80."""
         return self.properties.type != "cuda" or self.properties.cc >= 80
 
+    @property
+    def shared_memory_bytes(self) -> int:
+        """How much shared memory one program may use. Only NVIDIA's data-centre GPUs have more than 99 KiB."""
+        if self.properties.type != "cuda":
+            return 64 << 10
+        return {80: 163, 90: 227, 100: 227, 103: 227}.get(self.properties.cc, 99) << 10
+
+    @property
+    def has_ptx(self) -> bool:
+        """Whether a kernel may hold NVIDIA's assembly language, which the interpreter cannot run."""
+        return self.device.type == self.properties.type == "cuda"
+
     def launched_warps(self, planned: int) -> int:
         """Converts a plan's warps to this device's. Wider warps, as on AMD's CDNA, hold the same threads in fewer."""
         threads = min(planned * WARP, self.properties.max_threads_per_block or planned * WARP)

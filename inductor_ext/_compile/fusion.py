@@ -36,6 +36,8 @@ class Fusion:
             reads = second.read_writes.reads
             if not any(dep.name in first.get_buffer_names() for dep in reads) and not _checks_input(first, second):
                 return False
+            if any(dep.name == other.get_name() for dep in reads for other in tile.others):
+                return False
             if tile.program.stores_twice and any(isinstance(dep, MemoryDep) and dep.is_indirect() for dep in reads):
                 return False  # A bounds check could fail on the value that is later replaced.
             if tile.program.stores > 1 and not _builds_quickly(tile.program.stores, first, second):

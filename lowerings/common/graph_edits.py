@@ -8,15 +8,18 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 
+# A new node takes these tags from the one that it stands for, to stay in its pass and to obey activation checkpointing.
+PARTITIONER_TAGS = ("partitioner_tag", "recompute", "ac_graph_id")
 
-def call_beside(node: fx.Node, op: Callable[..., Any], *args: Any) -> fx.Node:
+
+def call_beside(node: fx.Node, op: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
     """Adds a call with the source line of ``node``. It goes just after ``node`` if it reads it, and else before."""
     with node.graph.inserting_after(node) if any(each is node for each in args) else node.graph.inserting_before(node):
-        call = node.graph.call_function(op, args)
+        call = node.graph.call_function(op, args, kwargs)
     call.meta |= {key: node.meta[key] for key in ("stack_trace", "original_aten", "custom") if key in node.meta}
     values = fx.map_arg(args, lambda each: each.meta["val"])
-    with detect_fake_mode(values) or contextlib.nullcontext(), enable_python_dispatcher():
-        call.meta["val"] = op(*values)
+    with detect_fake_mode([values, node.meta.get("val")]) or contextlib.nullcontext(), enable_python_dispatcher():
+        call.meta["val"] = op(*values, **kwargs)
     return call
 
 

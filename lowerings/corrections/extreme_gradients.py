@@ -14,7 +14,7 @@ from torch._inductor import ir
 from inductor_ext._core.dtypes import HALF_DTYPES
 from inductor_ext._core.nodes import packet_of
 from inductor_ext.lowerings.common.family import define_op
-from inductor_ext.lowerings.common.graph_edits import pass_through
+from inductor_ext.lowerings.common.graph_edits import PARTITIONER_TAGS, pass_through
 from inductor_ext.lowerings.common.graph_queries import is_view
 from inductor_ext.lowerings.common.ir_builders import realized, tensor
 from inductor_ext.lowerings.common.producers import is_computed
@@ -24,8 +24,6 @@ from inductor_ext.lowerings.common.rounding import with_rounding
 aten = torch.ops.aten
 
 _PICKS = (aten.amax, aten.amin, aten.max, aten.min, aten.median, aten.nanmedian)
-# A stored tensor takes these tags from its source, to stay in the forward pass and to obey activation checkpointing.
-_PARTITIONER_TAGS = ("partitioner_tag", "recompute", "ac_graph_id")
 
 
 def _lower(x: ir.TensorBox) -> ir.TensorBox:
@@ -77,4 +75,4 @@ def _may_be_unrounded(node: fx.Node) -> bool:
 
 def _store(node: fx.Node) -> None:
     stored = pass_through(node, store_rounded)
-    stored.meta |= {key: node.meta[key] for key in _PARTITIONER_TAGS if key in node.meta}
+    stored.meta |= {key: node.meta[key] for key in PARTITIONER_TAGS if key in node.meta}

@@ -32,7 +32,7 @@ def _operand(node: Any, op: Any) -> Any:
     return node.args[0] if isinstance(node, fx.Node) and node.target is op else None
 
 
-def _decomposed(node: fx.Node) -> Call | None:
+def decomposed_safe_softmax(node: fx.Node) -> Call | None:
     """Matches ``where(all(x == -inf, dim), 0, softmax(x, dim))``, in which ``all`` has become ``not any not``."""
     # FX keeps a copy of the overload, which compares unequal to the original.
     if getattr(node.meta.get("original_aten"), "overloadpacket", None) is not aten._safe_softmax:
@@ -47,5 +47,5 @@ def _decomposed(node: fx.Node) -> Call | None:
 FAMILY = Family(
     ops=[safe_softmax],
     probes={"safe softmax": Probe(safe_softmax, lambda x: aten._safe_softmax(x, -1), [(2, 4, 40)])},
-    recognisers={Stage.JOINT: [_decomposed]},
+    recognisers={Stage.JOINT: [decomposed_safe_softmax]},
 )

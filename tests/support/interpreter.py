@@ -135,6 +135,7 @@ def _map_libdevice(interpreter):
 
     same_names = (
         "exp",
+        "exp2",
         "expm1",
         "log",
         "log1p",

@@ -17,7 +17,7 @@ from torch._inductor.loop_body import LoopBody
 from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.select_algorithm import PartialRender, TritonTemplateKernel
 from torch._inductor.utils import IndentedBuffer, Placeholder, sympy_dot, sympy_product, triton_type
-from torch._inductor.virtualized import V, ops
+from torch._inductor.virtualized import OpsValue, V, ops
 from torch.utils._ordered_set import OrderedSet
 from torch.utils._sympy.symbol import SymT, free_symbol_is_type
 from torch.utils._sympy.value_ranges import ValueRanges
@@ -47,6 +47,7 @@ class TileProgram(abc.ABC):
     stores_twice = False  # It is true if the kernel may store an element again, with another value.
     # It is true if no element of the first source is read after the output at its position is stored.
     may_overwrite_input = False
+    may_tune_warps = True  # It is false if the tiles suit only the planned number of warps.
     helpers = ""  # This is the source of the Triton functions that the body calls.
 
     @abc.abstractmethod
@@ -63,7 +64,7 @@ class TileProgram(abc.ABC):
 
 
 class TileKernel(SeesSchedule, TritonTemplateKernel):
-    def __init__(self, program: TileProgram, outputs: Sequence[ir.Buffer]) -> None:
+    def __init__(self, program: TileProgram, outputs: Sequence[ir.Buffer], others: Sequence[ir.Buffer]) -> None:
         self._wide_indices = False
         self._target = TritonTarget(outputs[0].get_device_or_error())
         super().__init__(
@@ -79,6 +80,7 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         )
         self._program = program
         self._outputs = outputs
+        self._others = others
         self._names: collections.Counter[str] = collections.Counter()
         self._tiles = {"arange", "zeros"}  # An expression with one of these words is a tensor, and not a scalar.
         self._bodies: dict[int, LoopBody] = {}
@@ -143,9 +145,12 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         return self.let(name, f"{self.text(index)} < {self.text(limit)}")
 
     @contextlib.contextmanager
-    def loop(self, start: sympy.Expr | int | str, stop: sympy.Expr | int | str, step: int) -> Iterator[str]:
-        counter = self._fresh("offset")
-        self.line(f"for {counter} in range({self.text(start)}, {self.text(stop)}, {step}):")
+    def loop(
+        self, start: sympy.Expr | int | str, stop: sympy.Expr | int | str, step: int, is_pipelined: bool = True
+    ) -> Iterator[str]:
+        counter, bounds = self._fresh("offset"), f"{self.text(start)}, {self.text(stop)}, {step}"
+        steps = f"range({bounds})" if is_pipelined else f"tl.range({bounds}, num_stages=1)"
+        self.line(f"for {counter} in {steps}:")
         with self.body.indent(), self._scope():
             yield counter
 
@@ -162,10 +167,7 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         A load gets only the masks of the variables in its address, so a per-channel scale is not read once for each
         row.
         """
-        if id(source) not in self._bodies:
-            (variables,), ranges = dependencies.index_vars_no_squeeze(source.get_size(), prefix="q")
-            self._bodies[id(source)] = LoopBody(source.make_loader(), [variables], ranges, variables, [])
-        body = self._bodies[id(source)]
+        body = self._body_of(source)
         self._masks = masks
         self._load_options = f", eviction_policy={eviction!r}" if eviction else ""
         if not padding or not padding.inside:
@@ -177,6 +179,22 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         is_padded = self._padding is not None and all(each in value.mask_vars for each in padding.inside.split(" & "))
         self._padding = None
         return str(value) if is_padded else self.let("padded", padding.applied(str(value)))
+
+    def register(self, name: str) -> OpsValue:
+        """Returns the float32 tile in the variable ``name`` as a value on which Inductor's operations can compute."""
+        return OpsValue(self.create_cse_var(name, ValueRanges.unknown(), torch.float32, _ANY_SHAPE))
+
+    def operand(self, source: ir.Pointwise, index: Sequence[sympy.Expr], masks: Masks) -> OpsValue:
+        """Works like ``read``, but returns a value on which Inductor's operations can compute."""
+        outer = self._masks
+        self.mask_operations(masks)
+        value = self._body_of(source)(list(index))
+        self._masks = outer
+        return OpsValue(value)
+
+    def mask_operations(self, masks: Masks) -> None:
+        """Says which lanes are in use, so that the operations which follow check no index in the others."""
+        self._masks, self._load_options = masks, ""
 
     def offset(self, index: Sequence[sympy.Expr]) -> sympy.Expr:
         """Returns the offset of ``index`` in the outputs."""
@@ -201,6 +219,13 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
                 ops.store(output.get_name(), flat, result)
             for node in self.epilogue:
                 node.codegen(self.split_and_set_ranges(node.get_ranges()))
+
+    def store_other(self, number: int, index: Sequence[sympy.Expr], value: str, *masks: str | None) -> None:
+        """Stores a tile in one of the outputs that have shapes of their own, and with which no consumer fuses."""
+        output = self._others[number]
+        offset = self.text(sympy_dot(index, output.get_stride()))
+        address = f"{self.args.output(output.get_name())} + ({offset} + tl.zeros({value}.shape, {self.index_dtype}))"
+        self.line(f"tl.store({address}, {value}, {all_of(*masks)})")
 
     # Inductor calls the methods from here on.
 
@@ -229,7 +254,7 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         is_tuned = config.max_autotune or config.max_autotune_pointwise
         must_repeat = config.deterministic or torch.are_deterministic_algorithms_enabled()
         mutates = any(each.get_mutations() for node in self.epilogue for each in node.get_outputs())
-        if not is_tuned or must_repeat or mutates:
+        if not (is_tuned and self._program.may_tune_warps) or must_repeat or mutates:
             return stock
         choices = dict.fromkeys(map(self._target.launched_warps, _warp_choices(self._program.warps)))
         configs = [{"num_warps": warps, "num_stages": self.num_stages} for warps in choices]
@@ -292,6 +317,12 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         value.mask_vars = indexing.mask_vars
         return value
 
+    def _body_of(self, source: ir.Pointwise) -> LoopBody:
+        if id(source) not in self._bodies:
+            (variables,), ranges = dependencies.index_vars_no_squeeze(source.get_size(), prefix="q")
+            self._bodies[id(source)] = LoopBody(source.make_loader(), [variables], ranges, variables, [])
+        return self._bodies[id(source)]
+
     def _is_tile(self, symbol: sympy.Symbol) -> bool:
         return symbol in self.range_tree_nodes or symbol.name in self._tiles
 
@@ -299,7 +330,7 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         names = OrderedSet(name for source in self._program.sources for name in source.get_read_names())
         for node in self.epilogue:
             names |= node.used_buffer_names()
-        buffers = [*self._outputs, *map(V.graph.get_buffer, names)]
+        buffers = [*self._outputs, *self._others, *map(V.graph.get_buffer, names)]
         return all(
             TritonScheduling.can_use_32bit_indexing(bound + OVERHANG, buffers)
             for bound in (sympy_product(self.output_node.get_size()), *self._program.large_indices())

@@ -1,0 +1,1 @@
+"""The Triton kernels of attention and its gradients, and their launch plans."""

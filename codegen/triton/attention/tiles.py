@@ -1,0 +1,236 @@
+"""What all attention kernels do with tiles: place them, load them, multiply them, and run formulas on them.
+
+A tile of the score space has a block of queries along one dimension and a block of keys along the other. A tile of a
+matrix has one of those blocks along its first dimension, and a *chunk* of the features along its second.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import ir
+from torch._inductor.utils import sympy_product, triton_type
+from torch.utils._sympy.functions import FloorDiv, ModularIndexing
+
+from inductor_ext.codegen.common.arithmetic import ceil_div, unravel
+from inductor_ext.codegen.common.attention import Matrix, Precision, Product
+from inductor_ext.codegen.common.evaluation import Evaluation
+from inductor_ext.codegen.common.formula import Dim, Term
+from inductor_ext.codegen.common.target import TritonTarget
+from inductor_ext.codegen.triton.attention.plan import feature_chunks
+from inductor_ext.codegen.triton.tile.kernel import TileKernel, all_of
+from inductor_ext.codegen.triton.tile.loads import Padding
+
+Pieces = list[str]  # These tiles add up to one tile of a wider type. The largest comes first.
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a kernel reads. Formulas name each of the ``tensors`` by its number."""
+
+    tensors: Sequence[ir.Pointwise]
+    sizes: Sequence[sympy.Expr]  # It holds the size of each axis.
+    # A matrix that is read many times may have been cut into its bfloat16 pieces beforehand.
+    pieces: Mapping[int, Sequence[ir.Pointwise]] = field(default_factory=dict)
+    # These tensors have room for a whole last block of keys, so their loads need no mask along the keys.
+    padded: frozenset[int] = frozenset()
+
+    @property
+    def sources(self) -> list[ir.Pointwise]:
+        return [*self.tensors, *(piece for pieces in self.pieces.values() for piece in pieces)]
+
+    def extent(self, dim: Dim) -> sympy.Expr:
+        return sympy_product([self.sizes[axis] for axis in dim])
+
+    def point(self, flat: sympy.Expr, dim: Dim) -> dict[int, sympy.Expr]:
+        """Returns the coordinate along each axis of ``dim``, for the position ``flat`` along ``dim``."""
+        return dict(zip(dim, unravel(flat, [self.sizes[axis] for axis in dim], range(len(dim)))))
+
+
+@dataclass(frozen=True)
+class Place:
+    """The coordinates of a tile along some axes, and the masks of the variables in those coordinates."""
+
+    point: Mapping[int, sympy.Expr] = field(default_factory=dict)
+    masks: Mapping[sympy.Symbol, str | None] = field(default_factory=dict)
+
+    def __or__(self, other: "Place") -> "Place":
+        return Place({**self.point, **other.point}, {**self.masks, **other.masks})
+
+    @property
+    def inside(self) -> str | None:
+        return all_of(*self.masks.values())
+
+
+class Lanes:
+    """Some axes, which a tile spans in blocks of ``width`` positions."""
+
+    def __init__(self, k: TileKernel, inputs: Inputs, axes: Dim, width: int) -> None:
+        self._k, self._inputs = k, inputs
+        self.axes, self.width, self.length = axes, width, inputs.extent(axes)
+        self.blocks = ceil_div(self.length, width)
+        self.has_tail = not (self.length.is_number and self.length % width == 0)
+        self._lanes = [k.index("lane", k.arange(width, dim, 2)) for dim in (0, 1)]
+
+    def at(self, block: sympy.Expr, dim: int, is_whole: bool = False) -> Place:
+        """Returns the place of a block that lies along the tile's dimension ``dim``."""
+        k, lane = self._k, self._lanes[dim]
+        position = k.index("place", block * self.width + lane)
+        inside = k.let("inside", f"{position} < {k.text(self.length)}") if self.has_tail and not is_whole else None
+        point = self._aligned_point(block, lane) or self._inputs.point(position, self.axes)
+        return Place(point, {lane: inside, position: inside})
+
+    def in_every_block(self, dim: int) -> Place:
+        """Returns the coordinates that are the same in all blocks."""
+        block = sympy.Dummy(integer=True, nonnegative=True)
+        point = self._aligned_point(block, self._lanes[dim])
+        return Place({axis: at for axis, at in point.items() if not at.has(block)})
+
+    def _aligned_point(self, block: sympy.Expr, lane: sympy.Symbol) -> dict[int, sympy.Expr]:
+        """If the inner axes tile a block, or blocks tile them, keeps the block and the lane in separate coordinates.
+
+        A bias that is split over the rows and columns of an image then takes one short load for each block.
+        """
+        point = self._inputs.point
+        for split in reversed(range(1, len(self.axes))):
+            outer, inner = self.axes[:split], self.axes[split:]
+            if not (extent := self._inputs.extent(inner)).is_number:
+                break
+            if extent % self.width == 0:
+                blocks = extent // self.width
+                start = ModularIndexing(block, 1, blocks) * self.width
+                return point(FloorDiv(block, blocks), outer) | point(start + lane, inner)
+            if self.width % extent == 0:
+                start = block * (self.width // extent)
+                return point(start + FloorDiv(lane, extent), outer) | point(ModularIndexing(lane, 1, extent), inner)
+        return {}
+
+
+class Tiles:
+    """Writes the code for the tiles at one place. It remembers them, for itself and for the places inside it."""
+
+    def __init__(self, k: TileKernel, inputs: Inputs, keys: Dim, place: Place) -> None:
+        self.k, self.inputs, self._keys, self.place = k, inputs, keys, place
+        self._device = inputs.tensors[0].get_device_or_error()
+        self._values: dict[Term, Any] = {}
+        self._matrices: dict[tuple[Matrix, Precision], list[Pieces]] = {}
+        self._chunks: dict[int, list[tuple[int, Place]]] = {}
+
+    def within(self, place: Place) -> "Tiles":
+        inner = Tiles(self.k, self.inputs, self._keys, self.place | place)
+        inner._values, inner._matrices, inner._chunks = dict(self._values), dict(self._matrices), dict(self._chunks)
+        return inner
+
+    def give(self, term: Term, tile: str) -> None:
+        """Makes formulas take the value of ``term`` from a tile in registers."""
+        self._values[term] = self.k.register(self.k.let("given", tile))
+
+    def assume(self, term: Term, value: Term) -> None:
+        self._values[term] = self._evaluation(self.place)(value)
+
+    def compute(self, term: Term, shape: Sequence[int]) -> str:
+        self.k.mask_operations(self.place.masks)
+        return self.k.let("value", self.k.broadcast(str(self._evaluation(self.place)(term)), shape))
+
+    def compute_ahead(self, terms: Sequence[Term]) -> None:
+        """Computes the parts of ``terms`` that this place already decides, so that no loop computes them again."""
+        self.k.mask_operations(self.place.masks)
+        for part in (part for term in terms for part in term.parts):
+            if part.op != "constant" and part.axes <= self.place.point.keys() and part.givens <= self._values.keys():
+                self._evaluation(self.place)(part)
+
+    def chunks(self, feature: int) -> list[tuple[int, Place]]:
+        """Returns the width and the place of each chunk of the axis ``feature``."""
+        if feature not in self._chunks:
+            self._chunks[feature] = list(self._new_chunks(feature))
+        return self._chunks[feature]
+
+    def load(self, matrix: Matrix, place: Place, lanes: int) -> Iterator[str]:
+        """Yields the chunks of a matrix in float32, for a block at ``place`` that lies along the first dimension."""
+        tensor = self.inputs.tensors[matrix.element.args[0]]
+        return (self._read(tensor, matrix, place | at, [lanes, width]) for width, at in self.chunks(matrix.feature))
+
+    def operand(self, matrix: Matrix, precision: Precision, place: Place, lanes: int) -> list[Pieces]:
+        """Works like ``load``, but returns each chunk in the form that the matrix units take."""
+        if (matrix, precision) not in self._matrices:
+            count, kind = precision.pieces_of(matrix.dtype), triton_type(precision.dtype)
+            stored = self.inputs.pieces.get(matrix.element.args[0], ())[:count]
+            if len(stored) == count > 1:
+                chunks = [
+                    [
+                        self.k.let("piece", f"{self._read(piece, matrix, place | at, [lanes, width])}.to({kind})")
+                        for piece in stored
+                    ]
+                    for width, at in self.chunks(matrix.feature)
+                ]
+            else:
+                chunks = [self.cut(each, precision.dtype, count) for each in self.load(matrix, place, lanes)]
+            self._matrices[matrix, precision] = chunks
+        return self._matrices[matrix, precision]
+
+    def cut(self, tile: str, dtype: torch.dtype, count: int) -> Pieces:
+        pieces = [self.k.let("piece", f"{tile}.to({triton_type(dtype)})")]
+        while len(pieces) < count:
+            tile = self.k.let("remainder", f"{tile} - {pieces[-1]}.to(tl.float32)")
+            pieces.append(self.k.let("piece", f"{tile}.to({triton_type(dtype)})"))
+        return pieces
+
+    def dot_products(self, product: Product, first: list[Pieces], second: list[Pieces]) -> str:
+        """Returns the dot product of each vector of ``first`` with each vector of ``second``."""
+        pairs = [(left, [f"tl.trans({piece})" for piece in right]) for left, right in zip(first, second, strict=True)]
+        return self._sum_of_products(pairs, product.precision, None)
+
+    def accumulate(self, total: str, start: str, weights: Pieces, matrix: Pieces, precision: Precision) -> None:
+        """Sets the variable ``total`` to ``start`` plus the product of ``weights`` and ``matrix``.
+
+        Matrix units round each sum toward zero. Along a whole row that would cost more than float32's own error, so at
+        full precision each block starts from zero, and an ordinary addition joins the blocks.
+        """
+        if precision.pieces > 2:
+            self.k.line(f"{total} = {start} + {self._sum_of_products([(weights, matrix)], precision, None)}")
+        else:
+            self.k.line(f"{total} = {self._sum_of_products([(weights, matrix)], precision, start)}")
+
+    def _sum_of_products(self, pairs: Sequence[tuple[Pieces, Pieces]], precision: Precision, total: str | None) -> str:
+        """Adds the products of the pieces from the smallest to the largest, and leaves out those too small to count."""
+        for rank in reversed(range(precision.pieces)):
+            for left, right in pairs:
+                for number, piece in enumerate(left):
+                    if 0 <= rank - number < len(right):
+                        total = self.k.let("product", f"tl.dot({piece}, {right[rank - number]}, {total})")
+        assert total is not None
+        return total
+
+    def _new_chunks(self, feature: int) -> Iterator[tuple[int, Place]]:
+        start, size = 0, int(self.inputs.sizes[feature])
+        for width in feature_chunks(size):
+            column = self.k.index("feature", f"{start} + {self.k.arange(width, 1, 2)}")
+            exists = self.k.let("exists", f"{column} < {size}") if start + width > size else None
+            yield width, Place({feature: column}, {column: exists})
+            start += width
+
+    def _read(self, tensor: ir.Pointwise, matrix: Matrix, place: Place, shape: Sequence[int]) -> str:
+        index = list(map(self._evaluation(place).position, matrix.element.args[1:]))
+        return self.k.let("matrix", self.k.broadcast(self.k.read(tensor, index, place.masks, Padding(place.inside, 0.0)), shape))
+
+    def _evaluation(self, place: Place) -> Evaluation:
+        k, inputs = self.k, self.inputs
+        along_keys = {symbol for axis in self._keys if axis in place.point for symbol in place.point[axis].free_symbols}
+        padded = {id(inputs.tensors[number]) for number in inputs.padded}
+
+        def read(tensor: ir.Pointwise, index: list[sympy.Expr]) -> Any:
+            spared = along_keys if id(tensor) in padded else ()
+            return k.operand(tensor, index, {name: mask for name, mask in place.masks.items() if name not in spared})
+
+        def call(text: str) -> Any:
+            return lambda value: k.register(k.let("called", text.format(value)))
+
+        overrides = {"exp2": call("tl.exp2({})")}
+        if TritonTarget(self._device).has_ptx:
+            # This one instruction is exact to 11 bits, and so loses no more than eager's rounding to half precision.
+            overrides["half_tanh"] = call(
+                'tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [{}], tl.float32, True, 1)'
+            )
+        return Evaluation(self._device, inputs.tensors, inputs.sizes, place.point, self._values, read, overrides)

@@ -1,0 +1,55 @@
+"""Declares the family, and takes each softmax between two products along its route."""
+
+import functools
+
+import torch
+from torch import fx
+
+from inductor_ext._core import decisions
+from inductor_ext._core.decisions import Choice
+from inductor_ext.codegen.common.target import target_of
+from inductor_ext.lowerings.attention import ops
+from inductor_ext.lowerings.attention.editor import Editor
+from inductor_ext.lowerings.attention.region import region_of
+from inductor_ext.lowerings.attention.rewrite import Rewrite
+from inductor_ext.lowerings.attention.search import Candidate, NotFusible, candidate_at, softmax_parts
+from inductor_ext.lowerings.common.family import Call, Family, Probe, Stage
+from inductor_ext.lowerings.common.graph_edits import pass_through
+
+
+def _recognise(node: fx.Node) -> Call | None:
+    candidate = None if node._erased else candidate_at(node)
+    return candidate and Call(ops.attention, (node,), functools.partial(_route, candidate))
+
+
+def _route(candidate: Candidate) -> None:
+    try:
+        if not target_of(candidate.quotient.meta["val"].device).has_matrix_units:
+            raise NotFusible("no")
+        region = region_of(candidate)
+        editor = Editor(candidate.product)
+        Rewrite(region, editor).run()
+        editor.finish()
+    except NotFusible as reason:
+        decisions.record(ops.attention, candidate.quotient.meta["val"], Choice.STOCK, str(reason), candidate.quotient)
+
+
+def _hide_from_stocks_patterns(graph: fx.Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.div.Tensor):
+        if parts := softmax_parts(node):
+            pass_through(parts[0], ops.unmatched)
+
+
+def _stop_hiding(graph: fx.Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=ops.unmatched):
+        node.replace_all_uses_with(node.args[0])
+        graph.erase_node(node)
+
+
+FAMILY = Family(
+    ops=[ops.attention],
+    helper_ops=[ops.attention_gradient, ops.attention_spans, ops.unmatched],
+    probes={"attention": Probe(ops.attention, lambda q, k, v, bias: (q @ k.mT / 8 + bias).softmax(-1) @ v, [(2, 3, 20, 16), (2, 3, 24, 16), (2, 3, 24, 16), (3, 20, 24)])},
+    recognisers={Stage.EARLY_JOINT: [_recognise]},
+    passes={Stage.EARLY_JOINT: _hide_from_stocks_patterns, Stage.JOINT: _stop_hiding},
+)

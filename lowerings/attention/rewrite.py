@@ -1,0 +1,194 @@
+"""Replaces the exits of a region with our ops, one for each kernel. The nodes of the region are then unused."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from inductor_ext._core.dtypes import HALF_DTYPES
+from inductor_ext.codegen.common.attention import (
+    DELTA,
+    GRADIENT,
+    LOG2_E,
+    LOG_TOTAL,
+    PROBABILITY,
+    SCORE,
+    TOP,
+    Kind,
+    Matrix,
+    Result,
+    Softmax,
+    Spans,
+    Work,
+)
+from inductor_ext.codegen.common.formula import Dim, Term, apply, load, scaled, tensors_in, where, with_terms
+from inductor_ext.lowerings.attention import ops, sinks
+from inductor_ext.lowerings.attention.algebra import factors_of, vanishes_with_probability
+from inductor_ext.lowerings.attention.axes import flat, shape_of
+from inductor_ext.lowerings.attention.editor import Editor
+from inductor_ext.lowerings.attention.masks import masks_of
+from inductor_ext.lowerings.attention.region import EagerMask, Exit, Region
+from inductor_ext.lowerings.attention.sides import RandomKeys
+from inductor_ext.lowerings.common.provenance import ancestors
+
+aten = torch.ops.aten
+
+_FEWEST_KEYS_TO_SKIP = 256  # With fewer keys, finding the hidden blocks takes longer than walking them.
+
+
+class Rewrite:
+    def __init__(self, region: Region, editor: Editor) -> None:
+        self._region, self._editor = region, editor
+        self._made: dict[Any, fx.Node] = {}
+        self._meanings: dict[Term, Term] = {}  # It says how a gradient kernel computes each given value.
+        self._input, self._sink = sinks.separated(region.softmax_input)
+        self._input = _unmerged(self._input)
+        self._masks = masks_of(self._input, self._is_cheap_to_scan)
+
+    def run(self) -> None:
+        forward, *others = self._region.exits
+        output = self._forward(forward, others)
+        if any(DELTA in each.result.term.givens for each in others):
+            first = next((each for each in others if each.kind is Kind.OVER_KEYS and self._is_ready(each, others)), None)
+            self._with_delta(first, output)
+            others = [each for each in others if each is not first]
+        while others:
+            together = [each for each in others if each is others[0] or self._can_share(others[0], each)][:2]
+            self._gradients(together)
+            others = [each for each in others if not any(each is done for done in together)]
+
+    def _forward(self, exit: Exit, others: list[Exit]) -> Matrix:
+        """Returns the output in the form from which ``DELTA`` is computed."""
+        region, result = self._region, exit.result
+        assert result.matrix and result.precision
+        results, needs_delta = [result], any(DELTA in each.result.term.givens for each in others)
+        if others:
+            results += map(self._per_row, (TOP, LOG_TOTAL))
+        if needs_delta and result.precision.pieces > 1 and result.dtype in HALF_DTYPES:
+            results.append(result._replace(dtype=torch.float32))  # Eager's backward is as exact as float32.
+        softmax = Softmax(self._input, self._sink, region.is_safe, factors_of(result.term, PROBABILITY) is not None)
+        work = self._work(Kind.FORWARD, results, exit.node)._replace(softmax=softmax, scores=region.scores)
+        nodes = self._emit(ops.attention, work, region.candidate.quotient, exit.node)
+        self._editor.replace(exit.node, nodes[0])
+        if others:
+            top, log_total = (load(node, results[1].dims, torch.float32) for node in nodes[1:3])
+
+            def probability(term: Term) -> Term:
+                return apply("exp2", apply("sub", scaled(apply("sub", term, top), LOG2_E), log_total))
+
+            self._meanings |= {TOP: top, PROBABILITY: probability(self._input)}
+            self._meanings |= {sinks.SINK_PROBABILITY: probability(self._sink)} if self._sink else {}
+        exact = 3 if len(results) > 3 else 0
+        return Matrix(load(nodes[exact], result.dims, results[exact].dtype), result.matrix.feature, results[exact].dtype)
+
+    def _with_delta(self, exit: Exit | None, output: Matrix) -> None:
+        """The kernel of the queries' gradient holds the output's gradient anyway, so it computes ``DELTA`` too."""
+        delta, anchor = self._per_row(DELTA), (exit or self._region.exits[-1]).node
+        work = self._work(Kind.OVER_KEYS, [exit.result, delta] if exit else [delta], anchor)
+        nodes = self._emit(ops.attention_gradient, work._replace(output=output, gradients=self._region.gradients), anchor, anchor)
+        self._meanings[DELTA] = load(nodes[-1], delta.dims, torch.float32)
+        if exit:
+            self._editor.replace(exit.node, nodes[0])
+
+    def _gradients(self, exits: list[Exit]) -> None:
+        anchor = exits[-1].node
+        work = self._work(exits[0].kind, [each.result for each in reversed(exits)], anchor)
+        for exit, node in zip(reversed(exits), self._emit(ops.attention_gradient, work, anchor, anchor), strict=True):
+            self._editor.replace(exit.node, node)
+
+    def _can_share(self, first: Exit, second: Exit) -> bool:
+        rows = [set(self._region.rows).intersection(flat(each.result.dims)) for each in (first, second)]
+        return first.kind is second.kind is Kind.OVER_QUERIES and rows[0] == rows[1] and self._is_ready(second, [first])
+
+    def _is_ready(self, exit: Exit, unfinished: list[Exit]) -> bool:
+        """Whether the kernel of ``exit`` reads nothing that is computed from the ``unfinished`` exits."""
+        read = [each for each in tensors_in(exit.result) if isinstance(each, fx.Node)]
+        earliest = min(each.node for each in unfinished)
+        return ancestors(read, lambda node: node >= earliest).keys().isdisjoint(each.node for each in unfinished)
+
+    def _per_row(self, term: Term) -> Result:
+        rows = self._region.rows
+        return Result(term, tuple((axis,) for axis in rows), torch.float32, tuple(range(len(rows))))
+
+    def _work(self, kind: Kind, results: list[Result], anchor: fx.Node) -> Work:
+        region = self._region
+        work = Work(kind, region.rows, region.queries, region.keys, tuple(results))
+        skips = bool(work.weighted) and all(vanishes_with_probability(each.term) for each in work.weighted)
+        if kind is not Kind.FORWARD:
+            results = [each if each.term == DELTA and kind is Kind.OVER_KEYS else each._replace(term=each.term.replaced(self._meanings)) for each in results]
+        needed = frozenset().union(*(each.term.givens for each in results))
+        work = work._replace(
+            results=tuple(results),
+            scores=region.scores if SCORE in needed else None,
+            gradients=region.gradients if GRADIENT in needed else None,
+        )
+        spans = self._spans(work) if skips else None
+        return work._replace(spans=spans, top=self._meanings.get(TOP) if spans else None)
+
+    def _is_cheap_to_scan(self, mask: Term) -> bool:
+        """Whether the heads share ``mask``. A tensor that differs between heads is usually a bias, and hides nothing."""
+        region = self._region
+        heads = [axis for axis in region.rows if axis not in region.queries][-1:]
+        is_plain = not any(isinstance(each, (RandomKeys, EagerMask)) for each in tensors_in(mask))
+        return is_plain and mask.axes.isdisjoint(heads) and not mask.axes.isdisjoint(region.keys)
+
+    def _spans(self, work: Work) -> Spans | None:
+        masks, axes = self._masks, self._region.axes
+        keys = axes.extent(work.keys)
+        if not masks or (isinstance(keys, int) and keys < _FEWEST_KEYS_TO_SKIP):
+            return None
+        varying = masks.hides.axes | masks.changes_nothing.axes
+        if work.kind is Kind.OVER_QUERIES and not varying.isdisjoint(work.groups):
+            return None
+        walked: Dim = work.queries if work.kind is Kind.OVER_QUERIES else work.keys
+        held = tuple(axis for axis in work.rows + work.keys if axis in varying and axis not in walked)
+        terms = (masks.hides, masks.hides, masks.changes_nothing)
+        results = tuple(Result(term, tuple((axis,) for axis in held), torch.int32, tuple(range(len(held)))) for term in terms)
+        quotient = self._region.candidate.quotient
+        nodes = self._emit(ops.attention_spans, Work(Kind.SPANS, held, (), walked, results), quotient, quotient)
+        first, end, unchanged = (load(node, results[0].dims, torch.int32) for node in nodes)
+        return Spans(first, end, unchanged, masks.neutral)
+
+    def _emit(self, op: Any, work: Work, like: fx.Node, before: fx.Node) -> list[fx.Node]:
+        """Adds a call of ``op``, in whose formulas each tensor is named by its number, and returns its results."""
+        tensors, region = tensors_in(work), self._region
+
+        def numbered(term: Term) -> Term:
+            return Term("load", (tensors.index(term.args[0]), *term.args[1:]), term.dtype) if term.op == "load" else term
+
+        work = with_terms(work, numbered)
+        sizes = [self._editor.size(size) if axis in work.axes else 1 for axis, size in enumerate(region.axes.sizes)]
+        arguments = (list(map(self._node_of, tensors)), sizes, work.encoded(), like.meta["val"].device)
+        return self._editor.results(op, arguments, like, before, is_shared=op is ops.attention_spans)
+
+    def _node_of(self, tensor: Any) -> fx.Node:
+        if tensor not in self._made:
+            self._made[tensor] = self._new_node(tensor)
+        return self._made[tensor]
+
+    def _new_node(self, tensor: Any) -> fx.Node:
+        editor, device = self._editor, self._region.candidate.quotient.meta["val"].device
+        if isinstance(tensor, RandomKeys):
+            size = [editor.size(self._region.axes.extent(tensor.axes))]
+            return editor.call(tensor.replaces, aten.randint.low, -(2**31), 2**31, size, dtype=torch.int32, device=device)
+        if isinstance(tensor, EagerMask):
+            dropout: Any = tensor.replaces
+            like, size = dropout.args[0], [editor.size(each) for each in shape_of(dropout.args[0])]
+            ones = editor.call(dropout, aten.full.default, size, 1, dtype=like.meta["val"].dtype, device=device)
+            dropout.replace_input_with(like, ones)
+            return next(user for user in dropout.users if user.args[1] == 1) if any(user.args[1] == 1 for user in dropout.users) else editor.result(dropout, 1)
+        if isinstance(tensor.meta["val"], Tensor):
+            return tensor
+        kind = {torch.SymInt: torch.int64, torch.SymFloat: torch.float32, torch.SymBool: torch.bool}[type(tensor.meta["val"])]
+        return editor.call(self._region.candidate.quotient, aten.scalar_tensor.default, tensor, dtype=kind, device=device)
+
+
+def _unmerged(term: Term) -> Term:
+    """Keeps a last product in ``term`` from merging, unrounded, with the subtraction of the row's maximum.
+
+    The maximum would then not cancel, and a huge score would overflow. ``nearly_unmerged`` explains the addition.
+    """
+    if term.op == "where":
+        return where(term.args[0], *(_unmerged(each) if each.givens else each for each in term.args[1:]))
+    return apply("add", term, torch.finfo(torch.float32).tiny) if term.op in ("mul", "div") else term

@@ -1,0 +1,137 @@
+"""Prepares the operands of an attention kernel, and plans and launches it."""
+
+import dataclasses
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import ir
+from torch._inductor import lowering as stock
+from torch._inductor.virtualized import ops
+
+from inductor_ext.codegen.common.arithmetic import ceil_div, hint
+from inductor_ext.codegen.common.attention import DELTA, LOG_TOTAL, TOP, Kind, Matrix, Precision, Result, Work, outweighs_hidden_keys
+from inductor_ext.codegen.common.formula import Term, constant, load, terms_in, where
+from inductor_ext.codegen.common.target import TritonTarget
+from inductor_ext.codegen.triton.attention.gradient_kernels import Products, Sum
+from inductor_ext.codegen.triton.attention.kernels import Forward, Merge
+from inductor_ext.codegen.triton.attention.plan import SMALLEST_BLOCK, AttentionPlan, AttentionShape, feature_chunks, plan_attention, summed_lanes
+from inductor_ext.codegen.triton.attention.program import AttentionProgram
+from inductor_ext.codegen.triton.attention.tiles import Inputs
+from inductor_ext.codegen.triton.tile.buffer import Output, launch
+from inductor_ext.lowerings.attention.cases import KernelCase
+from inductor_ext.lowerings.attention.staging import matrix_uses, stage
+from inductor_ext.lowerings.common.ir_builders import Index, realized
+
+
+def forward(case: KernelCase) -> list[ir.TensorBox]:
+    plan = plan_attention(_shape(case))
+    work, inputs = case.work, stage(case, plan)
+    if plan.parts == 1:
+        return _launch(Forward(work, inputs, plan))
+    output, part = work.results[0], len(inputs.sizes) - 1
+    assert output.matrix and work.softmax
+    dims = ((part,), *((axis,) for axis in work.rows))
+    wide = (*dims, (output.matrix.feature,))
+    partial = (
+        output._replace(dims=wide, dtype=torch.float32, order=tuple(range(len(wide))), scale=1.0),
+        *(Result(term, dims, torch.float32, tuple(range(len(dims)))) for term in (TOP, LOG_TOTAL)),
+    )
+    parts = _launch(Forward(work._replace(results=partial), inputs, plan))
+    sums = Matrix(load(len(inputs.tensors), wide, torch.float32), output.matrix.feature, torch.float32)
+    results = tuple(each._replace(matrix=each.matrix and sums) for each in work.results)
+    merged = Work(Kind.FORWARD, work.rows, work.rows, (), results, softmax=work.softmax)
+    inputs = Inputs([*inputs.tensors, *map(case.inlined, parts)], [*inputs.sizes, sympy.S.One])
+    return _launch(Merge(merged, inputs, AttentionPlan(SMALLEST_BLOCK, SMALLEST_BLOCK, 4, 1), parts=plan.parts))
+
+
+def gradients(case: KernelCase) -> list[ir.TensorBox]:
+    plan = plan_attention(_shape(case))
+    if case.work.kind is Kind.OVER_QUERIES and case.work.spans:
+        case = dataclasses.replace(case, work=case.work._replace(spans=None, top=None)) if plan.packs_groups else _with_worst_top(case)
+    work, inputs = case.work, stage(case, plan)
+    part = len(inputs.sizes) - 1
+
+    def is_shared(result: Result) -> bool:
+        return plan.parts > 1 and not (work.output and result.term == DELTA)
+
+    def of_one_part(result: Result) -> Result:
+        order = (0, *(dim + 1 for dim in result.order))
+        return result._replace(dims=((part,), *result.dims), dtype=torch.float32, order=order)
+
+    stored = work._replace(results=tuple(of_one_part(each) if is_shared(each) else each for each in work.results))
+    outputs = _launch((Sum if work.kind is Kind.SUM else Products)(stored, inputs, plan))
+    return [
+        stock.to_dtype(stock.sum_(output, [0]), result.dtype) if is_shared(result) else output
+        for output, result in zip(outputs, work.results, strict=True)
+    ]
+
+
+def _launch(program: AttentionProgram) -> list[ir.TensorBox]:
+    main, *others = (Output(list(map(program.inputs.extent, each.dims)), each.order, each.dtype) for each in program.work.results)
+    return launch(program, main.size, main.order, [main.dtype], others)
+
+
+def _with_worst_top(case: KernelCase) -> KernelCase:
+    """Gives a kernel that walks the queries one top for all of them, which lets it skip only if each of theirs does."""
+    work = case.work
+    assert work.top
+    walked = (*work.groups, *work.queries)
+    dims = tuple((axis,) for axis in work.rows if axis not in walked)
+    verdict = where(outweighs_hidden_keys(work.top), constant(0), constant(-torch.inf))
+
+    def term(index: Index, inner: Index) -> Any:
+        return case.evaluation([*dims, walked], [*index, *inner])(verdict)
+
+    size, kind = list(map(case.extent, dims)), torch.float32
+    worst = realized(ir.Reduction.create(case.device, kind, kind, term, size, [case.extent(walked)], "min"))
+    return dataclasses.replace(case, tensors=[*case.tensors, worst], work=work._replace(top=load(len(case.tensors), dims, kind)))
+
+
+def _shape(case: KernelCase) -> AttentionShape:
+    work, target = case.work, TritonTarget(case.device)
+    held, walked, groups, repeats = work.queries, work.keys, work.groups, ()
+    if work.kind is Kind.OVER_QUERIES:
+        held, walked = walked, held
+    batch = tuple(axis for axis in work.rows if axis not in (*work.queries, *groups))
+    if work.kind is Kind.SUM:
+        kept = {axis for dim in work.results[0].dims for axis in dim}
+        held, walked = (summed_lanes(axes, kept, case.sizes) for axes in (held, walked))
+        batch, repeats = (tuple(axis for axis in work.rows + work.keys if (axis in kept) == keeps) for keeps in (True, False))
+        batch, repeats, groups = tuple(axis for axis in batch if axis not in held), tuple(axis for axis in repeats if axis not in walked), ()
+
+    def width(matrix: Matrix) -> int:
+        return sum(feature_chunks(int(case.sizes[matrix.feature])))
+
+    uses = matrix_uses(work)
+    lane_bytes = [
+        sum(2 * width(use.matrix) * use.precision.pieces_of(use.matrix.dtype) for use in uses if use.is_walked == is_walked)
+        for is_walked in (False, True)
+    ]
+    loads = {part for term in terms_in(work) for part in term.parts if part.op == "load"}
+    in_tiles = [each for each in loads if not each.axes.isdisjoint(work.queries) and not each.axes.isdisjoint(work.keys)]
+    length = case.extent
+    scale = [1, 1]
+    shape = AttentionShape(
+        kind=work.kind,
+        batch=hint(length(batch)),
+        groups=hint(length(groups)),
+        held=hint(length(held)),
+        walked=hint(length(walked)),
+        repeats=hint(length(repeats)),
+        may_grow=not length(walked).is_number,
+        may_split=bool(work.weighted or work.kind is Kind.SUM) and not (work.softmax and not work.softmax.is_linear),
+        held_bytes=lane_bytes[0],
+        walked_bytes=lane_bytes[1],
+        element_bytes=sum(case.tensors[each.args[0]].get_dtype().itemsize for each in in_tiles if not each.operands),
+        sums=sum(width(each.matrix) for each in work.weighted[: 1 if work.softmax else None] if each.matrix),
+        pieces=max((use.precision.pieces for use in uses), default=1),
+        multiprocessors=target.multiprocessors,
+        shared_memory_bytes=target.shared_memory_bytes,
+    )
+    if work.kind is Kind.SUM:
+        lanes = [(hint(length(axes)), kept.isdisjoint(axes)) for axes in (held, walked)]
+        batch_size = hint(length(tuple(axis for axis in kept if axis not in held + walked)))
+        steps = hint(length(tuple(axis for axis in work.rows + work.keys if axis not in kept and axis not in held + walked)))
+        shape = dataclasses.replace(shape, batch=batch_size, repeats=steps, sums_lanes=(lanes[0][1], lanes[1][1]))
+    return shape
