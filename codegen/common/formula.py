@@ -5,7 +5,7 @@ which axes that dimension runs over, slowest first. So a formula has no reshapes
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -137,11 +137,20 @@ def tensors_in(holder: Any) -> list[Any]:
     return list(dict.fromkeys(part.args[0] for term in terms_in(holder) for part in term.parts if part.op == "load"))
 
 
-def with_terms(holder: Any, change: Callable[[Term], Term]) -> Any:
+def numbered(holder: Any, tensors: Sequence[Any]) -> Any:
+    """Returns nested tuples in whose formulas each tensor is named by its position in ``tensors``."""
+
+    def renamed(term: Term) -> Term:
+        return Term("load", (tensors.index(term.args[0]), *term.args[1:]), term.dtype) if term.op == "load" else term
+
+    return _with_terms(holder, renamed)
+
+
+def _with_terms(holder: Any, change: Callable[[Term], Term]) -> Any:
     """Returns nested tuples, named or not, with ``change`` applied to each part of each of their formulas."""
     if isinstance(holder, Term):
         return holder.rewritten(change)
     if not isinstance(holder, tuple):
         return holder
-    members = [with_terms(each, change) for each in holder]
+    members = [_with_terms(each, change) for each in holder]
     return type(holder)(*members) if hasattr(holder, "_fields") else tuple(members)

@@ -7,6 +7,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from inductor_ext._core.errors import SettingsError
 
 OPTION_PREFIX = "ext."
@@ -54,6 +56,11 @@ def _lookup(option: str, options: Mapping[str, Any]) -> tuple[str, Any]:
     if options.get(option) is not None:
         return f"options[{option!r}]", options[option]
     return VARIABLES[option], os.environ.get(VARIABLES[option], "")
+
+
+def wants_determinism() -> bool:
+    """Whether the user has asked torch for results that are the same in every run."""
+    return torch._inductor.config.deterministic or torch.are_deterministic_algorithms_enabled()
 
 
 def _parse_choice(origin: str, value: Any, choices: Sequence[str]) -> str:

@@ -1,5 +1,6 @@
 """The facts about an attention, and about each of its kernels, that the routes and the lowerings ask for."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,53 @@ from inductor_ext.codegen.common.attention import Result, Work, decoded
 from inductor_ext.codegen.common.evaluation import Evaluation
 from inductor_ext.codegen.common.formula import Dim
 from inductor_ext.codegen.common.arithmetic import unravel
+from inductor_ext.codegen.common.target import target_of
+from inductor_ext.lowerings.attention.editor import Editor
+from inductor_ext.lowerings.attention.plain import Plain, as_plain
+from inductor_ext.lowerings.attention.region import region_of
+from inductor_ext.lowerings.attention.search import Candidate, NotFusible
+from inductor_ext.lowerings.attention.vendor import VendorCall, vendor_call
+
+
+class AttentionCase:
+    """A softmax between two products in the joint graph. Unless there is an ``obstacle``, its ``region`` is known."""
+
+    def __init__(self, candidate: Candidate) -> None:
+        self.target = target_of(candidate.quotient.meta["val"].device)
+        self.editor = Editor(candidate.product)
+        self.obstacle: str | None = None
+        try:
+            self.region = region_of(candidate)
+            for size in self.region.axes.sizes:
+                self.editor.size(size)  # This fails now, and not in the middle of a rewrite, if no node gives the size.
+        except NotFusible as reason:
+            self.obstacle = str(reason)
+
+    @property
+    def is_training(self) -> bool:
+        return len(self.region.exits) > 1
+
+    @property
+    def queries(self) -> int:
+        return self.region.axes.typical(self.region.queries)
+
+    @property
+    def keys(self) -> int:
+        return self.region.axes.typical(self.region.keys)
+
+    @property
+    def head_size(self) -> int:
+        """The number of features of a query or of a value, whichever is larger."""
+        matrices = filter(None, (self.region.scores.of_rows, self.region.forward.matrix))
+        return max(self.region.axes.sizes[each.feature] for each in matrices)
+
+    @functools.cached_property
+    def plain(self) -> Plain | None:
+        return as_plain(self.region)
+
+    @functools.cached_property
+    def vendor_call(self) -> VendorCall | None:
+        return self.plain and vendor_call(self.region, self.plain, self.editor)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,14 @@ class Space:
             self.known[term] = self._compute(term).to(term.dtype)
         return self.known[term]
 
+    def stored(self, load: Term) -> Tensor:
+        """Returns the value of a load in the type in which it lies in memory."""
+        number, *dims = load.args
+        tensor = self._tensors[number].to(self._device)
+        if not load.operands:
+            return self.spread(tensor, tuple(dims))
+        return tensor[tuple(self(each) if isinstance(each, Term) else self.position(each) for each in dims)]
+
     def spread(self, tensor: Tensor, dims: Dims) -> Tensor:
         """Returns a view of ``tensor`` with a dimension for each axis."""
         axes = [axis for dim in dims for axis in dim]
@@ -53,10 +61,7 @@ class Space:
         if term.op == "position":
             return self.position(first)
         if term.op == "load":
-            tensor = self._tensors[first].to(self._device)
-            if not term.operands:
-                return self.spread(tensor, tuple(rest))
-            return tensor[tuple(self(each) if isinstance(each, Term) else self.position(each) for each in rest)]
+            return self.stored(term)
         if term.op in ("cast", "rounded"):
             return self(first).to(*rest or [term.dtype])
         operands: list[Any] = [self(each) if isinstance(each, Term) else each for each in term.args]

@@ -31,6 +31,7 @@ class Editor:
     def __init__(self, first: fx.Node) -> None:
         self._first, self._graph = first, first.graph  # ``first`` is the earliest node of the attention.
         self._replacements: dict[fx.Node, fx.Node] = {}
+        self._sizes: list[fx.Node] = []
 
     def call(self, like: fx.Node, op: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         """Adds a call that has the source line of ``like``, and that the partitioner treats as it treats ``like``."""
@@ -85,8 +86,9 @@ class Editor:
     def finish(self) -> None:
         for old, new in self._replacements.items():
             old.replace_all_uses_with(new)
-        erase_unused(list(self._replacements))
-        stable_topological_sort(self._graph)
+        erase_unused([*self._replacements, *self._sizes])
+        if self._replacements:
+            stable_topological_sort(self._graph)
 
     def _size(self, size: sympy.Expr) -> Any:
         if size.is_number:
@@ -110,7 +112,8 @@ class Editor:
         return functools.reduce(functools.partial(self._sized, combine), map(self._size, size.args))
 
     def _sized(self, op: Callable[..., Any], *args: Any) -> fx.Node:
-        return call_beside(self._first, op, *args)
+        self._sizes.append(call_beside(self._first, op, *args))
+        return self._sizes[-1]
 
 
 def _is_size(value: Any, size: sympy.Expr) -> bool:

@@ -7,12 +7,11 @@ from torch import fx
 
 from inductor_ext._core import decisions
 from inductor_ext._core.decisions import Choice
-from inductor_ext.codegen.common.target import target_of
 from inductor_ext.lowerings.attention import ops
-from inductor_ext.lowerings.attention.editor import Editor
-from inductor_ext.lowerings.attention.region import region_of
+from inductor_ext.lowerings.attention.cases import AttentionCase
 from inductor_ext.lowerings.attention.rewrite import Rewrite
-from inductor_ext.lowerings.attention.search import Candidate, NotFusible, candidate_at, softmax_parts
+from inductor_ext.lowerings.attention.routes import ROUTES
+from inductor_ext.lowerings.attention.search import Candidate, candidate_at, softmax_parts
 from inductor_ext.lowerings.common.family import Call, Family, Probe, Stage
 from inductor_ext.lowerings.common.graph_edits import pass_through
 
@@ -23,15 +22,14 @@ def _recognise(node: fx.Node) -> Call | None:
 
 
 def _route(candidate: Candidate) -> None:
-    try:
-        if not target_of(candidate.quotient.meta["val"].device).has_matrix_units:
-            raise NotFusible("no")
-        region = region_of(candidate)
-        editor = Editor(candidate.product)
-        Rewrite(region, editor).run()
-        editor.finish()
-    except NotFusible as reason:
-        decisions.record(ops.attention, candidate.quotient.meta["val"], Choice.STOCK, str(reason), candidate.quotient)
+    case, softmax = AttentionCase(candidate), candidate.quotient
+    if route := ROUTES.first(case):
+        decisions.record(ops.attention, softmax.meta["val"], route.choice, route.reason.format(case=case), softmax)
+    if not route:
+        Rewrite(case.region, case.editor).run()
+    elif route.choice is Choice.ATEN and case.vendor_call:
+        case.editor.insert(*case.vendor_call)
+    case.editor.finish()
 
 
 def _hide_from_stocks_patterns(graph: fx.Graph) -> None:

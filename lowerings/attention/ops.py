@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from inductor_ext.lowerings.attention import eager, portable, routes
+from inductor_ext.lowerings.attention import eager, routes, triton
 from inductor_ext.lowerings.common.family import define_op
 
 
@@ -18,5 +18,5 @@ def _define(name: str, lowering: Callable[..., Any]) -> OpOverload:
 
 attention = _define("attention", routes.lower)
 attention_gradient = _define("attention_gradient", routes.lower)
-attention_spans = _define("attention_spans", portable.spans)
+attention_spans = _define("attention_spans", triton.spans)
 unmatched = define_op("unmatched(Tensor x) -> Tensor", eager=torch.clone, fake=torch.clone, lowering=lambda x: x)

@@ -29,6 +29,7 @@ from inductor_ext.lowerings.attention.search import (
     PLAIN_PRODUCTS,
     Candidate,
     NotFusible,
+    is_plain_product,
     matrices_of,
     name_of,
 )
@@ -74,6 +75,8 @@ class Region:
         product = candidate.product
         if any(free_unbacked_symbols(each.meta["val"]) for each in matrices_of(product)):
             raise NotFusible("one of its sizes depends on the data")
+        if any(is_same(size, 0) for each in matrices_of(product) for size in shape_of(each)):
+            raise NotFusible("it is empty")
         *batch, first, second = self._dims = tuple(axes.named(dim, size) for dim, size in enumerate(shape_of(product)))
         self._batch, self._free = flat(batch), (first, second)
         self._matrices, self._scale = self._operands(product, self._dims)
@@ -141,7 +144,7 @@ class Region:
         if packet in (aten.cat, aten.slice) and len(inside) == 1:
             changed = self._sink.after(node, first.dims, first.term, self.values, self.sides)
             return changed and Value(*changed)
-        return self._pointwise(node) if is_translatable(node) else None
+        return self._pointwise(node) if is_translatable(node) and not is_plain_product(node) else None
 
     def _pointwise(self, node: fx.Node) -> Value | None:
         shape, dims = shape_of(node), [()] * len(shape_of(node))
@@ -217,7 +220,7 @@ class Region:
     # The methods from here on make exits.
 
     def _leaves_by_product(self, node: Any) -> bool:
-        if packet_of(node) not in PLAIN_PRODUCTS or sum(each in self.values for each in node.args[:2]) != 1:
+        if not is_plain_product(node) or sum(each in self.values for each in node.args[:2]) != 1:
             return False
         is_first = node.args[0] in self.values
         (*batch, left, right), term = self._inside(node.args[not is_first])

@@ -22,7 +22,7 @@ from inductor_ext.codegen.common.attention import (
     Spans,
     Work,
 )
-from inductor_ext.codegen.common.formula import Dim, Term, apply, load, scaled, tensors_in, where, with_terms
+from inductor_ext.codegen.common.formula import Dim, Term, apply, load, numbered, scaled, tensors_in, where
 from inductor_ext.lowerings.attention import ops, sinks
 from inductor_ext.lowerings.attention.algebra import factors_of, vanishes_with_probability
 from inductor_ext.lowerings.attention.axes import flat, shape_of
@@ -153,11 +153,7 @@ class Rewrite:
     def _emit(self, op: Any, work: Work, like: fx.Node, before: fx.Node) -> list[fx.Node]:
         """Adds a call of ``op``, in whose formulas each tensor is named by its number, and returns its results."""
         tensors, region = tensors_in(work), self._region
-
-        def numbered(term: Term) -> Term:
-            return Term("load", (tensors.index(term.args[0]), *term.args[1:]), term.dtype) if term.op == "load" else term
-
-        work = with_terms(work, numbered)
+        work = numbered(work, tensors)
         sizes = [self._editor.size(size) if axis in work.axes else 1 for axis, size in enumerate(region.axes.sizes)]
         arguments = (list(map(self._node_of, tensors)), sizes, work.encoded(), like.meta["val"].device)
         return self._editor.results(op, arguments, like, before, is_shared=op is ops.attention_spans)

@@ -2,16 +2,58 @@
 
 from typing import Any
 
+import torch
 from torch._inductor import ir
 
 from inductor_ext._core.decisions import Choice
+from inductor_ext._core.dtypes import HALF_DTYPES
+from inductor_ext._core.settings import wants_determinism
 from inductor_ext.codegen.common.attention import Kind
 from inductor_ext.lowerings.attention import portable, triton
-from inductor_ext.lowerings.attention.cases import KernelCase
+from inductor_ext.lowerings.attention.cases import AttentionCase, KernelCase
 from inductor_ext.lowerings.common.routes import Route, RouteTable
+
+_WIDEST_HEAD = 256  # The sums of a wider head do not fit in a program's registers.
+_FEWEST_FOR_VENDOR = 128  # With fewer queries or keys, the vendor's tiles are mostly empty.
+
+
+def _suits_the_vendor(case: AttentionCase) -> bool:
+    """Whether SDPA is the fastest way to compute ``case``, and its backward too keeps the meaning."""
+    # Without its math backend, SDPA raises an error for operands that no fused kernel takes.
+    if not (case.plain and torch.backends.cuda.math_sdp_enabled()):
+        return False
+    # SDPA's backward is wrong for a row that a finite mask hides entirely, and on a GPU it adds with atomics.
+    if case.is_training and (case.plain.mask or (wants_determinism() and not case.target.is_host)):
+        return False
+    if not case.target.has_tile_kernels:
+        return True
+    if case.plain.mask or case.target.is_host:  # On a CPU, Triton stands for a GPU, whose SDPA we cannot call.
+        return False
+    is_long = min(case.queries, case.keys) >= _FEWEST_FOR_VENDOR and case.region.forward.dtype in HALF_DTYPES
+    return is_long or not case.target.has_matrix_units
+
 
 ROUTES = RouteTable(
     {
+        # An attention to which none of these applies becomes our ops.
+        AttentionCase: [
+            Route(Choice.STOCK, "{case.obstacle}", when=lambda case: case.obstacle),
+            Route(
+                Choice.ATEN,
+                "it is plain attention, which the vendor's fused SDPA computes fastest",
+                when=lambda case: _suits_the_vendor(case) and case.vendor_call,
+            ),
+            Route(
+                Choice.STOCK,
+                "a fused kernel needs Triton and matrix units, which this target lacks",
+                when=lambda case: not case.target.has_matrix_units,
+            ),
+            Route(
+                Choice.STOCK,
+                f"its heads have {{case.head_size}} features, and the kernel holds up to {_WIDEST_HEAD}",
+                when=lambda case: case.head_size > _WIDEST_HEAD,
+            ),
+        ],
         KernelCase: [
             Route(
                 Choice.TILE_KERNEL,

@@ -56,6 +56,12 @@ def is_product(node: fx.Node) -> bool:
     return packet_of(node) in (*PLAIN_PRODUCTS, *BIASED_PRODUCTS)
 
 
+def is_plain_product(node: fx.Node) -> bool:
+    """Newer versions of torch turn a product over a single term, as in the backward for one query, into a ``mul``."""
+    is_outer = node.target is aten.mul.Tensor and name_of(node) == "bmm" and len(node.all_input_nodes) == 2
+    return is_outer or packet_of(node) in PLAIN_PRODUCTS
+
+
 def matrices_of(product: Any) -> tuple[fx.Node, fx.Node]:
     return product.args[:2] if packet_of(product) in PLAIN_PRODUCTS else product.args[1:3]
 

@@ -66,7 +66,7 @@ def stage(case: KernelCase, plan: AttentionPlan) -> Inputs:
         for use in sorted(uses, key=lambda use: use.precision.pieces)
         if use.is_walked and (count := use.precision.pieces_of(use.matrix.dtype)) > 1 and hint(case.extent(held)) >= _FEWEST_READS * plan.held
     }
-    return Inputs(tensors, [*case.sizes, sympy.Integer(plan.parts)], pieces, frozenset(padded))
+    return Inputs(case.device, tensors, [*case.sizes, sympy.Integer(plan.parts)], pieces, frozenset(padded))
 
 
 def _shared(number: int, form: Any, make: Callable[[], Any]) -> Any:

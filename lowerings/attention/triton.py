@@ -15,7 +15,8 @@ from inductor_ext.codegen.common.formula import Term, constant, load, terms_in, 
 from inductor_ext.codegen.common.target import TritonTarget
 from inductor_ext.codegen.triton.attention.gradient_kernels import Products, Sum
 from inductor_ext.codegen.triton.attention.kernels import Forward, Merge
-from inductor_ext.codegen.triton.attention.plan import SMALLEST_BLOCK, AttentionPlan, AttentionShape, feature_chunks, plan_attention, summed_lanes
+from inductor_ext.codegen.triton.attention.plan import SMALLEST_BLOCK, AttentionPlan, AttentionShape, feature_chunks, plan_attention, plan_mask_scan, summed_lanes
+from inductor_ext.codegen.triton.attention.mask_kernel import MaskScan
 from inductor_ext.codegen.triton.attention.program import AttentionProgram
 from inductor_ext.codegen.triton.attention.tiles import Inputs
 from inductor_ext.codegen.triton.tile.buffer import Output, launch
@@ -41,7 +42,7 @@ def forward(case: KernelCase) -> list[ir.TensorBox]:
     sums = Matrix(load(len(inputs.tensors), wide, torch.float32), output.matrix.feature, torch.float32)
     results = tuple(each._replace(matrix=each.matrix and sums) for each in work.results)
     merged = Work(Kind.FORWARD, work.rows, work.rows, (), results, softmax=work.softmax)
-    inputs = Inputs([*inputs.tensors, *map(case.inlined, parts)], [*inputs.sizes, sympy.S.One])
+    inputs = Inputs(case.device, [*inputs.tensors, *map(case.inlined, parts)], [*inputs.sizes, sympy.S.One])
     return _launch(Merge(merged, inputs, AttentionPlan(SMALLEST_BLOCK, SMALLEST_BLOCK, 4, 1), parts=plan.parts))
 
 
@@ -67,6 +68,14 @@ def gradients(case: KernelCase) -> list[ir.TensorBox]:
     ]
 
 
+def spans(*args: Any) -> list[ir.TensorBox]:
+    case = KernelCase.of(*args)
+    work = case.work
+    is_uniform = all(each.term.axes.isdisjoint(work.keys) for each in work.results)
+    plan = plan_mask_scan(hint(case.extent(work.rows)), 1 if is_uniform else hint(case.extent(work.keys)), TritonTarget(case.device).multiprocessors)
+    return _launch(MaskScan(work, stage(case, plan), plan))
+
+
 def _launch(program: AttentionProgram) -> list[ir.TensorBox]:
     main, *others = (Output(list(map(program.inputs.extent, each.dims)), each.order, each.dtype) for each in program.work.results)
     return launch(program, main.size, main.order, [main.dtype], others)
@@ -84,7 +93,7 @@ def _with_worst_top(case: KernelCase) -> KernelCase:
         return case.evaluation([*dims, walked], [*index, *inner])(verdict)
 
     size, kind = list(map(case.extent, dims)), torch.float32
-    worst = realized(ir.Reduction.create(case.device, kind, kind, term, size, [case.extent(walked)], "min"))
+    worst = realized(ir.Reduction.create(case.device, kind, kind, term, size, [case.extent(walked)], "sum"))
     return dataclasses.replace(case, tensors=[*case.tensors, worst], work=work._replace(top=load(len(case.tensors), dims, kind)))
 
 

@@ -15,6 +15,7 @@ SMALLEST_BLOCK, LARGEST_BLOCK = 16, 128  # Matrix units take no smaller tile.
 _PROGRAMS_PER_MULTIPROCESSOR = 3
 _FEWEST_STEPS = 4  # Each part of a walk has at least this many steps.
 _MOST_PARTS = 32
+_SCANNED_TILE = 2048
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,11 @@ def plan_attention(shape: AttentionShape) -> AttentionPlan:
     most = _MOST_PARTS if shape.kind is not Kind.SUM else 256
     parts = min(wanted, most, most if shape.may_grow and held_length <= SMALLEST_BLOCK else steps // _FEWEST_STEPS)
     return AttentionPlan(held, walked, warps, stages, max(parts, 1) if shape.may_split else 1, packs_groups)
+
+
+def plan_mask_scan(rows: int, length: int, multiprocessors: int) -> AttentionPlan:
+    held = min(floor_pow2(rows // multiprocessors) * 2, 32 if length > 1 else 256)
+    return AttentionPlan(held, min(ceil_pow2(length), _SCANNED_TILE // held), 4, 1)
 
 
 def _tiles(shape: AttentionShape) -> tuple[int, int, int, int]:

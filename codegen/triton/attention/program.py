@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import sympy
+import torch
 from torch._inductor.utils import sympy_product
 
 from inductor_ext.codegen.common.arithmetic import ravel, unravel
@@ -27,6 +28,10 @@ class AttentionProgram(TileProgram):
         self.part = len(inputs.sizes) - 1
         matrix = work.results[0].matrix
         self.stores = len(feature_chunks(int(inputs.sizes[matrix.feature]))) if matrix else 1
+
+    @property
+    def device(self) -> torch.device:
+        return self.inputs.device
 
     def programs(self) -> sympy.Expr:
         return self.inputs.extent(self.outer) * sympy_product(self.blocks)

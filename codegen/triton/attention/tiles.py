@@ -30,6 +30,7 @@ Pieces = list[str]  # These tiles add up to one tile of a wider type. The larges
 class Inputs:
     """What a kernel reads. Formulas name each of the ``tensors`` by its number."""
 
+    device: torch.device
     tensors: Sequence[ir.Pointwise]
     sizes: Sequence[sympy.Expr]  # It holds the size of each axis.
     # A matrix that is read many times may have been cut into its bfloat16 pieces beforehand.
@@ -113,7 +114,6 @@ class Tiles:
 
     def __init__(self, k: TileKernel, inputs: Inputs, keys: Dim, place: Place) -> None:
         self.k, self.inputs, self._keys, self.place = k, inputs, keys, place
-        self._device = inputs.tensors[0].get_device_or_error()
         self._values: dict[Term, Any] = {}
         self._matrices: dict[tuple[Matrix, Precision], list[Pieces]] = {}
         self._chunks: dict[int, list[tuple[int, Place]]] = {}
@@ -228,9 +228,9 @@ class Tiles:
             return lambda value: k.register(k.let("called", text.format(value)))
 
         overrides = {"exp2": call("tl.exp2({})")}
-        if TritonTarget(self._device).has_ptx:
+        if TritonTarget(inputs.device).has_ptx:
             # This one instruction is exact to 11 bits, and so loses no more than eager's rounding to half precision.
             overrides["half_tanh"] = call(
                 'tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [{}], tl.float32, True, 1)'
             )
-        return Evaluation(self._device, inputs.tensors, inputs.sizes, place.point, self._values, read, overrides)
+        return Evaluation(inputs.device, inputs.tensors, inputs.sizes, place.point, self._values, read, overrides)

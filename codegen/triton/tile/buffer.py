@@ -35,7 +35,7 @@ class TileBuffer(ir.TemplateBuffer):
     """
 
     def __init__(self, program: TileProgram, main: Sequence[Output], others: Sequence[Output]) -> None:
-        layouts = [each.layout(program.sources[0].get_device_or_error()) for each in (*main, *others)]
+        layouts = [each.layout(program.device) for each in (*main, *others)]
         super().__init__(layouts[0], [], self._make_kernel)
         self.program = program
         self._order = main[0].order

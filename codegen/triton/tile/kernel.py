@@ -24,6 +24,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from inductor_ext._core.compat.versions import SeesSchedule
 from inductor_ext._core.dtypes import compute_dtype
+from inductor_ext._core.settings import wants_determinism
 from inductor_ext.codegen.common.target import TritonTarget
 from inductor_ext.codegen.triton.tile.in_place import overwrite_dead_input
 from inductor_ext.codegen.triton.tile.loads import OVERHANG, Padding, is_size, only_loads_a_float, split_offset
@@ -49,6 +50,10 @@ class TileProgram(abc.ABC):
     may_overwrite_input = False
     may_tune_warps = True  # It is false if the tiles suit only the planned number of warps.
     helpers = ""  # This is the source of the Triton functions that the body calls.
+
+    @property
+    def device(self) -> torch.device:
+        return self.sources[0].get_device_or_error()
 
     @abc.abstractmethod
     def programs(self) -> sympy.Expr:
@@ -252,9 +257,8 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         """Returns the decorators. Under max-autotune, they make the first launch time several numbers of warps."""
         stock = super().jit_lines()
         is_tuned = config.max_autotune or config.max_autotune_pointwise
-        must_repeat = config.deterministic or torch.are_deterministic_algorithms_enabled()
         mutates = any(each.get_mutations() for node in self.epilogue for each in node.get_outputs())
-        if not (is_tuned and self._program.may_tune_warps) or must_repeat or mutates:
+        if not (is_tuned and self._program.may_tune_warps) or wants_determinism() or mutates:
             return stock
         choices = dict.fromkeys(map(self._target.launched_warps, _warp_choices(self._program.warps)))
         configs = [{"num_warps": warps, "num_stages": self.num_stages} for warps in choices]
