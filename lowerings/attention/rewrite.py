@@ -75,6 +75,8 @@ class Rewrite:
             top, log_total = (load(node, results[1].dims, torch.float32) for node in nodes[1:3])
 
             def probability(term: Term) -> Term:
+                if __import__("os").environ.get("ATT_FMA"):
+                    return apply("exp2", apply("sub", scaled(term, LOG2_E), log_total))
                 return apply("exp2", apply("sub", scaled(apply("sub", term, top), LOG2_E), log_total))
 
             self._meanings |= {TOP: top, PROBABILITY: probability(self._input)}

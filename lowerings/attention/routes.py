@@ -20,7 +20,7 @@ _FEWEST_FOR_VENDOR = 128  # With fewer queries or keys, the vendor's tiles are m
 def _suits_the_vendor(case: AttentionCase) -> bool:
     """Whether SDPA is the fastest way to compute ``case``, and its backward too keeps the meaning."""
     # Without its math backend, SDPA raises an error for operands that no fused kernel takes.
-    if not (case.plain and torch.backends.cuda.math_sdp_enabled()):
+    if __import__("os").environ.get("ATT_OURS") or not (case.plain and torch.backends.cuda.math_sdp_enabled()):
         return False
     # SDPA's backward is wrong for a row that a finite mask hides entirely, and on a GPU it adds with atomics.
     if case.is_training and (case.plain.mask or (wants_determinism() and not case.target.is_host)):

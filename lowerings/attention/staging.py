@@ -1,18 +1,20 @@
 """Brings the operands of an attention kernel into the form in which the kernel reads them fastest."""
 
+import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import sympy
 import torch
 from torch._inductor import ir
+from torch._inductor.lowering import to_dtype
 from torch._inductor.virtualized import V, ops
 
 from inductor_ext._core.nodes import storage_of
 from inductor_ext.codegen.common.arithmetic import ceil_div, ceil_pow2, hint
 from inductor_ext.codegen.common.attention import Kind, Matrix, Precision, Work
-from inductor_ext.codegen.common.formula import Term, terms_in
+from inductor_ext.codegen.common.formula import Dim, Term, terms_in
 from inductor_ext.codegen.triton.attention.plan import LARGEST_BLOCK, SMALLEST_BLOCK, AttentionPlan
 from inductor_ext.codegen.triton.attention.tiles import Inputs
 from inductor_ext.lowerings.attention.cases import KernelCase
@@ -47,66 +49,81 @@ def matrix_uses(work: Work) -> list[MatrixUse]:
 def stage(case: KernelCase, plan: AttentionPlan) -> Inputs:
     work, uses = case.work, matrix_uses(case.work)
     loads = list(dict.fromkeys(part for term in terms_in(work) for part in term.parts if part.op == "load"))
-    read_once = {use.matrix.element for use in uses if not use.is_walked} - {use.matrix.element for use in uses if use.is_walked}
     for number, x in enumerate(case.tensors):
-        is_read_once = all(each in read_once for each in loads if each.args[0] == number)
-        is_free = not x.get_read_names() and all(use.matrix.element.args[0] != number for use in uses)
-        if isinstance(storage_of(x), ir.Loops) and not ((is_read_once or is_free) and operation_count(x) <= _MOST_INLINED_OPERATIONS):
+        if not _is_worth_inlining(x, [each for each in loads if each.args[0] == number], uses):
             x.realize()
         freeze_layout(x)
-    tensors, padded = list(map(case.inlined, case.tensors)), set()
+    tensors, padded, pieces = list(map(case.inlined, case.tensors)), {}, {}
+    held, walked = (work.keys, work.queries) if work.kind is Kind.OVER_QUERIES else (work.queries, work.keys)
     for each in loads:
         number = each.args[0]
-        if sum(other.args[0] == number for other in loads) == 1 and _is_misaligned_bias(case, each):
-            tensors[number] = _shared(number, ("aligned", each.args.index(work.keys)), lambda each=each: _aligned(case, each))
-            padded.add(number)
-    held = work.keys if work.kind is Kind.OVER_QUERIES else (*work.groups, *work.queries)
-    pieces = {
-        use.matrix.element.args[0]: _shared(use.matrix.element.args[0], ("pieces", count), lambda use=use, count=count: _pieces(case, use.matrix, count))
-        for use in sorted(uses, key=lambda use: use.precision.pieces)
-        if use.is_walked and (count := use.precision.pieces_of(use.matrix.dtype)) > 1 and hint(case.extent(held)) >= _FEWEST_READS * plan.held
-    }
-    return Inputs(case.device, tensors, [*case.sizes, sympy.Integer(plan.parts)], pieces, frozenset(padded))
+        is_only_use = sum(other.args[0] == number for other in loads) == 1
+        is_side = all(each != use.matrix.element for use in uses) and not (work.output and each == work.output.element)
+        if is_only_use and is_side and _loads_slowly(case, each, held, walked, plan):
+            dim = each.args.index(walked) - 1
+            is_vector = each.axes.isdisjoint(held)
+            tensors[number], padded[number] = _shared(_aligned, case, number, dim, is_vector), walked
+    readers = hint(case.extent(held if work.kind is Kind.OVER_QUERIES else (*work.groups, *held))) // plan.held
+    for use in sorted(uses, key=lambda use: use.precision.pieces):
+        number, count = use.matrix.element.args[0], use.precision.pieces_of(use.matrix.dtype)
+        if use.is_walked and count > 1 and readers >= _FEWEST_READS:
+            pieces[number] = _shared(_pieces, case, number, count)
+    return Inputs(case.device, tensors, [*case.sizes, sympy.Integer(plan.parts)], pieces, padded)
 
 
-def _shared(number: int, form: Any, make: Callable[[], Any]) -> Any:
-    copies = _copies.setdefault(V.graph.current_node.args[0][number], {})
-    if form not in copies:
-        copies[form] = make()
-    return copies[form]
+def _is_worth_inlining(x: ir.TensorBox, loads: Sequence[Term], uses: Sequence[MatrixUse]) -> bool:
+    """Whether the kernel should compute ``x`` itself. It does if it reads ``x`` once, or if that takes no memory."""
+    if not isinstance(storage_of(x), ir.Loops):
+        return True
+    own = [use for use in uses if use.matrix.element in loads]
+    is_read_once = len(own) == len(loads) and not any(use.is_walked for use in own)
+    return (is_read_once or not (own or x.get_read_names())) and operation_count(x) <= _MOST_INLINED_OPERATIONS
 
 
-def _is_misaligned_bias(case: KernelCase, load: Term) -> bool:
-    """Whether many programs read a bias or a mask whose rows lie so that each element needs a load of its own."""
+def _shared(copy: Callable[..., Any], case: KernelCase, number: int, *form: Any) -> Any:
+    """Calls ``copy`` for the tensor ``number``, unless another kernel of the graph has had the same copy made."""
+    copies = _copies.setdefault(V.graph.current_node.args[0][number], {})  # type: ignore[index]
+    if (copy, form) not in copies:
+        copies[copy, form] = copy(case, case.tensors[number], *form)
+    return copies[copy, form]
+
+
+def _loads_slowly(case: KernelCase, load: Term, held: Dim, walked: Dim, plan: AttentionPlan) -> bool:
+    """Whether many programs read a side, such as a bias, in a form that Triton cannot fetch ahead with wide loads."""
     work, (number, *dims) = case.work, load.args
-    if len(work.keys) != 1 or work.keys not in dims or load.operands or load.axes.isdisjoint(work.queries):
+    x, is_vector = case.tensors[number], load.axes.isdisjoint(held)
+    if len(walked) != 1 or walked not in dims or load.operands or not x.get_read_names() or work.kind is Kind.SPANS:
         return False
-    x, dim = case.tensors[number], dims.index(work.keys)
-    reads = hint(case.extent(tuple(axis for axis in work.rows if axis not in load.axes)))
-    if reads < _FEWEST_READS or not load.axes <= {*work.rows, *work.keys} or not x.get_read_names():
+    reads = hint(case.extent(tuple(axis for axis in work.rows + work.keys if axis not in load.axes)))
+    if reads < _FEWEST_READS * (plan.held if is_vector else 1) or os.environ.get("ATT_NOSTAGE"):
         return False
-    length, strides = case.extent(work.keys), memory_strides(x)
-    is_aligned = length.is_number and all(each % _ALIGNED_ELEMENTS == 0 for each in (length, *strides[:dim], *strides[dim + 1 :]))
-    return strides[dim] != 1 or not is_aligned
+    dim, length, strides = dims.index(walked), case.extent(walked), memory_strides(x)
+    steps = (length, *(stride for stride, own in zip(strides, dims) if own not in ((), walked)))
+    is_aligned = length.is_number and all(each % _ALIGNED_ELEMENTS == 0 for each in steps)
+    return strides[dim] != 1 or not is_aligned or (is_vector and x.get_dtype().itemsize < 2)
 
 
-def _aligned(case: KernelCase, load: Term) -> ir.Pointwise:
-    """Returns a copy in which the keys are adjacent, and each row goes on to the end of its last block."""
-    x, dim = case.tensors[load.args[0]], load.args.index(case.work.keys) - 1
-    size, loader = list(x.get_size()), x.make_loader()
-    length = size[dim]
+def _aligned(case: KernelCase, x: ir.TensorBox, dim: int, is_vector: bool) -> ir.Pointwise:
+    """Returns a copy in which ``dim`` is innermost, and goes on to the end of its last block.
+
+    A thread loads two neighbours of a vector at once, and Triton fetches no fewer than four bytes ahead. So a vector of
+    bytes is copied to a wider type.
+    """
+    size, loader, dtype = list(x.get_size()), x.make_loader(), x.get_dtype()
+    length, wide = size[dim], torch.int16 if is_vector and dtype.itemsize < 2 else dtype
     block = min(max(ceil_pow2(int(length)), SMALLEST_BLOCK), LARGEST_BLOCK) if length.is_number else LARGEST_BLOCK
     size[dim] = ceil_div(length, block) * block
 
     def element(index: Index) -> Any:
-        return loader([*index[:dim], sympy.Min(index[dim], length - 1), *index[dim + 1 :]])
+        value = loader([*index[:dim], sympy.Min(index[dim], length - 1), *index[dim + 1 :]])
+        return value if wide == dtype else ops.to_dtype(value, wide, src_dtype=dtype)
 
-    return case.inlined(stored(expression(x, size, element, x.get_dtype()), sorted(range(len(size)), key=lambda each: each == dim)))
+    order = sorted(range(len(size)), key=lambda each: each == dim)
+    return case.inlined(to_dtype(stored(expression(x, size, element, wide), order), dtype))
 
 
-def _pieces(case: KernelCase, matrix: Matrix, count: int) -> list[ir.Pointwise]:
+def _pieces(case: KernelCase, x: ir.TensorBox, count: int) -> list[ir.Pointwise]:
     """Returns bfloat16 tensors that add up to a matrix, so that its tiles go from memory straight to the matrix units."""
-    x = case.tensors[matrix.element.args[0]]
     loader, order = x.make_loader(), slowest_first(memory_strides(x))
 
     def piece(number: int) -> ir.Pointwise:

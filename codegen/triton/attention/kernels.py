@@ -57,6 +57,8 @@ class Forward(WalkProgram):
             inputs = k.let("inputs", f'tl.where({step.inside}, {inputs}, float("-inf"))')
         raised = k.let("raised", f"tl.maximum(top, tl.max({inputs}, 1))")
         weights, decay = k.let("weights", _exp(f"{inputs} - {raised}[:, None]")), k.let("decay", _exp(f"top - {raised}"))
+        if __import__("os").environ.get("ATT_FMA"):
+            weights = k.let("weights", f"tl.exp2({inputs} * {LOG2_E} - (tl.maximum({raised}, -1e30) * {LOG2_E})[:, None])")
         k.line(f"total = total * {decay} + tl.sum({weights}, 1)")
         k.line(f"top = {raised}")
         if self.softmax.is_linear:

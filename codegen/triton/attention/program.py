@@ -45,7 +45,7 @@ class AttentionProgram(TileProgram):
         sizes = [*(self.inputs.sizes[axis] for axis in self.outer), *self.blocks]
         flat = unravel(k.index("number", "program"), sizes, range(len(sizes)))
         position = [each if each.is_number else k.index("at", each) for each in flat]
-        tiles = Tiles(k, self.inputs, self.work.keys, Place(dict(zip(self.outer, position))))
+        tiles = Tiles(k, self.inputs, Place(dict(zip(self.outer, position))))
         for matrix in filter(None, [*(each.of_keys for each in self.work.products), *self._matrices()]):
             tiles.chunks(matrix.feature)
         return tiles, position[len(self.outer) :]

@@ -4,6 +4,7 @@ A tile of the score space has a block of queries along one dimension and a block
 matrix has one of those blocks along its first dimension, and a *chunk* of the features along its second.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,8 +36,8 @@ class Inputs:
     sizes: Sequence[sympy.Expr]  # It holds the size of each axis.
     # A matrix that is read many times may have been cut into its bfloat16 pieces beforehand.
     pieces: Mapping[int, Sequence[ir.Pointwise]] = field(default_factory=dict)
-    # These tensors have room for a whole last block of keys, so their loads need no mask along the keys.
-    padded: frozenset[int] = frozenset()
+    # These tensors have room for a whole last block along some axes, so their loads need no mask there.
+    padded: Mapping[int, Dim] = field(default_factory=dict)
 
     @property
     def sources(self) -> list[ir.Pointwise]:
@@ -112,14 +113,14 @@ class Lanes:
 class Tiles:
     """Writes the code for the tiles at one place. It remembers them, for itself and for the places inside it."""
 
-    def __init__(self, k: TileKernel, inputs: Inputs, keys: Dim, place: Place) -> None:
-        self.k, self.inputs, self._keys, self.place = k, inputs, keys, place
+    def __init__(self, k: TileKernel, inputs: Inputs, place: Place) -> None:
+        self.k, self.inputs, self.place = k, inputs, place
         self._values: dict[Term, Any] = {}
         self._matrices: dict[tuple[Matrix, Precision], list[Pieces]] = {}
         self._chunks: dict[int, list[tuple[int, Place]]] = {}
 
     def within(self, place: Place) -> "Tiles":
-        inner = Tiles(self.k, self.inputs, self._keys, self.place | place)
+        inner = Tiles(self.k, self.inputs, self.place | place)
         inner._values, inner._matrices, inner._chunks = dict(self._values), dict(self._matrices), dict(self._chunks)
         return inner
 
@@ -171,11 +172,14 @@ class Tiles:
         return self._matrices[matrix, precision]
 
     def cut(self, tile: str, dtype: torch.dtype, count: int) -> Pieces:
-        pieces = [self.k.let("piece", f"{tile}.to({triton_type(dtype)})")]
-        while len(pieces) < count:
-            tile = self.k.let("remainder", f"{tile} - {pieces[-1]}.to(tl.float32)")
-            pieces.append(self.k.let("piece", f"{tile}.to({triton_type(dtype)})"))
-        return pieces
+        """Each piece but the last takes the leading bits of what is left. Rounding them would take a slow conversion."""
+        k, pieces = self.k, []
+        spare_bits = round(math.log2(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps))
+        for _ in range(count - 1):
+            bits = f"{tile}.to(tl.int32, bitcast=True) & {-1 << spare_bits}"
+            pieces.append(k.let("leading", f"({bits}).to(tl.float32, bitcast=True)"))
+            tile = k.let("remainder", f"{tile} - {pieces[-1]}")
+        return [k.let("piece", f"{each}.to({triton_type(dtype)})") for each in (*pieces, tile)]
 
     def dot_products(self, product: Product, first: list[Pieces], second: list[Pieces]) -> str:
         """Returns the dot product of each vector of ``first`` with each vector of ``second``."""
@@ -217,11 +221,10 @@ class Tiles:
 
     def _evaluation(self, place: Place) -> Evaluation:
         k, inputs = self.k, self.inputs
-        along_keys = {symbol for axis in self._keys if axis in place.point for symbol in place.point[axis].free_symbols}
-        padded = {id(inputs.tensors[number]) for number in inputs.padded}
+        padded = {id(inputs.tensors[number]): dim for number, dim in inputs.padded.items()}
 
         def read(tensor: ir.Pointwise, index: list[sympy.Expr]) -> Any:
-            spared = along_keys if id(tensor) in padded else ()
+            spared = {symbol for axis in padded.get(id(tensor), ()) for symbol in place.point[axis].free_symbols}
             return k.operand(tensor, index, {name: mask for name, mask in place.masks.items() if name not in spared})
 
         def call(text: str) -> Any:
