@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from inductor_ext._measure.accuracy import Difference, in_float64
+from inductor_ext._measure.accuracy import Difference, in_float64, relative_error
 from inductor_ext._measure.timing import microseconds_per_call
+from inductor_ext.benchmarks.attention import with_backward
 from inductor_ext.benchmarks.workloads import Workload
 
 CONTENDERS = ("eager", "stock", "ours")
+FUSED_RIVALS = ("sdpa", "flex")  # On a CUDA GPU, attention is also timed as these two calls.
 _WORKING_SET = 400 << 20  # This many bytes are several times the L2 cache of any current GPU.
 
 
@@ -22,12 +24,16 @@ class Result:
     group: str
     shape: tuple[int, ...]
     bytes: int
-    microseconds: dict[str, float]  # It holds the time of the copy and of each contender.
+    microseconds: dict[str, float]  # It holds the time of the copy, of each contender and of any fused rival.
     wrong: list[str]  # These contenders gave wrong results.
     scratch_bytes: int | None  # One call of ours allocates this much beyond its outputs. It is known only on CUDA.
 
     def over_copy(self, contender: str) -> float:
         return self.microseconds[contender] / self.microseconds["copy"]
+
+    def shown(self, name: str, if_wrong: str) -> str:
+        """Returns a time as a table shows it."""
+        return f"{self.microseconds[name]:.1f}{if_wrong * (name in self.wrong)}" if name in self.microseconds else ""
 
     @property
     def over_best_rival(self) -> float:
@@ -39,16 +45,21 @@ def measure(workload: Workload, device: torch.device, dynamic: bool, target: str
     torch.compiler.reset()
     fn, make = workload.build(device)
     args = make()
-    moved = bytes_of(args, fn(*args))
     if dynamic or workload.dynamic:  # We avoid ``dynamic=True``, because stock cannot compile a symbolic output size.
         for arg in args:
             torch._dynamo.maybe_mark_dynamic(arg, list(range(arg.dim())))
-    contenders = {
+    contenders: dict[str, Callable[..., Any]] = {
         "eager": fn,
         "stock": torch.compile(fn, fullgraph=True),
         "ours": torch.compile(fn, backend="inductor_ext", fullgraph=True, options={"ext.target": target}),
     }
-    wrong = _wrong_contenders(fn, contenders, args)
+    if workload.attention and device.type == "cuda":
+        flex = torch.compile(workload.attention.flex(workload.shape, device), fullgraph=True, dynamic=False)
+        contenders |= zip(FUSED_RIVALS, (workload.attention.sdpa, flex))
+    if workload.has_backward:
+        contenders = {name: with_backward(each) for name, each in contenders.items()}
+    moved = bytes_of(args, contenders["eager"](*args))
+    wrong = (_wrong_attention if workload.attention else _wrong_contenders)(contenders, args)
     scratch = _scratch_bytes(contenders["ours"], args) if device.type == "cuda" else None
     inputs = _input_sets(make, moved, device)
     copy_before = _copy_microseconds(moved, device)
@@ -82,14 +93,23 @@ def _scratch_bytes(fn: Callable[..., Any], args: tuple[Tensor, ...]) -> int:
     return scratch
 
 
-def _wrong_contenders(
-    fn: Callable[..., Any], contenders: dict[str, Callable[..., Any]], args: tuple[Tensor, ...]
-) -> list[str]:
+def _wrong_contenders(contenders: dict[str, Callable[..., Any]], args: tuple[Tensor, ...]) -> list[str]:
     """Checks each contender against eager in float64, since some of eager's own half-precision sums are wrong."""
-    exact = tree_leaves(fn(*in_float64(args)))
+    exact = tree_leaves(contenders["eager"](*in_float64(args)))
     return [
         name for name, contender in contenders.items() if not all(map(_agrees, tree_leaves(contender(*args)), exact))
     ]
+
+
+def _wrong_attention(contenders: dict[str, Callable[..., Any]], args: tuple[Tensor, ...]) -> list[str]:
+    """Attention rounds several times, so a contender is wrong if it is much farther from float64 than eager is."""
+    exact = tree_leaves(contenders["eager"](*in_float64(args)))
+    errors = {
+        name: [relative_error(Difference(*pair)) for pair in zip(tree_leaves(contender(*args)), exact, strict=True)]
+        for name, contender in contenders.items()
+        if name != "sdpa"  # SDPA is the floor, and computes another result.
+    }
+    return [name for name, own in errors.items() if any(a > 2 * b for a, b in zip(own, errors["eager"]))]
 
 
 def _agrees(got: Tensor, exact: Tensor) -> bool:

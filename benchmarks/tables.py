@@ -70,9 +70,17 @@ def _over_rivals(file: str) -> Rows:
 def _times(file: str) -> Rows:
     yield "µs per call", "Copy", "Eager", "Stock", "Ours", "Ours ÷ copy", "Scratch"
     for each in load(file):
-        times = [f"{time:.1f}{'†' * (name in each.wrong)}" for name, time in each.microseconds.items()]
+        times = [each.shown(name, "†") for name in each.microseconds]
         share = (each.scratch_bytes or 0) / each.bytes
         yield _name(each), *times, f"{each.over_copy('ours'):.2f}", f"{share:.1%}" if share >= 0.001 else ""
+
+
+def _attention(file: str) -> Rows:
+    names, results = ("sdpa", "flex", *CONTENDERS), load(file)
+    yield "µs per call", "SDPA", "Flex", "Eager", "Stock", "Ours", "Ours ÷ SDPA"
+    for each in results:
+        yield _name(each), *(each.shown(name, "†") for name in names), _mean_ratio([each], "ours", "sdpa")
+    yield "Time ÷ SDPA, geometric mean", *(_mean_ratio(results, name, "sdpa") for name in names), ""
 
 
 def _farthest(file: str) -> Rows:
@@ -97,6 +105,7 @@ TABLES: dict[str, Callable[[str], Rows]] = {
     "over_copy": _over_copy,
     "over_rivals": _over_rivals,
     "times": _times,
+    "attention": _attention,
     "farthest": _farthest,
     "losses": _losses,
     "csv": _as_it_is,

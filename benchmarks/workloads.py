@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from inductor_ext.benchmarks.attention import Attention
+
 aten = torch.ops.aten
 bf16, f16, f32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -36,12 +38,18 @@ class Workload:
     channels_last: bool = False
     conv: Conv | None = None
     dynamic: bool = False
+    attention: Attention | None = None
+    has_backward: bool = False  # If it is true, the last input is the output's gradient, and autograd runs too.
 
     def build(self, device: torch.device) -> Case:
         return self.kind(self, device)
 
     def shrunk(self, elements: int) -> "Workload":
         """Returns the workload with fewer planes or rows of the same size, so that it has about ``elements`` in all."""
+        if self.attention:
+            scores = self.shape[2] * (self.attention.keys or self.shape[2]) * self.attention.group
+            batch = min(max(elements // scores, 1), self.shape[0])
+            return replace(self, shape=(batch, self.attention.group, *self.shape[2:]))
         shape = list(self.shape)
         fixed = len(self.out) if self.kind is not pyramid else 2
         for dim in range(len(shape) - max(fixed, 1)):
@@ -162,8 +170,26 @@ def checked_gelu(w: Workload, device: torch.device) -> Case:
     return fn, lambda: (w.random(device),)
 
 
+def written_out_attention(w: Workload, device: torch.device) -> Case:
+    attention = w.attention
+    assert attention is not None
+
+    def inputs() -> tuple[Tensor, ...]:
+        return *attention.inputs(w.shape, w.dtype, device), *[w.random(device)] * w.has_backward
+
+    return attention.written_out, inputs
+
+
+def _attention(
+    name: str, shape: tuple[int, ...], dtype: torch.dtype, attention: Attention, is_also_trained: bool = True
+) -> list[Workload]:
+    row = Workload(f"attention_{name}", ATTENTION, written_out_attention, shape, dtype, attention=attention)
+    return [row, *[replace(row, name=f"{row.name}_train", has_backward=True)] * is_also_trained]
+
+
 POOL, BACKWARD, SOFTMAX, ASSERT = "pool", "pool backward", "softmax", "assert"
 CONV, DENSE, TRAINING = "conv1d", "dense conv1d", "conv1d training"
+ATTENTION = "attention"
 
 WORKLOADS = [
     Workload("avg_vgg_448", POOL, avg, (128, 512, 14, 14), bf16, (7, 7)),
@@ -210,4 +236,14 @@ WORKLOADS = [
     Workload("conv_train_conformer", TRAINING, conv1d_training, (32, 512, 1000), bf16, conv=Conv(None, 31, padding=15)),
     Workload("conv_train_short", TRAINING, conv1d_training, (8, 2048, 2048), bf16, conv=Conv(None, 3, padding=1)),
     Workload("assert_finite", ASSERT, checked_gelu, (8192, 8192), bf16),
+    *_attention("math_vit", (32, 12, 577, 64), bf16, Attention("math")),
+    *_attention("math_causal_gqa", (2, 32, 2048, 128), bf16, Attention("math", group=4, is_causal=True)),
+    *_attention("math_padded_f32", (16, 12, 512, 64), f32, Attention("padded math"), is_also_trained=False),
+    *_attention("t5_bias", (16, 12, 512, 64), bf16, Attention("bias")),
+    *_attention("gemma_cap", (2, 16, 2048, 128), bf16, Attention("cap", group=2, is_causal=True)),
+    *_attention("sinks", (1, 64, 2048, 64), bf16, Attention("sinks", group=8, is_causal=True)),
+    *_attention("swin_49", (2048, 6, 49, 32), f16, Attention("bias")),
+    *_attention("alphafold", (256, 4, 256, 32), bf16, Attention("padded bias")),
+    *_attention("sam", (2, 12, 4096, 64), bf16, Attention("split bias"), is_also_trained=False),
+    *_attention("decode_cap", (16, 32, 1, 128), bf16, Attention("cap", 4, 8192, True), is_also_trained=False),
 ]

@@ -18,7 +18,7 @@ from rich.progress import track
 from rich.table import Table
 
 from inductor_ext._cli.usage import UsageError, output_file
-from inductor_ext.benchmarks.measure import CONTENDERS, Result, measure
+from inductor_ext.benchmarks.measure import CONTENDERS, FUSED_RIVALS, Result, measure
 from inductor_ext.benchmarks.sweep import sweep
 from inductor_ext.benchmarks.workloads import WORKLOADS
 
@@ -102,9 +102,10 @@ def _table(first: str, *numbers: str) -> Table:
 
 
 def _times(results: Sequence[Result]) -> Table:
-    table = _table("µs per call", "copy", *CONTENDERS, "ours ÷ copy", "ours ÷ best rival", "scratch")
+    names = ["copy", *CONTENDERS, *(name for name in FUSED_RIVALS if any(name in each.microseconds for each in results))]
+    table = _table("µs per call", *names, "ours ÷ copy", "ours ÷ best rival", "scratch")
     for result in results:
-        times = [f"{time:.1f}{' (wrong)' * (name in result.wrong)}" for name, time in result.microseconds.items()]
+        times = [result.shown(name, " (wrong)") for name in names]
         scratch = "" if result.scratch_bytes is None else f"{result.scratch_bytes / result.bytes:.1%}"
         style = "red" if result.over_best_rival > 1.05 or "ours" in result.wrong else None
         table.add_row(

@@ -74,7 +74,7 @@ def plan_attention(shape: AttentionShape) -> AttentionPlan:
     held = min(held, max(ceil_pow2(held_length), SMALLEST_BLOCK))
     if not shape.may_grow:
         walked = min(walked, max(ceil_pow2(walked_length), SMALLEST_BLOCK))
-    warps = min(warps, max(held // 16, 4))
+    warps = warps if override else min(warps, max(held // 16, 4))
     while held * shape.held_bytes + stages * walked * (shape.walked_bytes + held * shape.element_bytes) > shape.shared_memory_bytes - 16384:
         if stages > 2:
             stages -= 1
