@@ -26,7 +26,10 @@ setup(
             for package in ("intel-sycl-rt", "intel-opencl-rt", "dpcpp-cpp-rt")
         ],
         "bench": ["matplotlib>=3.7"],
-        "test": ["expecttest", "hypothesis", "numpy", "pytest", "pytest-xdist", "matplotlib>=3.7", "setuptools>=70.1"],
+        "test": [
+            *("expecttest", "hypothesis", "numpy", "pytest", "pytest-xdist", "matplotlib>=3.7", "setuptools>=70.1"),
+            "transformers>=5.17,<6",
+        ],
         "lint": ["import-linter>=2.6", "mypy", "ruff"],
     },
     entry_points={

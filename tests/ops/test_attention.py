@@ -1,0 +1,307 @@
+"""Fused attention against eager: its spellings, its shapes, its score functions and its meaning at the edges."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
+
+from tests.support.attention import (
+    assert_as_exact_as_eager,
+    bf16,
+    checked,
+    f16,
+    f32,
+    fused,
+    is_later,
+    math_sdpa,
+    operands,
+)
+from tests.support.harness import INF, NAN, evaluate
+
+
+def plain(q, k, v):
+    return (q @ k.mT / 4).softmax(-1) @ v
+
+
+def biased(q, k, v, bias):
+    return (q @ k.mT / 4 + bias).softmax(-1) @ v
+
+
+def causal(q, k, v):
+    scores = (q @ k.mT / 8).tanh() * 2
+    return scores.masked_fill(is_later(scores), torch.finfo(q.dtype).min).softmax(-1) @ v
+
+
+def with_baddbmm(q, k, v):
+    q, k, v = (each.flatten(0, 1) for each in (q, k, v))
+    return torch.bmm(torch.baddbmm(q[:, :, :1], q, k.mT, beta=0.5, alpha=0.25).softmax(-1), v)
+
+
+def with_einsum(q, k, v):
+    q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+    return torch.einsum("bhqk,bkhd->bqhd", torch.einsum("bqhd,bkhd->bhqk", q / 4, k).softmax(3), v)
+
+
+def with_heads_last(q, k, v):
+    return torch.einsum("bqkh,bhkd->bqhd", torch.einsum("bhqd,bhkd->bqkh", q, k).softmax(2), v)
+
+
+def by_hand(q, k, v):
+    scores = q @ k.mT
+    exponentials = (scores - scores.amax(-1, keepdim=True).detach()).exp()
+    return exponentials / exponentials.sum(-1, keepdim=True) @ v
+
+
+SPELLINGS = {
+    "matmul": plain,
+    "baddbmm": with_baddbmm,
+    "einsum": with_einsum,
+    "heads last": with_heads_last,
+    "transposed": lambda q, k, v: (v.mT @ (k @ q.mT).softmax(-2)).mT,
+    "math backend": math_sdpa,
+    "sequence first": lambda *args: math_sdpa(*(each.permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3) for each in args)),
+    "2 dimensions": lambda *args: plain(*(each[0, 0] for each in args)),
+    "3 dimensions": lambda *args: plain(*(each[0] for each in args)),
+    "5 dimensions": lambda q, k, v: plain(q.unflatten(2, (3, 7)), k[:, :, None], v[:, :, None]),
+    "one key head": lambda q, k, v: plain(q, k[:, :1], v[:, :1]),
+    "shared queries": lambda q, k, v: plain(q[:1], k, v),
+    "merged heads": lambda *args: plain(*args).transpose(1, 2).flatten(2).relu(),
+    "checkpoint": lambda *args: checkpoint(plain, *args, use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_any_spelling(triton, name):
+    fused(triton, SPELLINGS[name], *operands())
+
+
+def test_a_softmax_that_is_written_by_hand_is_fused_in_inference(triton):
+    fused(triton, by_hand, *operands(), grad=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("width", "value_width"), [(2, 3), (24, 8), (80, 80), (192, 128), (256, 256)])
+@pytest.mark.parametrize("dtype", [bf16, f32], ids=str)
+def test_any_head_size(triton, assert_builds, width, value_width, dtype):
+    q, k, v = operands((2,), 70, 90, width, value_width, dtype)
+    assert_builds(fused(triton, biased, q / width**0.25, k, v, torch.randn(70, 90).to(dtype)).code)
+
+
+@pytest.mark.parametrize("dtype", [f16, bf16], ids=str)
+def test_the_math_backend_keeps_its_float32_accuracy(triton, dtype):
+    fused(triton, lambda *args: math_sdpa(*args, is_causal=True), *operands(queries=70, keys=70, dtype=dtype))
+
+
+@pytest.mark.parametrize("queries", [1, 70])
+def test_grouped_heads_are_not_copied(triton, queries):
+    def fn(q, k, v):
+        return causal(q, *(each.repeat_interleave(3, 1) for each in (k, v)))
+
+    _, k, v = operands((2, 2), keys=90, dtype=bf16)
+    run = fused(triton, fn, torch.randn(2, 6, queries, 16).to(bf16), k, v)
+    assert run.kernels == [1, 2]
+
+
+@pytest.mark.slow
+def test_programs_share_the_many_keys_of_one_query(triton, assert_builds):
+    run = fused(triton, causal, *operands((1, 2), 1, 1100, dtype=bf16))
+    assert "attention merge" in run.tile_kernels
+    assert_builds(run.code)
+
+
+def alibi(scores, slopes):
+    query, key = (torch.arange(length, device=scores.device) for length in scores.shape[-2:])
+    return scores - (query[:, None] - key).abs() * slopes[:, None, None].abs()
+
+
+def gathered(scores, table):
+    query, key = (torch.arange(length, device=scores.device) for length in scores.shape[-2:])
+    return scores + table[(query[:, None] - key).clamp(-5, 5) + 5].permute(2, 0, 1)
+
+
+def decomposed(scores, by_row, by_column):
+    return (scores.unflatten(-1, (3, 9)) + by_row[..., None] + by_column[..., None, :]).flatten(-2)
+
+
+# Each entry holds a function of the scores, and the shapes of its other arguments.
+SCORE_FUNCTIONS = {
+    "temperature": (lambda scores, scale: scores * scale.exp(), [()]),
+    "scale of each head": (lambda scores, scale: scores / (1 + scale.abs()), [(3, 1, 1)]),
+    "dense bias": (torch.add, [(2, 3, 21, 27)]),
+    "shared bias": (torch.add, [(3, 21, 27)]),
+    "bias of each key": (torch.add, [(2, 1, 1, 27)]),
+    "transposed bias": (lambda scores, bias: scores - bias.mT, [(27, 21)]),
+    "decomposed bias": (decomposed, [(2, 3, 21, 3), (2, 3, 21, 9)]),
+    "gathered bias": (gathered, [(11, 3)]),
+    "alibi": (alibi, [(3,)]),
+    "soft cap": (lambda scores: (scores / 3).tanh() * 3, []),
+    "gate": (lambda scores, gate: F.silu(scores) * gate.sigmoid(), [(21, 27)]),
+}
+
+
+@pytest.mark.parametrize("name", SCORE_FUNCTIONS)
+def test_any_score_function_and_its_gradients(triton, name):
+    change, shapes = SCORE_FUNCTIONS[name]
+    others = [torch.randn(shape) for shape in shapes]
+    fused(triton, lambda q, k, v, *others: change(q @ k.mT / 4, *others).softmax(-1) @ v, *operands(), *others)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", [torch.mul, lambda weights, gate: (weights + gate / 50).clamp(min=0).square()])
+def test_a_function_of_the_probabilities(triton, change):
+    gate = torch.rand(21, 27)
+    fused(triton, lambda q, k, v, gate: change((q @ k.mT).softmax(-1), gate) @ v, *operands(), gate, grad=change is torch.mul)
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_sinks(triton, is_first):
+    def fn(q, k, v, sinks):
+        parts = [q @ k.mT / 4, sinks[:, None, None].expand(*q.shape[:-1], 1)]
+        both = torch.cat(parts[::-1] if is_first else parts, -1)
+        weights = (both - both.max(-1, keepdim=True).values).softmax(-1)
+        return (weights[..., 1:] if is_first else weights[..., :-1]) @ v
+
+    fused(triton, fn, *operands(), torch.randn(3) + 2)
+
+
+def with_dead_rows(queries, keys):
+    visible = ~is_later(torch.empty(queries, keys))
+    visible[[1, -2]] = False
+    return visible
+
+
+@pytest.mark.parametrize("keys", [27, 300])
+def test_dead_rows_are_zero_under_the_safe_softmax(triton, keys):
+    run = fused(triton, math_sdpa, *operands((1, 2), 21, keys), with_dead_rows(21, keys))
+    assert run.outputs[0][..., 1, :].count_nonzero() == 0
+
+
+@pytest.mark.parametrize("fill", [-INF, -1e4, -1e9, torch.finfo(f32).min])
+@pytest.mark.parametrize("keys", [27, pytest.param(300, marks=pytest.mark.slow)])
+def test_a_hidden_row_is_nan_or_the_mean_of_all_values(any_target, fill, keys):
+    """With 300 keys the kernels skip hidden blocks, which they must not do for such a row."""
+
+    def fn(q, k, v, visible):
+        return (q @ k.mT).masked_fill(~visible, fill).softmax(-1) @ v
+
+    q, k, v = operands((1, 2), 150, keys)
+    visible = with_dead_rows(150, 150)[:, :keys] if keys < 150 else F.pad(with_dead_rows(150, 150), (0, keys - 150))
+    run, _ = checked(any_target, fn, q, k, v, visible, grad=fill != -INF)
+    expected = v.mean(-2) + (NAN if fill == -INF else 0)
+    torch.testing.assert_close(run.outputs[0][..., 1, :].cpu(), expected, equal_nan=True)
+
+
+MASKS = {
+    "window": lambda query, key: (query - key).abs() > 70,
+    "padding on the left": lambda query, key: (key < 140) & (query >= 0),
+    "documents": lambda query, key: query // 100 != key // 100,
+    "stripes": lambda query, key: (key % 200 > 30) & (query != key),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MASKS)
+@pytest.mark.parametrize("is_added", [False, True])
+def test_masks_that_hide_whole_blocks(triton, name, is_added):
+    def fn(q, k, v, mask):
+        return (q @ k.mT + mask.detach() if is_added else (q @ k.mT).masked_fill(mask, -INF)).softmax(-1) @ v
+
+    hidden = MASKS[name](torch.arange(330)[:, None], torch.arange(330))
+    mask = (hidden * torch.finfo(f32).min).to(torch.float32) if is_added else hidden
+    q, k, v = operands((1, 2), 330, 330)
+    on_device = triton.place(mask)[0]
+    run = fused(triton, lambda q, k, v: fn(q, k, v, on_device if q.dtype == f32 else mask), q, k, v)
+    assert "attention mask spans" in run.tile_kernels
+
+
+@pytest.mark.slow
+def test_hidden_blocks_are_not_read(triton):
+    q, k, v = operands((1, 2), 300, 300, dtype=bf16)
+    spoilt = v.index_fill(2, torch.arange(256, 300), NAN)
+    clean, got = (triton.run(causal, q, k, each).outputs[0] for each in (v, spoilt))
+    assert torch.equal(got[..., :256, :], clean[..., :256, :])
+    assert got[..., 256:, :].isnan().all()
+
+
+def test_huge_and_special_scores(triton):
+    q, k, v = operands()
+    bias = torch.zeros(21, 27)
+    bias[0, 3], bias[1, 26], bias[2, :26], bias[3, 5] = NAN, INF, -INF, 3e38
+    q[:, :, 4] *= 1e12
+    run = fused(triton, biased, q, k, v, bias, grad=False)
+    assert run.outputs[0].isnan().all(-1).sum() == 2 * 6
+
+
+def test_float32_follows_the_tf32_setting(triton, monkeypatch):
+    args, runs = operands(), {}
+    for setting in ("ieee", "tf32"):
+        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", setting)
+        runs[setting] = triton.run(plain, *args)
+    assert [run.code.count("tl.dot(") for run in runs.values()] == [12, 6]
+    torch.testing.assert_close(runs["tf32"].outputs[0], runs["ieee"].outputs[0], rtol=0, atol=2e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fn", [causal, math_sdpa])
+def test_symbolic_sizes_compile_once(triton, fn):
+    counters.clear()
+    compiled = triton.compile(fn, dynamic=True)
+    for batch, queries, keys in [(2, 21, 27), (4, 5, 64), (2, 70, 300), (5, 64, 65)]:
+        args = operands((batch, 3), queries, keys, dtype=bf16)
+        assert_as_exact_as_eager(triton, evaluate(compiled, triton.place(*args), grad=True), fn, args, grad=True)
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+def test_the_backward_is_deterministic(triton):
+    args = [*operands((9, 3), 70, 70, dtype=bf16), torch.randn(3, 70, 70).to(bf16)]
+    torch.use_deterministic_algorithms(True)
+    try:
+        runs = [fused(triton, biased, *args) for _ in range(2)]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert "atomic" not in runs[0].code.replace("'atomic_add_found': False", "")
+    assert all(map(torch.equal, runs[0].outputs, runs[1].outputs))
+
+
+def dropped(q, k, v, chance=0.25):
+    return F.dropout((q @ k.mT / 4).softmax(-1), chance) @ v
+
+
+@pytest.mark.parametrize("fn", [dropped, lambda *args: math_sdpa(*args, dropout_p=0.25)], ids=["written", "math"])
+def test_dropout_uses_one_mask_in_both_passes(triton, fn):
+    """With the identity for values, the output shows the mask."""
+    q, k, _ = operands((2, 3), 64, 32)
+    v = torch.eye(32).expand(2, 3, 32, 32).contiguous()
+    run = triton.run(fn, q, k, v, grad=True)
+    kept = run.outputs[0].cpu() != 0
+
+    def with_that_mask(q, k, v):
+        return (q @ k.mT / 4).softmax(-1) * kept.to(q.device) / 0.75 @ v
+
+    assert_as_exact_as_eager(triton, run.outputs, with_that_mask, (q, k, v), grad=True)
+    assert "extern_kernels." not in run.code
+    assert "torch.bool)" not in run.code
+    assert 0.73 < kept.float().mean() < 0.77
+
+
+@pytest.mark.slow
+def test_dropout_draws_independent_masks(triton):
+    q, k, v = triton.place(torch.zeros(4, 256, 16), torch.zeros(4, 256, 16), torch.eye(256).expand(4, -1, -1))
+    compiled = triton.compile(lambda *args: dropped(*args, chance=0.5))
+    first, second = ((compiled(q, k, v) != 0).float() * 2 - 1 for _ in range(2))
+    others = [second, *(first.roll(1, dim) for dim in range(3)), first.roll(1, 1) * first.roll(1, 2) * first.roll((1, 1), (1, 2))]
+    assert all((first * other).mean().abs() < 0.01 for other in others)
+    # Two independent rows of 256 signs have a correlation whose standard deviation is 1 / 16.
+    for rows in (first, first.mT):
+        correlations = (rows @ rows.mT / 256)[:, ~torch.eye(256, dtype=torch.bool)]
+        assert 0.06 < correlations.std() < 0.065
+        assert correlations.abs().max() < 0.4
+
+
+def test_dropout_is_eagers_under_fallback_random(triton):
+    args, results = operands(), []
+    for fn in (triton.compile(dropped, options={"fallback_random": True}), dropped):
+        torch.manual_seed(1)
+        results.append(evaluate(fn, triton.place(*args), grad=True))
+    torch.testing.assert_close(*results)
