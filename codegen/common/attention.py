@@ -21,7 +21,10 @@ PROBABILITY = given("probability")  # This is the result of the softmax.
 GRADIENT = given("gradient")  # This is the dot product of a row of the output's gradient and a value.
 # The following values exist once for each row.
 TOP = given("top")  # This is the largest input of the softmax.
-LOG_TOTAL = given("log_total")  # This is the base-2 logarithm of the sum of ``exp(input - top)``.
+TOTAL = given("total")  # This is the sum of ``exp(input - top)``.
+# The gradient kernels divide by the total in one of these two forms. The base-2 logarithm saves them an instruction for
+# each score, but its rounding would show in float32.
+LOG_TOTAL, INVERSE_TOTAL = given("log total"), given("inverse total")
 DELTA = given("delta")  # This is the dot product of a row of the output and its gradient.
 
 LOG2_E = math.log2(math.e)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 from torch.fx.traceback import get_current_meta
+from torch.utils._pytree import tree_leaves
 
 log = logging.getLogger("inductor_ext")
 
@@ -60,7 +61,9 @@ def record(op: object, operand: torch.Tensor, choice: Choice, reason: str, node:
 
 
 def record_node(node: fx.Node, choice: Choice, reason: str) -> None:
-    record(node.target, node.all_input_nodes[0].meta["val"], choice, reason, node)
+    """Describes the op by its first tensor operand, or by its first result if it has no such operand."""
+    values = tree_leaves([each.meta.get("val") for each in (*node.all_input_nodes, node)])
+    record(node.target, next(each for each in values if isinstance(each, torch.Tensor)), choice, reason, node)
 
 
 def record_kernel(name: str, device: torch.device, choice: Choice, reason: str) -> None:

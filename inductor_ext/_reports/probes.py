@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from inductor_ext._core.compat.watching import watching_codegen
-from inductor_ext._core.decisions import collecting_decisions
+from inductor_ext._core.decisions import Choice, collecting_decisions
 from inductor_ext._reports import verdict
 from inductor_ext._reports.subject import Subject, cause_of, without_graph_caches
 from inductor_ext.lowerings import FAMILIES
@@ -47,8 +47,9 @@ def try_out(name: str, device: str, options: Mapping[str, Any]) -> Cell:
         return dataclasses.replace(cell, fault="the op did not reach its lowering")
     kernels = [group.kernel for graph in graphs for group in graph.groups if decision.node in group.nodes]
     generators = sorted({kernel.partition("_")[0] for kernel in kernels})
+    is_lost = not kernels and decision.choice not in (Choice.ATEN, Choice.STOCK)
     fault = verdict.judge(got, want, 0, tolerance=1e-5).mismatch or (
-        None if kernels else "it is in no generated kernel"
+        "it is in no generated kernel" if is_lost else None
     )
     return dataclasses.replace(
         cell, choice=decision.choice.value, reason=decision.reason, generators=generators, fault=fault

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inductor_ext.codegen.common.attention import DELTA, GRADIENT, LOG_TOTAL, PROBABILITY, SCORE, TOP, Kind, Matrix, Result, Work, decoded
+from inductor_ext.codegen.common.attention import DELTA, GRADIENT, INVERSE_TOTAL, LOG_TOTAL, PROBABILITY, SCORE, TOP, Kind, Matrix, Result, Work, decoded
 from inductor_ext.codegen.common.formula import Dim, Dims, Term
 
 
@@ -96,7 +96,7 @@ def _add_softmax(work: Work, space: Space) -> None:
     top = inputs.amax(work.keys, keepdim=True).maximum(sink).clamp_min(torch.finfo(torch.float32).min)
     total = (inputs - top).exp().sum(work.keys, keepdim=True) + (sink - top).exp()
     total = total.where(total != 0, math.inf) if work.softmax.is_safe else total
-    space.known |= {TOP: top, LOG_TOTAL: total.log2(), PROBABILITY: (inputs - top).exp() / total}
+    space.known |= {TOP: top, LOG_TOTAL: total.log2(), INVERSE_TOTAL: 1 / total, PROBABILITY: (inputs - top).exp() / total}
 
 
 def _summed(result: Result, space: Space) -> Tensor:

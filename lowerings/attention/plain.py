@@ -38,9 +38,9 @@ def as_plain(region: Region) -> Plain | None:
     if any(each.dtype != dtype for each in matrices) or (forward.precision.pieces > 1) != (dtype == torch.float32):
         return None
     scale, mask = parts
-    if not all(isinstance(each, fx.Node) and isinstance(each.meta["val"], Tensor) for each in tensors_in(mask)):
-        return None
     is_causal = _is_causal(mask, region)
+    if not (is_causal or all(isinstance(_value(each), Tensor) for each in tensors_in(mask))):
+        return None
     # The backward of a causal fill zeroes gradients that are zero already.
     visible = {mask.args[0]: constant(mask.args[1] == _ZERO, torch.bool)} if is_causal else {}
     gradients = [_gradient(region, each.kind, each.result, scale, visible) for each in region.exits[1:]]
@@ -122,8 +122,14 @@ def _integer(term: Term) -> sympy.Expr:
         return sympy.Dummy()
     if term.op == "constant":
         return sympy.Integer(term.number)
+    if term.op == "load" and isinstance(size := _value(term.args[0]), torch.SymInt):
+        return size.node.expr
     if term.op == "position":
         return sympy.Symbol(repr(term.args))
     if term.op in ("add", "sub"):
         return _integer(term.args[0]) + _integer(term.args[1]) * (1 if term.op == "add" else -1)
     return _integer(term.args[0]) if term.op == "cast" else sympy.Dummy()
+
+
+def _value(loaded: object) -> object:
+    return loaded.meta["val"] if isinstance(loaded, fx.Node) else None

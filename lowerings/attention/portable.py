@@ -8,7 +8,7 @@ from torch._inductor.virtualized import ops
 
 from inductor_ext.codegen.common.formula import scaled
 from inductor_ext.lowerings.attention.cases import KernelCase
-from inductor_ext.lowerings.common.ir_builders import Index, realized
+from inductor_ext.lowerings.common.ir_builders import Index
 
 
 def pointwise(case: KernelCase) -> list[ir.TensorBox]:

@@ -44,6 +44,7 @@ IN_TILES = frozenset([SCORE, PROBABILITY, GRADIENT])
 _UNKNOWN = given("unknown")
 # This value is zero by algebra. It is the gradient of a maximum that is subtracted before a softmax.
 _CANCELLED = given("cancelled")
+_TYPES = (*HALF_DTYPES, torch.float32)
 _MATRIX_COPIES = 6  # A shared side may be stored if it is no larger than this many matrices.
 
 
@@ -73,6 +74,8 @@ class Region:
         self._outside: set[fx.Node] = set()  # These nodes stay in the graph, so a side is not followed through them.
         self._sink = sinks.Sink(axes)
         product = candidate.product
+        if any(dtype_of(each) not in _TYPES for each in (candidate.quotient, product)):
+            raise NotFusible("matrix units take float32 and half precision, and it has another type")
         if any(free_unbacked_symbols(each.meta["val"]) for each in matrices_of(product)):
             raise NotFusible("one of its sizes depends on the data")
         if any(is_same(size, 0) for each in matrices_of(product) for size in shape_of(each)):
@@ -171,8 +174,8 @@ class Region:
         free = [self.axes.leaves(dim) for dim in self._free]
         if not keys or set(keys) not in map(set, free):
             raise NotFusible("the softmax does not run along exactly the rows or the columns of the first product")
-        if term.dtype != torch.float32 or _is_unknown(term):
-            raise NotFusible("its input is not a pointwise function of the scores in float32 or half precision")
+        if _is_unknown(term):
+            raise NotFusible("its input is not a pointwise function of the scores")
         others, self.keys = sorted(free, key=lambda dim: set(dim) == set(keys))
         self.rows, self.softmax_input = self.axes.leaves(self._batch) + others, term
         return Value(dims, self._sink.probabilities(over))
@@ -193,7 +196,7 @@ class Region:
         if not self.gradients or set(self._sink.without(self._over(node, summed))) != set(self.keys):
             return None
         of_keys, of_sink = sinks.separated(summed.term)
-        weighted, delta = apply("mul", GRADIENT, self.forward.term), scaled(DELTA, 1 / self.forward.scale)
+        weighted = apply("mul", GRADIENT, self.forward.term)
         if (factor := ratio(of_keys, weighted)) and (not of_sink or polynomial(of_sink) == 0):
             return Value(dims, scaled(DELTA, factor / self.forward.scale))
         # With the factor that was just returned, ``DELTA`` cancels however that factor was rounded.
@@ -275,7 +278,7 @@ class Region:
             is_gradient = not term.givens.isdisjoint([GRADIENT, DELTA, _CANCELLED])
             is_placed = all(dim or is_same(size, 1) for dim, size in zip(dims, shape_of(operand)))
             is_known = is_placed and not _is_unknown(term) and not self._sink.is_in(dims)
-            if not (is_gradient and is_known and dtype_of(operand) in (*HALF_DTYPES, torch.float32)):
+            if not (is_gradient and is_known and dtype_of(operand) in _TYPES):
                 raise NotFusible(self._why_stored(node, term))
             self._add_exit(operand, Kind.SUM if term.givens & IN_TILES else Kind.POINTWISE, self._plain_result(operand, dims, term))
 
@@ -303,7 +306,7 @@ class Region:
             return load(node, dims, node.meta["val"].dtype) if node in self._outside else None
         if node.target is aten.slice_scatter.default and _is_zeros(node.args[0]):
             return self._sink.scattered(node, dims, self.sides)
-        if packet_of(node) not in PLAIN_PRODUCTS or not self.exits or dtype_of(node) not in (*HALF_DTYPES, torch.float32):
+        if packet_of(node) not in PLAIN_PRODUCTS or not self.exits or dtype_of(node) not in _TYPES:
             return None
         values, keys = self.forward.matrix, set(self.axes.leaves(self.keys))
         assert values

@@ -10,6 +10,7 @@ from inductor_ext._core.dtypes import HALF_DTYPES
 from inductor_ext.codegen.common.attention import (
     DELTA,
     GRADIENT,
+    INVERSE_TOTAL,
     LOG2_E,
     LOG_TOTAL,
     PROBABILITY,
@@ -23,6 +24,7 @@ from inductor_ext.codegen.common.attention import (
     Work,
 )
 from inductor_ext.codegen.common.formula import Dim, Term, apply, load, numbered, scaled, tensors_in, where
+from inductor_ext.codegen.triton.attention.plan import WIDEST_SUMS
 from inductor_ext.lowerings.attention import ops, sinks
 from inductor_ext.lowerings.attention.algebra import factors_of, vanishes_with_probability
 from inductor_ext.lowerings.attention.axes import flat, shape_of
@@ -64,7 +66,7 @@ class Rewrite:
         assert result.matrix and result.precision
         results, needs_delta = [result], any(DELTA in each.result.term.givens for each in others)
         if others:
-            results += map(self._per_row, (TOP, LOG_TOTAL))
+            results += map(self._per_row, (TOP, INVERSE_TOTAL if result.precision.pieces > 2 else LOG_TOTAL))
         if needs_delta and result.precision.pieces > 1 and result.dtype in HALF_DTYPES:
             results.append(result._replace(dtype=torch.float32))  # Eager's backward is as exact as float32.
         softmax = Softmax(self._input, self._sink, region.is_safe, factors_of(result.term, PROBABILITY) is not None)
@@ -72,17 +74,21 @@ class Rewrite:
         nodes = self._emit(ops.attention, work, region.candidate.quotient, exit.node)
         self._editor.replace(exit.node, nodes[0])
         if others:
-            top, log_total = (load(node, results[1].dims, torch.float32) for node in nodes[1:3])
-
-            def probability(term: Term) -> Term:
-                if __import__("os").environ.get("ATT_FMA"):
-                    return apply("exp2", apply("sub", scaled(term, LOG2_E), log_total))
-                return apply("exp2", apply("sub", scaled(apply("sub", term, top), LOG2_E), log_total))
-
-            self._meanings |= {TOP: top, PROBABILITY: probability(self._input)}
-            self._meanings |= {sinks.SINK_PROBABILITY: probability(self._sink)} if self._sink else {}
+            self._recall_probabilities(*(load(node, results[1].dims, torch.float32) for node in nodes[1:3]), results[2].term)
         exact = 3 if len(results) > 3 else 0
         return Matrix(load(nodes[exact], result.dims, results[exact].dtype), result.matrix.feature, results[exact].dtype)
+
+    def _recall_probabilities(self, top: Term, total: Term, form: Term) -> None:
+        """Says how the gradient kernels compute the probabilities again. ``form`` says what ``total`` holds."""
+
+        def probability(term: Term) -> Term:
+            exponent = scaled(apply("sub", term, top), LOG2_E)
+            if form == LOG_TOTAL:
+                return apply("exp2", apply("sub", exponent, total))
+            return apply("mul", apply("exp2", exponent), total)
+
+        self._meanings |= {TOP: top, PROBABILITY: probability(self._input)}
+        self._meanings |= {sinks.SINK_PROBABILITY: probability(self._sink)} if self._sink else {}
 
     def _with_delta(self, exit: Exit | None, output: Matrix) -> None:
         """The kernel of the queries' gradient holds the output's gradient anyway, so it computes ``DELTA`` too."""
@@ -101,7 +107,11 @@ class Rewrite:
 
     def _can_share(self, first: Exit, second: Exit) -> bool:
         rows = [set(self._region.rows).intersection(flat(each.result.dims)) for each in (first, second)]
-        return first.kind is second.kind is Kind.OVER_QUERIES and rows[0] == rows[1] and self._is_ready(second, [first])
+        if not (first.kind is second.kind is Kind.OVER_QUERIES and rows[0] == rows[1]):
+            return False
+        matrices = filter(None, (first.result.matrix, second.result.matrix))
+        sums = sum(self._region.axes.sizes[each.feature] for each in matrices)
+        return sums <= int(__import__("os").environ.get("ATT_SHARE", WIDEST_SUMS)) and self._is_ready(second, [first])
 
     def _is_ready(self, exit: Exit, unfinished: list[Exit]) -> bool:
         """Whether the kernel of ``exit`` reads nothing that is computed from the ``unfinished`` exits."""
@@ -185,7 +195,8 @@ class Rewrite:
 def _unmerged(term: Term) -> Term:
     """Keeps a last product in ``term`` from merging, unrounded, with the subtraction of the row's maximum.
 
-    The maximum would then not cancel, and a huge score would overflow. ``nearly_unmerged`` explains the addition.
+    The maximum would then not cancel, and a huge score would overflow. So the product merges with the addition of a
+    number that is too small to count. A compiler would drop the addition of a zero.
     """
     if term.op == "where":
         return where(term.args[0], *(_unmerged(each) if each.givens else each for each in term.args[1:]))

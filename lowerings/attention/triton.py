@@ -10,7 +10,7 @@ from torch._inductor import lowering as stock
 from torch._inductor.virtualized import ops
 
 from inductor_ext.codegen.common.arithmetic import ceil_div, hint
-from inductor_ext.codegen.common.attention import DELTA, LOG_TOTAL, TOP, Kind, Matrix, Precision, Result, Work, outweighs_hidden_keys
+from inductor_ext.codegen.common.attention import DELTA, TOP, TOTAL, Kind, Matrix, Precision, Result, Work, outweighs_hidden_keys
 from inductor_ext.codegen.common.formula import Term, constant, load, terms_in, where
 from inductor_ext.codegen.common.target import TritonTarget
 from inductor_ext.codegen.triton.attention.gradient_kernels import Products, Sum
@@ -36,7 +36,7 @@ def forward(case: KernelCase) -> list[ir.TensorBox]:
     wide = (*dims, (output.matrix.feature,))
     partial = (
         output._replace(dims=wide, dtype=torch.float32, order=tuple(range(len(wide))), scale=1.0),
-        *(Result(term, dims, torch.float32, tuple(range(len(dims)))) for term in (TOP, LOG_TOTAL)),
+        *(Result(term, dims, torch.float32, tuple(range(len(dims)))) for term in (TOP, TOTAL)),
     )
     parts = _launch(Forward(work._replace(results=partial), inputs, plan))
     sums = Matrix(load(len(inputs.tensors), wide, torch.float32), output.matrix.feature, torch.float32)

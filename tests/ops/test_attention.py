@@ -35,7 +35,7 @@ def causal(q, k, v):
 
 def with_baddbmm(q, k, v):
     q, k, v = (each.flatten(0, 1) for each in (q, k, v))
-    return torch.bmm(torch.baddbmm(q[:, :, :1], q, k.mT, beta=0.5, alpha=0.25).softmax(-1), v)
+    return torch.bmm(torch.baddbmm(k[:, None, :, 0], q, k.mT, beta=0.5, alpha=0.25).softmax(-1), v)
 
 
 def with_einsum(q, k, v):
@@ -74,6 +74,21 @@ SPELLINGS = {
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_any_spelling(triton, name):
     fused(triton, SPELLINGS[name], *operands())
+
+
+@pytest.mark.parametrize("trained", range(3), ids=["queries", "keys", "values"])
+def test_one_operand_alone_is_trained(triton, trained):
+    def fn(*args):
+        return plain(*(each if number == trained else each.detach() for number, each in enumerate(args)))
+
+    args = [each.requires_grad_(number == trained) for number, each in enumerate(triton.place(*operands()))]
+    results = [torch.autograd.grad(each(*args).square().sum(), args[trained]) for each in (triton.compile(fn), fn)]
+    torch.testing.assert_close(*results)
+
+
+def test_a_bias_of_each_query_has_a_gradient_of_zero(triton):
+    run = triton.check(biased, *operands(), torch.randn(21, 1), grad=True)
+    assert run.outputs[-1].count_nonzero() == 0
 
 
 def test_a_softmax_that_is_written_by_hand_is_fused_in_inference(triton):
@@ -233,11 +248,14 @@ def test_huge_and_special_scores(triton):
     assert run.outputs[0].isnan().all(-1).sum() == 2 * 6
 
 
-def test_float32_follows_the_tf32_setting(triton, monkeypatch):
-    args, runs = operands(), {}
-    for setting in ("ieee", "tf32"):
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", setting)
-        runs[setting] = triton.run(plain, *args)
+def test_float32_follows_the_tf32_setting(triton):
+    args = operands()
+    runs = {"ieee": triton.run(plain, *args)}
+    torch.set_float32_matmul_precision("high")
+    try:
+        runs["tf32"] = triton.run(plain, *args)
+    finally:
+        torch.set_float32_matmul_precision("highest")
     assert [run.code.count("tl.dot(") for run in runs.values()] == [12, 6]
     torch.testing.assert_close(runs["tf32"].outputs[0], runs["ieee"].outputs[0], rtol=0, atol=2e-4)
 

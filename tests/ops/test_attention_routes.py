@@ -74,7 +74,7 @@ NEAR_MISSES = {
     "cumulative": (renormalised, "its probabilities are read by cumsum"),
     "flipped": (lambda q, k, v: (q @ k.mT).flip(-1).softmax(-1) @ v, "its scores are read by flip"),
     "wide": (lambda *args: plain(*(each.repeat(1, 1, 1, 17) / 4 for each in args)).tanh(), "its heads have 272 features"),
-    "float64": (lambda q, k, v: (q.double() @ k.double().mT).tanh().softmax(-1) @ v.double(), "float32 or half"),
+    "float64": (lambda q, k, v: (q.double() @ k.double().mT).tanh().softmax(-1) @ v.double(), "it has another type"),
 }
 
 
@@ -112,7 +112,8 @@ def test_explain_shows_each_attention_with_its_line_and_kernel(triton):
     def fn(q, k, v):
         return F.silu(plain(q, k, v)), returned(k, q, q)
 
-    report = inductor_ext.explain(fn, *triton.place(*operands()), backward=True, options=triton.options)
+    args = [each.requires_grad_() for each in triton.place(*operands())]
+    report = inductor_ext.explain(fn, *args, backward=True, options=triton.options)
     unfused, fused, *gradients = (each for each in report.ops if each.family == "attention")
     assert (unfused.choice, unfused.reason) == ("stock", "its probabilities are returned")
     assert (fused.choice, fused.code) == ("Triton tile kernel", "return (q @ k.mT / 4).softmax(-1) @ v")
@@ -122,7 +123,7 @@ def test_explain_shows_each_attention_with_its_line_and_kernel(triton):
 
 def test_the_toggle_gives_the_unfused_kernels(triton):
     run = triton.check(math_sdpa, *operands(), options={"ext.disable": "attention", "pattern_matcher": False})
-    assert (run.tile_kernels, run.code.count("extern_kernels.bmm(")) == (["softmax"], 2)
+    assert (run.tile_kernels, run.code.count("extern_kernels.bmm(")) == (["safe_softmax"], 2)
 
 
 def test_empty_attention(target):

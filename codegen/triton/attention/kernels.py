@@ -10,9 +10,10 @@ from collections.abc import Sequence
 import sympy
 import torch
 
-from inductor_ext.codegen.common.attention import LOG2_E, LOG_TOTAL, PROBABILITY, TOP, Softmax, outweighs_hidden_keys
-from inductor_ext.codegen.common.formula import load
-from inductor_ext.codegen.triton.attention.tiles import Place
+from inductor_ext.codegen.common.attention import INVERSE_TOTAL, LOG2_E, LOG_TOTAL, PROBABILITY, TOP, TOTAL, Softmax, Work, outweighs_hidden_keys
+from inductor_ext.codegen.common.formula import Term, load
+from inductor_ext.codegen.triton.attention.plan import AttentionPlan
+from inductor_ext.codegen.triton.attention.tiles import Inputs, Place
 from inductor_ext.codegen.triton.attention.walk import Run, Step, WalkProgram
 from inductor_ext.codegen.triton.tile.kernel import TileKernel
 
@@ -34,8 +35,7 @@ class Forward(WalkProgram):
         output = self.work.results[0]
         self.hold(k, [self.softmax.input, output.term])
         sums, runs = self.new_sums(output), self.runs()
-        k.line(f"top = tl.full([{self.plan.held}], {torch.finfo(torch.float32).min!r}, tl.float32)")
-        k.line("total = tl.zeros_like(top)")
+        self._start_rows()
         for step in self.steps(runs):
             self._add_block(step, sums)
         if self.work.spans:
@@ -43,12 +43,16 @@ class Forward(WalkProgram):
             for step in self.steps(runs[-1:]):
                 self._add_block(step, sums)
         if self.plan.parts > 1:
-            self._store_all(sums, "total")
+            self._store_all(sums)
         elif self.softmax.is_linear:
             self._finish(sums)
         else:
             self._add_sink(())
             self._weigh_probabilities(runs, sums)
+
+    def _start_rows(self) -> None:
+        self.k.line(f"top = tl.full([{self.plan.held}], {torch.finfo(torch.float32).min!r}, tl.float32)")
+        self.k.line("total = tl.zeros_like(top)")
 
     def _add_block(self, step: Step, sums: Sequence[str]) -> None:
         k = self.k
@@ -57,8 +61,6 @@ class Forward(WalkProgram):
             inputs = k.let("inputs", f'tl.where({step.inside}, {inputs}, float("-inf"))')
         raised = k.let("raised", f"tl.maximum(top, tl.max({inputs}, 1))")
         weights, decay = k.let("weights", _exp(f"{inputs} - {raised}[:, None]")), k.let("decay", _exp(f"top - {raised}"))
-        if __import__("os").environ.get("ATT_FMA"):
-            weights = k.let("weights", f"tl.exp2({inputs} * {LOG2_E} - (tl.maximum({raised}, -1e30) * {LOG2_E})[:, None])")
         k.line(f"total = total * {decay} + tl.sum({weights}, 1)")
         k.line(f"top = {raised}")
         if self.softmax.is_linear:
@@ -97,7 +99,7 @@ class Forward(WalkProgram):
     def _finish(self, sums: Sequence[str]) -> None:
         self._add_sink(sums)
         inverse = self._inverse_total()
-        self._store_all([self.k.let("output", f"{each} * {inverse}") for each in sums], self._log_total())
+        self._store_all([self.k.let("output", f"{each} * {inverse}") for each in sums])
 
     def _weigh_probabilities(self, runs: Sequence[Run], sums: Sequence[str]) -> None:
         """Walks the keys a second time, for weights that can only be computed from the finished probabilities."""
@@ -106,25 +108,28 @@ class Forward(WalkProgram):
             inputs = step.tiles.compute(self.softmax.input, self.shape)
             step.tiles.give(PROBABILITY, f"{_exp(f'{inputs} - top[:, None]')} * {inverse}")
             self.weigh(step, self.work.results[0], sums)
-        self._store_all(sums, self._log_total())
+        self._store_all(sums)
 
-    def _log_total(self) -> str:
-        """From infinity the gradient kernels compute probabilities of zero, and from -inf they compute NaN."""
-        return 'tl.where(total == 0.0, float("inf"), tl.log2(total))' if self.softmax.is_safe else "tl.log2(total)"
-
-    def _store_all(self, outputs: Sequence[str], total: str) -> None:
+    def _store_all(self, outputs: Sequence[str]) -> None:
         for result in self.work.results:
             if result.matrix:
                 self.store_chunks(result, outputs)
             else:
-                self.store(self.k, result, f"({ {TOP: 'top', LOG_TOTAL: total}[result.term] })[:, None]", self.place)
+                self.store(self.k, result, self._of_each_row(result.term), self.place)
+
+    def _of_each_row(self, term: Term) -> str:
+        if term == INVERSE_TOTAL:
+            return self._inverse_total()
+        # For a dead row, the gradient kernels compute probabilities of zero from infinity, and NaN from -inf.
+        log_total = 'tl.where(total == 0.0, float("inf"), tl.log2(total))' if self.softmax.is_safe else "tl.log2(total)"
+        return {TOP: "top", TOTAL: "total", LOG_TOTAL: log_total}[term] + "[:, None]"
 
 
 class Merge(Forward):
     """Joins the results of the parts. They are its last three tensors, and its output's matrix is the first of them."""
 
-    def __init__(self, *args, parts: int) -> None:
-        super().__init__(*args)
+    def __init__(self, work: Work, inputs: Inputs, plan: AttentionPlan, parts: int) -> None:
+        super().__init__(work, inputs, plan)
         self.name = "attention merge"
         self._parts = parts
 
@@ -133,8 +138,7 @@ class Merge(Forward):
         assert output.matrix
         self.hold(k, [])
         sums, dims = self.new_sums(output), ((self.part - 1,), *((axis,) for axis in self.work.rows))
-        k.line(f"top = tl.full([{self.plan.held}], {torch.finfo(torch.float32).min!r}, tl.float32)")
-        k.line("total = tl.zeros_like(top)")
+        self._start_rows()
         for part in range(self._parts):
             tiles = self.held.within(Place({self.part - 1: sympy.Integer(part)}))
             top, total = (

@@ -12,6 +12,7 @@ from inductor_ext.codegen.common.attention import Kind
 from inductor_ext.codegen.common.formula import Dim
 
 SMALLEST_BLOCK, LARGEST_BLOCK = 16, 128  # Matrix units take no smaller tile.
+WIDEST_SUMS = 256  # A program has registers for this many sums for each held lane.
 _PROGRAMS_PER_MULTIPROCESSOR = 3
 _FEWEST_STEPS = 4  # Each part of a walk has at least this many steps.
 _MOST_PARTS = 32
@@ -106,8 +107,12 @@ def plan_mask_scan(rows: int, length: int, multiprocessors: int) -> AttentionPla
 
 
 def _tiles(shape: AttentionShape) -> tuple[int, int, int, int]:
+    if shape.pieces > 1 and shape.walked_bytes > 512:
+        return 128, 64, 8, 3
     if shape.kind is Kind.SUM:
-        return 64, 64, 4, 3
+        return 64, 32, 4, 3
     if shape.kind is Kind.OVER_QUERIES:
-        return (64, 64, 4, 3) if shape.sums <= 128 else (128, 32, 8, 3) if shape.sums <= 256 else (64, 32, 8, 2)
-    return (64, 64, 4, 3) if shape.sums <= 64 else (128, 64, 8, 3)
+        return (64, 32, 4, 3) if shape.sums <= 64 else (64, 64, 4, 3) if shape.sums <= 128 else (64, 64, 4, 2)
+    if shape.kind is Kind.OVER_KEYS:
+        return (64, 32, 4, 4) if shape.sums <= 64 else (64, 32, 4, 3) if shape.sums <= 128 else (128, 64, 8, 3)
+    return (128, 32, 4, 3) if shape.sums <= 32 else (64, 64, 4, 3) if shape.sums <= 128 else (128, 64, 8, 3)

@@ -6,7 +6,7 @@ import sympy
 import torch
 from torch._inductor.utils import sympy_product
 
-from inductor_ext.codegen.common.arithmetic import ravel, unravel
+from inductor_ext.codegen.common.arithmetic import hint, ravel, unravel
 from inductor_ext.codegen.common.attention import Result, Work
 from inductor_ext.codegen.common.formula import Dim
 from inductor_ext.codegen.triton.attention.plan import AttentionPlan, feature_chunks
@@ -42,13 +42,19 @@ class AttentionProgram(TileProgram):
 
     def begin(self, k: TileKernel) -> tuple[Tiles, list[sympy.Expr]]:
         """Returns the tiles of this program, which has no lanes yet, and its position among the ``blocks``."""
-        sizes = [*(self.inputs.sizes[axis] for axis in self.outer), *self.blocks]
+        split = len(self.outer)
+        most = int(__import__("os").environ.get("ATT_ORDER", 64)) if self.work.spans else 0
+        while split and hint(self.inputs.extent(self.outer[split - 1 :])) <= most:
+            split -= 1
+        sizes = [self.inputs.sizes[axis] for axis in self.outer]
+        sizes[split:split] = self.blocks
         flat = unravel(k.index("number", "program"), sizes, range(len(sizes)))
         position = [each if each.is_number else k.index("at", each) for each in flat]
+        blocks = [position.pop(split) for _ in self.blocks]
         tiles = Tiles(k, self.inputs, Place(dict(zip(self.outer, position))))
-        for matrix in filter(None, [*(each.of_keys for each in self.work.products), *self._matrices()]):
+        for matrix in filter(None, [*(each.of_keys for each in self.work.products), *(each.matrix for each in self.work.results)]):
             tiles.chunks(matrix.feature)
-        return tiles, position[len(self.outer) :]
+        return tiles, blocks
 
     def store(self, k: TileKernel, result: Result, value: str, place: Place) -> None:
         sizes = self.inputs.sizes
@@ -59,6 +65,3 @@ class AttentionProgram(TileProgram):
             k.store_other(number - 1, index, value, place.inside)
         else:
             k.store_tile(k.offset(index), [value], place.inside)
-
-    def _matrices(self) -> list:
-        return [each.matrix for each in self.work.results]

@@ -228,6 +228,8 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
     def store_other(self, number: int, index: Sequence[sympy.Expr], value: str, *masks: str | None) -> None:
         """Stores a tile in one of the outputs that have shapes of their own, and with which no consumer fuses."""
         output = self._others[number]
+        if output.get_name() in V.graph.removed_buffers:  # Nothing reads it.
+            return
         offset = self.text(sympy_dot(index, output.get_stride()))
         address = f"{self.args.output(output.get_name())} + ({offset} + tl.zeros({value}.shape, {self.index_dtype}))"
         self.line(f"tl.store({address}, {value}, {all_of(*masks)})")
