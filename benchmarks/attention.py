@@ -25,7 +25,7 @@ class Attention:
     is_causal: bool = False
 
     def inputs(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
-        """Returns the queries, keys and values, which lie in memory as a projection leaves them, and what else it takes."""
+        """Returns the queries, keys and values, laid out as a projection leaves them, and any other inputs."""
         batch, heads, queries, features = shape
         keys = self.keys or queries
 
@@ -47,7 +47,9 @@ class Attention:
         if self.form.endswith("math"):
             with sdpa_kernel(SDPBackend.MATH):
                 mask = others[0] if others else None
-                return F.scaled_dot_product_attention(q, k, v, mask, is_causal=self.is_causal, enable_gqa=self.group > 1)
+                return F.scaled_dot_product_attention(
+                    q, k, v, mask, is_causal=self.is_causal, enable_gqa=self.group > 1
+                )
         k, v = (each.unsqueeze(2).expand(-1, -1, self.group, -1, -1).flatten(1, 2) for each in (k, v))
         scores = self._changed(q @ k.mT * q.shape[-1] ** -0.5, *others)
         if self.is_causal:
@@ -94,7 +96,9 @@ class Attention:
                 return (scores / _CAP).tanh() * _CAP
         return scores
 
-    def _changed_at(self, score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor, others: tuple[Tensor, ...]) -> Tensor:
+    def _changed_at(
+        self, score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor, others: tuple[Tensor, ...]
+    ) -> Tensor:
         """Does what ``_changed`` does, to the one score of sample ``b``, head ``h``, query ``i`` and key ``j``."""
         match self.form:
             case "padded math":

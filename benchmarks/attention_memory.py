@@ -32,11 +32,17 @@ def peak_bytes(attention: Attention, length: int, backend: str) -> int:
 
 
 def main() -> None:
-    columns = [(name, backend, length) for name, backend in (("Stock", "inductor"), ("Ours", "inductor_ext")) for length in _LENGTHS]
+    columns = [
+        (name, backend, length)
+        for name, backend in (("Stock", "inductor"), ("Ours", "inductor_ext"))
+        for length in _LENGTHS
+    ]
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(["Peak MB in training", *(f"{name} at {length}" for name, _, length in columns)])
     for title, attention in _ROWS.items():
-        writer.writerow([title, *(f"{peak_bytes(attention, length, backend) / 1e6:.1f}" for _, backend, length in columns)])
+        writer.writerow(
+            [title, *(f"{peak_bytes(attention, length, backend) / 1e6:.1f}" for _, backend, length in columns)]
+        )
 
 
 if __name__ == "__main__":

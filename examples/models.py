@@ -45,6 +45,16 @@ def conformer() -> Made:
     return lambda audio: model(audio).last_hidden_state, (_random(8, 160000 if _ON_GPU else 16000),)
 
 
+def t5() -> Made:
+    """This is the encoder of T5-base. Its attention is written out, and has a bias, a mask of padding and dropout."""
+    sizes = {"vocab_size": 8, "d_model": 768, "d_ff": 3072, "num_heads": 12, "num_layers": 4}
+    model = transformers.T5EncoderModel(transformers.T5Config(**sizes, attn_implementation="eager")).to(**_PLACE)
+    tokens = _random(16, 1024 if _ON_GPU else 128, 768)
+    mask = torch.ones(tokens.shape[:2], dtype=torch.long, device=tokens.device)
+    mask[::2, -100:] = 0
+    return lambda tokens, mask: model(inputs_embeds=tokens, attention_mask=mask).last_hidden_state, (tokens, mask)
+
+
 def lfm2() -> Made:
     layers = ["conv", "conv", "full_attention", "conv"]
     sizes = {"vocab_size": 8, "hidden_size": 1024, "intermediate_size": 6656, "num_attention_heads": 16}
@@ -69,4 +79,4 @@ def upernet() -> Made:
 
 
 INFERRED = {"vit": vit, "conformer": conformer}
-TRAINED = {"lfm2": lfm2, "pvt": pvt, "upernet": upernet}
+TRAINED = {"t5": t5, "lfm2": lfm2, "pvt": pvt, "upernet": upernet}

@@ -1,10 +1,14 @@
-"""Checks library models against eager. Needs ``pip install transformers timm``; downloads 600 MB of weights."""
+"""Checks library models against eager. Needs ``pip install transformers timm``; downloads 1.4 GB of weights."""
 
 import argparse
 import collections
+import contextlib
+import functools
 import logging
 import re
 import sys
+from collections.abc import Iterator
+from typing import Any
 
 import timm
 import torch
@@ -15,6 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from inductor_ext._measure.accuracy import Difference, in_float64, relative_error
 
 SENTENCES = ["A short one.", "The second sentence is a good deal longer, so that the first one has to be padded."]
+PROMPTS = ["translate English to German: The house is small.", "The capital of France is"]
 
 
 class Decisions(logging.Handler):
@@ -29,6 +34,36 @@ class Decisions(logging.Handler):
             self.counts[" as ".join(decision.groups())] += 1
 
 
+@contextlib.contextmanager
+def counting_decisions() -> Iterator[Decisions]:
+    decisions, log = Decisions(), logging.getLogger("inductor_ext")
+    log.setLevel(logging.INFO)
+    log.addHandler(decisions)
+    with torch.compiler.config.patch(force_disable_caches=True):  # A graph from a cache would log no decisions.
+        yield decisions
+    log.removeHandler(decisions)
+
+
+def check_tokens(name: str, kind: Any, device: str) -> bool:
+    """Generates text from a padded batch with written-out attention, and compares the tokens with eager's."""
+    model = kind.from_pretrained(name, attn_implementation="eager").to(device, torch.float32).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    batch = tokenizer(PROMPTS, padding=True, return_tensors="pt").to(device)
+    generate = functools.partial(model.generate, **batch, max_new_tokens=12, do_sample=False)
+    eager = generate()
+    for part in (model, model.encoder) if model.config.is_encoder_decoder else (model,):
+        part.forward = torch.compile(part.forward, backend="inductor_ext")
+    with counting_decisions() as decisions:
+        ours = generate()
+    is_same = torch.equal(ours, eager)
+    texts = tokenizer.batch_decode(ours, skip_special_tokens=True)
+    print(
+        f"{name}: {'the same tokens as' if is_same else 'other tokens than'} eager, {texts}; {dict(decisions.counts)}"
+    )
+    return is_same and bool(decisions.counts)
+
+
 def check(name: str, model: nn.Module, **inputs: Tensor) -> bool:
     """Compares our error from float64 with eager's, because a deep model amplifies any rounding, eager's too."""
 
@@ -36,12 +71,8 @@ def check(name: str, model: nn.Module, **inputs: Tensor) -> bool:
         output = model(**inputs)
         return getattr(output, "last_hidden_state", output)
 
-    decisions, log = Decisions(), logging.getLogger("inductor_ext")
-    log.setLevel(logging.INFO)
-    log.addHandler(decisions)
-    with torch.compiler.config.patch(force_disable_caches=True):  # A graph from a cache would log no decisions.
+    with counting_decisions() as decisions:
         results = torch.compile(forward, backend="inductor_ext", dynamic=False)(model, inputs), forward(model, inputs)
-    log.removeHandler(decisions)
     exact = forward(model.double(), in_float64(inputs))
     ours, eager = (relative_error(Difference(each, exact)) for each in results)
     print(f"{name}: relative error {ours:.1e}, eager's {eager:.1e}; {dict(decisions.counts)}")
@@ -54,6 +85,8 @@ def main() -> int:
     parser.add_argument("--encoder", default="sentence-transformers/all-MiniLM-L6-v2", help="a hub name or a folder")
     parser.add_argument("--wav2vec2", default="facebook/wav2vec2-base-960h", help="a hub name or a folder")
     parser.add_argument("--whisper", default="openai/whisper-tiny", help="a hub name or a folder")
+    parser.add_argument("--t5", default="google-t5/t5-small", help="a hub name or a folder")
+    parser.add_argument("--gpt2", default="openai-community/gpt2", help="a hub name or a folder")
     args = parser.parse_args()
     encoder = args.encoder
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -79,6 +112,9 @@ def main() -> int:
     mel = transformers.WhisperFeatureExtractor()(chirp[0].cpu(), sampling_rate=16000, return_tensors="pt")
     features = mel.input_features.to(device)
     passed &= check(f"{args.whisper}, encoder", whisper, input_features=features)
+
+    passed &= check_tokens(args.t5, transformers.AutoModelForSeq2SeqLM, device)
+    passed &= check_tokens(args.gpt2, transformers.AutoModelForCausalLM, device)
     return int(not passed)
 
 

@@ -90,8 +90,8 @@ class Softmax(NamedTuple):
 class Spans(NamedTuple):
     """Says which blocks a kernel need not walk, and in which blocks the masks change nothing.
 
-    For each row that the kernel holds, the masks hide all that lies outside ``first`` to ``end``. ``unchanged`` counts the
-    elements that they leave as they are.
+    For each row that the kernel holds, the masks hide all that lies outside ``first`` to ``end``. ``unchanged``
+    counts the elements that they leave as they are.
     """
 
     first: Term
@@ -120,6 +120,11 @@ class Work(NamedTuple):
     def axes(self) -> frozenset[int]:
         of_results = [axis for each in self.results for dim in each.dims for axis in dim]
         return frozenset([*self.rows, *self.keys, *of_results]).union(*(term.axes for term in terms_in(self)))
+
+    @property
+    def held_and_walked(self) -> tuple[Dim, Dim]:
+        """A program holds one block of the first dimension, and walks along the second."""
+        return (self.keys, self.queries) if self.kind is Kind.OVER_QUERIES else (self.queries, self.keys)
 
     @property
     def products(self) -> list[Product]:

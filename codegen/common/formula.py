@@ -132,9 +132,13 @@ def terms_in(holder: Any) -> Iterator[Term]:
             yield from terms_in(each)
 
 
+def loads_in(holder: Any) -> list[Term]:
+    """Returns the loads of the formulas in nested tuples."""
+    return list(dict.fromkeys(part for term in terms_in(holder) for part in term.parts if part.op == "load"))
+
+
 def tensors_in(holder: Any) -> list[Any]:
-    """Returns the tensors that the formulas in nested tuples load."""
-    return list(dict.fromkeys(part.args[0] for term in terms_in(holder) for part in term.parts if part.op == "load"))
+    return list(dict.fromkeys(each.args[0] for each in loads_in(holder)))
 
 
 def numbered(holder: Any, tensors: Sequence[Any]) -> Any:

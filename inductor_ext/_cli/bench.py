@@ -102,7 +102,11 @@ def _table(first: str, *numbers: str) -> Table:
 
 
 def _times(results: Sequence[Result]) -> Table:
-    names = ["copy", *CONTENDERS, *(name for name in FUSED_RIVALS if any(name in each.microseconds for each in results))]
+    names = [
+        "copy",
+        *CONTENDERS,
+        *(name for name in FUSED_RIVALS if any(name in each.microseconds for each in results)),
+    ]
     table = _table("µs per call", *names, "ours ÷ copy", "ours ÷ best rival", "scratch")
     for result in results:
         times = [result.shown(name, " (wrong)") for name in names]

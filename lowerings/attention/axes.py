@@ -127,7 +127,9 @@ class Axes:
         if len(axes) > 1:
             size, before = self.sizes[axes[count]], self.extent(axes[:count])
             outer = sizes[0] // before
-            if traced_hint(outer) < 2 or not (is_same(outer * before, sizes[0]) and is_same(size // outer * outer, size)):
+            if traced_hint(outer) < 2 or not (
+                is_same(outer * before, sizes[0]) and is_same(size // outer * outer, size)
+            ):
                 return None
             parts = [outer, size // outer]
         self._parts[axes[count]] = flat([self._new(each) for each in parts])

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 import sympy
 import torch
+from torch import fx
 from torch._inductor import ir
 from torch._inductor.utils import sympy_product
 
-from inductor_ext.codegen.common.attention import Result, Work, decoded
+from inductor_ext.codegen.common.arithmetic import unravel
+from inductor_ext.codegen.common.attention import Kind, Result, Work, decoded
 from inductor_ext.codegen.common.evaluation import Evaluation
 from inductor_ext.codegen.common.formula import Dim
-from inductor_ext.codegen.common.arithmetic import unravel
 from inductor_ext.codegen.common.target import target_of
 from inductor_ext.lowerings.attention.editor import Editor
 from inductor_ext.lowerings.attention.plain import Plain, as_plain
@@ -38,6 +39,12 @@ class AttentionCase:
     @property
     def is_training(self) -> bool:
         return len(self.region.exits) > 1
+
+    @property
+    def stored_gradients(self) -> list[fx.Node]:
+        """The gradients that a kernel would write with an element for each score."""
+        exits = [] if self.obstacle else self.region.exits
+        return [each.node for each in exits if each.kind is Kind.SUM and each.node in self.region.values]
 
     @property
     def queries(self) -> int:
@@ -72,7 +79,9 @@ class KernelCase:
     device: torch.device
 
     @classmethod
-    def of(cls, tensors: Sequence[ir.TensorBox], sizes: Sequence[sympy.Expr | int], text: str, device: torch.device) -> "KernelCase":
+    def of(
+        cls, tensors: Sequence[ir.TensorBox], sizes: Sequence[sympy.Expr | int], text: str, device: torch.device
+    ) -> "KernelCase":
         return cls(tensors, list(map(sympy.sympify, sizes)), decoded(text), device)
 
     def extent(self, dim: Dim) -> sympy.Expr:
@@ -83,7 +92,9 @@ class KernelCase:
 
     def inlined(self, x: ir.IRNode) -> ir.Pointwise:
         """Returns ``x`` as an expression on the kernel's device. A tensor with no dimensions may lie on the CPU."""
-        return ir.Pointwise(device=self.device, dtype=x.get_dtype(), inner_fn=x.make_loader(), ranges=list(x.get_size()))
+        return ir.Pointwise(
+            device=self.device, dtype=x.get_dtype(), inner_fn=x.make_loader(), ranges=list(x.get_size())
+        )
 
     def evaluation(self, dims: Sequence[Dim], index: Sequence[sympy.Expr]) -> Evaluation:
         """Returns what computes formulas at ``index``, in a node of Inductor IR whose loops run over ``dims``."""

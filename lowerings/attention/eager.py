@@ -7,12 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inductor_ext.codegen.common.attention import DELTA, GRADIENT, INVERSE_TOTAL, LOG_TOTAL, PROBABILITY, SCORE, TOP, Kind, Matrix, Result, Work, decoded
+from inductor_ext.codegen.common.attention import (
+    DELTA,
+    GRADIENT,
+    INVERSE_TOTAL,
+    LOG_TOTAL,
+    PROBABILITY,
+    SCORE,
+    TOP,
+    Kind,
+    Matrix,
+    Result,
+    Work,
+    decoded,
+)
 from inductor_ext.codegen.common.formula import Dim, Dims, Term
 
 
 class Space:
-    """Holds each value as a tensor with one dimension for each axis, which has size one unless the value varies there."""
+    """Holds each value as a tensor with a dimension for each axis, of size one unless the value varies along it."""
 
     def __init__(self, tensors: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> None:
         self._tensors, self._sizes, self._device = tensors, sizes, device
@@ -70,7 +83,9 @@ class Space:
 
 def empty_results(tensors: Sequence[Tensor], sizes: Sequence[int], text: str, device: torch.device) -> list[Tensor]:
     return [
-        torch.empty_permuted([math.prod(sizes[axis] for axis in dim) for dim in each.dims], each.order, dtype=each.dtype, device=device)
+        torch.empty_permuted(
+            [math.prod(sizes[axis] for axis in dim) for dim in each.dims], each.order, dtype=each.dtype, device=device
+        )
         for each in decoded(text).results
     ]
 
@@ -96,7 +111,12 @@ def _add_softmax(work: Work, space: Space) -> None:
     top = inputs.amax(work.keys, keepdim=True).maximum(sink).clamp_min(torch.finfo(torch.float32).min)
     total = (inputs - top).exp().sum(work.keys, keepdim=True) + (sink - top).exp()
     total = total.where(total != 0, math.inf) if work.softmax.is_safe else total
-    space.known |= {TOP: top, LOG_TOTAL: total.log2(), INVERSE_TOTAL: 1 / total, PROBABILITY: (inputs - top).exp() / total}
+    space.known |= {
+        TOP: top,
+        LOG_TOTAL: total.log2(),
+        INVERSE_TOTAL: 1 / total,
+        PROBABILITY: (inputs - top).exp() / total,
+    }
 
 
 def _summed(result: Result, space: Space) -> Tensor:

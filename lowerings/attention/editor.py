@@ -45,7 +45,9 @@ class Editor:
 
     def results(self, op: Any, args: tuple[Any, ...], like: fx.Node, before: fx.Node, is_shared: bool) -> list[fx.Node]:
         """Adds a call of one of our ops. If it ``is_shared``, an equal call that another layer made serves instead."""
-        equal = (each for each in self._graph.find_nodes(op="call_function", target=op) if list(each.args) == list(args))
+        equal = (
+            each for each in self._graph.find_nodes(op="call_function", target=op) if list(each.args) == list(args)
+        )
         if not (is_shared and (call := next(equal, None))):
             call = self.call(like, op, *args)
             call.meta["original_aten"] = op  # Inductor names a kernel after this.
@@ -67,7 +69,9 @@ class Editor:
                 operands = {each: copied(each, place) for each in node.all_input_nodes}
                 with self._graph.inserting_before(place):
                     nodes[node] = self._graph.node_copy(node, operands.__getitem__)
-                nodes[node].meta |= {key: place.meta[key] for key in ("stack_trace", *PARTITIONER_TAGS) if key in place.meta}
+                nodes[node].meta |= {
+                    key: place.meta[key] for key in ("stack_trace", *PARTITIONER_TAGS) if key in place.meta
+                }
                 for user in node.users:  # The results of one call belong to the same pass as that call.
                     if user.target is operator.getitem:
                         copied(user, place)

@@ -12,6 +12,7 @@ from inductor_ext.lowerings.attention.cases import AttentionCase
 from inductor_ext.lowerings.attention.rewrite import Rewrite
 from inductor_ext.lowerings.attention.routes import ROUTES
 from inductor_ext.lowerings.attention.search import Candidate, candidate_at, softmax_parts
+from inductor_ext.lowerings.attention.shared_bias import sum_before_adding
 from inductor_ext.lowerings.common.family import Call, Family, Probe, Stage
 from inductor_ext.lowerings.common.graph_edits import pass_through
 
@@ -23,6 +24,9 @@ def _recognise(node: fx.Node) -> Call | None:
 
 def _route(candidate: Candidate) -> None:
     case, softmax = AttentionCase(candidate), candidate.quotient
+    while any(sum_before_adding(node, case.editor) for node in case.stored_gradients):
+        case.editor.finish()
+        case = AttentionCase(candidate)
     if route := ROUTES.first(case):
         decisions.record(ops.attention, softmax.meta["val"], route.choice, route.reason.format(case=case), softmax)
     if not route:
@@ -47,7 +51,13 @@ def _stop_hiding(graph: fx.Graph) -> None:
 FAMILY = Family(
     ops=[ops.attention],
     helper_ops=[ops.attention_gradient, ops.attention_spans, ops.unmatched],
-    probes={"attention": Probe(ops.attention, lambda q, k, v, bias: (q @ k.mT / 8 + bias).softmax(-1) @ v, [(2, 3, 20, 16), (2, 3, 24, 16), (2, 3, 24, 16), (3, 20, 24)])},
+    probes={
+        "attention": Probe(
+            ops.attention,
+            lambda q, k, v, bias: (q @ k.mT / 8 + bias).softmax(-1) @ v,
+            [(2, 3, 20, 16), (2, 3, 24, 16), (2, 3, 24, 16), (3, 20, 24)],
+        )
+    },
     recognisers={Stage.EARLY_JOINT: [_recognise]},
     passes={Stage.EARLY_JOINT: _hide_from_stocks_patterns, Stage.JOINT: _stop_hiding},
 )

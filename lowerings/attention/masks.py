@@ -8,9 +8,13 @@ from typing import NamedTuple
 import torch
 
 from inductor_ext.codegen.common.attention import HIDING_ADDEND, HIDING_FILL
-from inductor_ext.codegen.common.formula import Term, apply, compare, constant, where
+from inductor_ext.codegen.common.formula import Term, apply, compare, constant, tensors_in, where
+from inductor_ext.lowerings.attention import sinks
 from inductor_ext.lowerings.attention.algebra import without_scale
+from inductor_ext.lowerings.attention.region import Region
+from inductor_ext.lowerings.attention.sides import EagerMask, RandomKeys
 
+_FEWEST_KEYS = 256  # With fewer keys, finding the hidden blocks takes longer than walking them.
 _NEVER = constant(False, torch.bool)
 
 
@@ -24,7 +28,20 @@ class Masks(NamedTuple):
         return functools.reduce(functools.partial(apply, "logical_and"), tests)
 
 
-def masks_of(softmax_input: Term, is_cheap_to_scan: Callable[[Term], bool]) -> Masks | None:
+def masks_in(region: Region) -> Masks | None:
+    """Returns the masks that are worth scanning."""
+    keys, heads = region.axes.extent(region.keys), [axis for axis in region.rows if axis not in region.queries][-1:]
+
+    def is_cheap_to_scan(mask: Term) -> bool:
+        """Whether the heads share ``mask``. What differs between heads is usually a bias, and hides nothing."""
+        is_plain = not any(isinstance(each, (RandomKeys, EagerMask)) for each in tensors_in(mask))
+        return is_plain and mask.axes.isdisjoint(heads) and not mask.axes.isdisjoint(region.keys)
+
+    is_short = isinstance(keys, int) and keys < _FEWEST_KEYS
+    return None if is_short else _masks_of(sinks.separated(region.softmax_input)[0], is_cheap_to_scan)
+
+
+def _masks_of(softmax_input: Term, is_cheap_to_scan: Callable[[Term], bool]) -> Masks | None:
     neutral: dict[Term, Term] = {}
 
     def hides(term: Term, limit: float) -> Term:

@@ -44,7 +44,7 @@ class Placed(NamedTuple):
 
 
 def origin(axes: Axes, start: Placed, feature: int, whole: Collection[int], stops: Collection[fx.Node]) -> Placed:
-    """Returns the earliest tensor that holds the matrix ``start``. It prefers one in which the features are adjacent."""
+    """Returns the earliest tensor that holds the matrix ``start``, and prefers one whose features are adjacent."""
     chain = [start]
     while chain[-1].node not in stops and (earlier := _step_back(axes, chain[-1], whole)):
         chain.append(earlier)
@@ -89,7 +89,9 @@ def _step_back(axes: Axes, placed: Placed, whole: Collection[int]) -> Placed | N
     return Placed(node.args[0], placed.dims, placed.scale * factor) if factor else None
 
 
-def _step_on(axes: Axes, placed: Placed, whole: Collection[int], summed: Collection[int], scales: bool) -> Placed | None:
+def _step_on(
+    axes: Axes, placed: Placed, whole: Collection[int], summed: Collection[int], scales: bool
+) -> Placed | None:
     (user,) = placed.node.users
     if rearranges(user):
         is_broadcast = not is_same(math.prod(shape_of(user)), math.prod(shape_of(placed.node)))
@@ -106,7 +108,11 @@ def _step_on(axes: Axes, placed: Placed, whole: Collection[int], summed: Collect
 
 
 def _constant_factor(node: Any) -> float | None:
-    if packet_of(node) not in (aten.mul, aten.div) or node.kwargs or dtype_of(node) != dtype_of(node.all_input_nodes[0]):
+    if (
+        packet_of(node) not in (aten.mul, aten.div)
+        or node.kwargs
+        or dtype_of(node) != dtype_of(node.all_input_nodes[0])
+    ):
         return None
     factor = node.args[1]
     if not isinstance(factor, (int, float)) or not factor or not math.isfinite(factor):

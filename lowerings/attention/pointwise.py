@@ -24,8 +24,8 @@ _ARITHMETIC = frozenset(
 # A GPU takes many instructions for each of these.
 COSTLY = frozenset(
     """
-    exp exp2 expm1 log log2 log10 log1p sqrt rsqrt pow tanh sigmoid erf erfc erfinv sin cos tan asin acos atan atan2 sinh
-    cosh asinh acosh atanh hypot lgamma
+    exp exp2 expm1 log log2 log10 log1p sqrt rsqrt pow tanh sigmoid erf erfc erfinv sin cos tan asin acos atan atan2
+    sinh cosh asinh acosh atanh hypot lgamma
     """.split()  # noqa: SIM905
 )
 _TYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float32, torch.float64)

@@ -19,5 +19,3 @@ def pointwise(case: KernelCase) -> list[ir.TensorBox]:
         return ops.to_dtype(value, result.dtype, src_dtype=torch.float32)
 
     return [ir.Pointwise.create(device=case.device, dtype=result.dtype, inner_fn=element, ranges=case.shape(result))]
-
-

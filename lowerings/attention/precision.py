@@ -23,5 +23,9 @@ def precision_of(
     if result in HALF_DTYPES and is_bounded and list(stored) == [torch.float16]:
         return Precision(torch.float16, 2)
     # Three bfloat16 pieces hold all 24 bits of a float32. Two hold more bits than TF32 or a half-precision result does.
-    may_round = result in HALF_DTYPES or torch.backends.cuda.matmul.fp32_precision == "tf32"
+    may_round = result in HALF_DTYPES or allows_tf32()
     return Precision(torch.bfloat16, 2 if may_round else 3)
+
+
+def allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"

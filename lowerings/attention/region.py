@@ -7,7 +7,6 @@ sum does, and a kernel will write it. This module changes nothing in the graph.
 
 import heapq
 import operator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +19,7 @@ from inductor_ext.codegen.common.attention import DELTA, GRADIENT, PROBABILITY, 
 from inductor_ext.codegen.common.formula import Dim, Dims, Term, apply, cast, constant, given, load, scaled
 from inductor_ext.lowerings.attention import sinks
 from inductor_ext.lowerings.attention.algebra import factors_of, polynomial, ratio, without_scale
-from inductor_ext.lowerings.attention.axes import Axes, broadcast_from, flat, is_same, rearranges, shape_of
+from inductor_ext.lowerings.attention.axes import Axes, flat, is_same, rearranges, shape_of
 from inductor_ext.lowerings.attention.operands import Placed, destination, origin, reduced_dims, summed_dims
 from inductor_ext.lowerings.attention.pointwise import is_translatable, translate
 from inductor_ext.lowerings.attention.precision import precision_of
@@ -33,7 +32,7 @@ from inductor_ext.lowerings.attention.search import (
     matrices_of,
     name_of,
 )
-from inductor_ext.lowerings.attention.sides import Sides
+from inductor_ext.lowerings.attention.sides import EagerMask, Sides
 from inductor_ext.lowerings.common.provenance import dtype_of
 from inductor_ext.lowerings.softmax.ops import decomposed_safe_softmax
 
@@ -129,7 +128,9 @@ class Region:
         if node is self.candidate.total or packet is aten.any:
             return Value(reduced_dims(node, first.dims), _UNKNOWN)
         if node.target in (aten.amax.default, aten.max.dim):
-            return Value(reduced_dims(node, first.dims), Term("top", (first.term, self._over(node, first)), torch.float32))
+            return Value(
+                reduced_dims(node, first.dims), Term("top", (first.term, self._over(node, first)), torch.float32)
+            )
         if node.target is operator.getitem:
             return self._one_result(node, first)
         if packet is aten.sum:
@@ -160,7 +161,10 @@ class Region:
         if not all(dim or is_same(size, 1) for dim, size in zip(dims, shape)):
             return None
         whole = tuple(dims)
-        return Value(whole, translate(node, lambda each: self.values[each].term if each in self.values else self.sides(each, whole)))
+        return Value(
+            whole,
+            translate(node, lambda each: self.values[each].term if each in self.values else self.sides(each, whole)),
+        )
 
     def _softmax(self) -> Value:
         dims, exponentials = self._inside(self.candidate.exponentials)
@@ -186,7 +190,9 @@ class Region:
             return Value(whole.dims, _UNKNOWN if number else whole.term)
         mask = load(EagerMask(source), whole.dims, torch.bool)
         kept = apply("mul", cast(whole.term, torch.float32), cast(mask, torch.float32))
-        return Value(whole.dims, mask if number else scaled(kept, 1 / (1 - source.args[1]) if source.args[1] < 1 else 0))
+        return Value(
+            whole.dims, mask if number else scaled(kept, 1 / (1 - source.args[1]) if source.args[1] < 1 else 0)
+        )
 
     def _row_sum(self, node: fx.Node, summed: Value) -> Value | None:
         """Knows the two sums along a row that the backward of a softmax holds, and so needs no walk for them."""
@@ -203,7 +209,11 @@ class Region:
         for delta in {part for part in of_keys.parts if part.givens == {DELTA}}:
             factor = ratio(of_keys, apply("sub", weighted, apply("mul", PROBABILITY, delta)))
             is_delta = abs((ratio(delta, DELTA) or 0) * self.forward.scale - 1) < 1e-12
-            sink_matches = ratio(of_sink, apply("mul", sinks.SINK_PROBABILITY, delta)) == -(factor or 0) if of_sink else not self._sink.exists
+            sink_matches = (
+                ratio(of_sink, apply("mul", sinks.SINK_PROBABILITY, delta)) == -(factor or 0)
+                if of_sink
+                else not self._sink.exists
+            )
             if factor and is_delta and sink_matches:
                 return Value(dims, _CANCELLED)
         return None
@@ -214,7 +224,11 @@ class Region:
         if packet is aten.add and len(terms) == 2 and not node.kwargs and _CANCELLED in terms:
             other = node.all_input_nodes[terms[0] == _CANCELLED]
             return self._inside(other) if other in self.values and self._inside(other).term.givens & IN_TILES else None
-        is_scattered = node.target is aten.scatter.src and self.values.get(node.args[3], Value((), _UNKNOWN)).term == _CANCELLED and _is_zeros(node.args[0])
+        is_scattered = (
+            node.target is aten.scatter.src
+            and self.values.get(node.args[3], Value((), _UNKNOWN)).term == _CANCELLED
+            and _is_zeros(node.args[0])
+        )
         is_multiple = (packet is aten.mul and _CANCELLED in terms) or (packet is aten.div and terms[0] == _CANCELLED)
         if is_scattered or is_multiple:
             return Value(((),) * len(shape_of(node)), _CANCELLED)
@@ -237,10 +251,16 @@ class Region:
             raise NotFusible("the second product does not sum along the axis of the softmax")
         feature = self._feature(shape_of(node)[-1 if is_first else -2])
         own = [inner, (feature,)] if is_first else [(feature,), inner]
-        matrix = origin(self.axes, Placed(node.args[is_first], (*batch, *own)), feature, {*inner, feature}, self._outside)
+        matrix = origin(
+            self.axes, Placed(node.args[is_first], (*batch, *own)), feature, {*inner, feature}, self._outside
+        )
         if is_forward:
-            self.queries = tuple(axis for axis in self.rows if axis in free and axis not in self.axes.leaves(self._batch))
-        key_side = self.scores.of_keys.element.axes | set(flat(matrix.dims) if is_forward else self.forward.matrix.element.axes)
+            self.queries = tuple(
+                axis for axis in self.rows if axis in free and axis not in self.axes.leaves(self._batch)
+            )
+        key_side = self.scores.of_keys.element.axes | set(
+            flat(matrix.dims) if is_forward else self.forward.matrix.element.axes
+        )
         over_keys, queries = set(inner) == keys, set(self.axes.leaves(self.queries))
         if over_keys and not queries <= set(free):
             return False
@@ -251,10 +271,22 @@ class Region:
         last = destination(self.axes, Placed(node, (*batch, *own)), {*free, feature}, groups, not is_forward)
         term, scale = without_scale(_zeroed(term))
         factors = factors_of(term, PROBABILITY)
-        is_bounded = factors is not None and all(each.op == "cast" and each.args[0].dtype == torch.bool for each in factors)
+        is_bounded = factors is not None and all(
+            each.op == "cast" and each.args[0].dtype == torch.bool for each in factors
+        )
         precision = precision_of(node.args[0].meta["val"].dtype, [matrix.dtype], last.dtype, is_bounded and is_forward)
-        result = Result(term, last.dims, last.dtype, last.order, scale * matrix.scale * last.scale, matrix.matrix(feature), precision)
-        self._add_exit(last.node, Kind.FORWARD if is_forward else Kind.OVER_KEYS if over_keys else Kind.OVER_QUERIES, result)
+        result = Result(
+            term,
+            last.dims,
+            last.dtype,
+            last.order,
+            scale * matrix.scale * last.scale,
+            matrix.matrix(feature),
+            precision,
+        )
+        self._add_exit(
+            last.node, Kind.FORWARD if is_forward else Kind.OVER_KEYS if over_keys else Kind.OVER_QUERIES, result
+        )
         return True
 
     def _leaves_by_sum(self, node: Any) -> bool:
@@ -280,7 +312,9 @@ class Region:
             is_known = is_placed and not _is_unknown(term) and not self._sink.is_in(dims)
             if not (is_gradient and is_known and dtype_of(operand) in _TYPES):
                 raise NotFusible(self._why_stored(node, term))
-            self._add_exit(operand, Kind.SUM if term.givens & IN_TILES else Kind.POINTWISE, self._plain_result(operand, dims, term))
+            self._add_exit(
+                operand, Kind.SUM if term.givens & IN_TILES else Kind.POINTWISE, self._plain_result(operand, dims, term)
+            )
 
     def _why_stored(self, reader: fx.Node, term: Term) -> str:
         what = "probabilities" if PROBABILITY in term.givens else "scores"
@@ -329,7 +363,9 @@ class Region:
             for matrix, own in ((left, [first, (feature,)]), (right, [(feature,), second]))
         ]
         precision = precision_of(left.meta["val"].dtype, [each.dtype for each in placed])
-        return Product(placed[0].matrix(feature), placed[1].matrix(feature), precision), placed[0].scale * placed[1].scale
+        return Product(placed[0].matrix(feature), placed[1].matrix(feature), precision), placed[0].scale * placed[
+            1
+        ].scale
 
     def _oriented(self, product: Product) -> Product:
         is_reversed = not product.of_rows.element.axes.isdisjoint(self.keys)
@@ -349,13 +385,6 @@ class Region:
     def _over(self, reduction: fx.Node, operand: Value) -> Dim:
         kept = flat(reduced_dims(reduction, operand.dims))
         return tuple(axis for axis in flat(operand.dims) if axis not in kept)
-
-
-@dataclass(frozen=True)
-class EagerMask:
-    """Stands for the mask that eager's dropout draws at the node ``replaces``, which ``fallback_random`` keeps."""
-
-    replaces: fx.Node
 
 
 def region_of(candidate: Candidate) -> Region:

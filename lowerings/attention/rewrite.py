@@ -1,6 +1,5 @@
 """Replaces the exits of a region with our ops, one for each kernel. The nodes of the region are then unused."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,20 +22,18 @@ from inductor_ext.codegen.common.attention import (
     Spans,
     Work,
 )
-from inductor_ext.codegen.common.formula import Dim, Term, apply, load, numbered, scaled, tensors_in, where
+from inductor_ext.codegen.common.formula import Term, apply, load, numbered, scaled, tensors_in, where
 from inductor_ext.codegen.triton.attention.plan import WIDEST_SUMS
 from inductor_ext.lowerings.attention import ops, sinks
 from inductor_ext.lowerings.attention.algebra import factors_of, vanishes_with_probability
 from inductor_ext.lowerings.attention.axes import flat, shape_of
 from inductor_ext.lowerings.attention.editor import Editor
-from inductor_ext.lowerings.attention.masks import masks_of
-from inductor_ext.lowerings.attention.region import EagerMask, Exit, Region
-from inductor_ext.lowerings.attention.sides import RandomKeys
+from inductor_ext.lowerings.attention.masks import masks_in
+from inductor_ext.lowerings.attention.region import Exit, Region
+from inductor_ext.lowerings.attention.sides import NUMBER_TYPES, EagerMask, RandomKeys
 from inductor_ext.lowerings.common.provenance import ancestors
 
 aten = torch.ops.aten
-
-_FEWEST_KEYS_TO_SKIP = 256  # With fewer keys, finding the hidden blocks takes longer than walking them.
 
 
 class Rewrite:
@@ -46,13 +43,15 @@ class Rewrite:
         self._meanings: dict[Term, Term] = {}  # It says how a gradient kernel computes each given value.
         self._input, self._sink = sinks.separated(region.softmax_input)
         self._input = _unmerged(self._input)
-        self._masks = masks_of(self._input, self._is_cheap_to_scan)
+        self._masks = masks_in(region)
 
     def run(self) -> None:
         forward, *others = self._region.exits
         output = self._forward(forward, others)
         if any(DELTA in each.result.term.givens for each in others):
-            first = next((each for each in others if each.kind is Kind.OVER_KEYS and self._is_ready(each, others)), None)
+            first = next(
+                (each for each in others if each.kind is Kind.OVER_KEYS and self._is_ready(each, others)), None
+            )
             self._with_delta(first, output)
             others = [each for each in others if each is not first]
         while others:
@@ -74,9 +73,13 @@ class Rewrite:
         nodes = self._emit(ops.attention, work, region.candidate.quotient, exit.node)
         self._editor.replace(exit.node, nodes[0])
         if others:
-            self._recall_probabilities(*(load(node, results[1].dims, torch.float32) for node in nodes[1:3]), results[2].term)
+            self._recall_probabilities(
+                *(load(node, results[1].dims, torch.float32) for node in nodes[1:3]), results[2].term
+            )
         exact = 3 if len(results) > 3 else 0
-        return Matrix(load(nodes[exact], result.dims, results[exact].dtype), result.matrix.feature, results[exact].dtype)
+        return Matrix(
+            load(nodes[exact], result.dims, results[exact].dtype), result.matrix.feature, results[exact].dtype
+        )
 
     def _recall_probabilities(self, top: Term, total: Term, form: Term) -> None:
         """Says how the gradient kernels compute the probabilities again. ``form`` says what ``total`` holds."""
@@ -94,7 +97,9 @@ class Rewrite:
         """The kernel of the queries' gradient holds the output's gradient anyway, so it computes ``DELTA`` too."""
         delta, anchor = self._per_row(DELTA), (exit or self._region.exits[-1]).node
         work = self._work(Kind.OVER_KEYS, [exit.result, delta] if exit else [delta], anchor)
-        nodes = self._emit(ops.attention_gradient, work._replace(output=output, gradients=self._region.gradients), anchor, anchor)
+        nodes = self._emit(
+            ops.attention_gradient, work._replace(output=output, gradients=self._region.gradients), anchor, anchor
+        )
         self._meanings[DELTA] = load(nodes[-1], delta.dims, torch.float32)
         if exit:
             self._editor.replace(exit.node, nodes[0])
@@ -111,7 +116,7 @@ class Rewrite:
             return False
         matrices = filter(None, (first.result.matrix, second.result.matrix))
         sums = sum(self._region.axes.sizes[each.feature] for each in matrices)
-        return sums <= int(__import__("os").environ.get("ATT_SHARE", WIDEST_SUMS)) and self._is_ready(second, [first])
+        return sums <= WIDEST_SUMS and self._is_ready(second, [first])
 
     def _is_ready(self, exit: Exit, unfinished: list[Exit]) -> bool:
         """Whether the kernel of ``exit`` reads nothing that is computed from the ``unfinished`` exits."""
@@ -128,7 +133,7 @@ class Rewrite:
         work = Work(kind, region.rows, region.queries, region.keys, tuple(results))
         skips = bool(work.weighted) and all(vanishes_with_probability(each.term) for each in work.weighted)
         if kind is not Kind.FORWARD:
-            results = [each if each.term == DELTA and kind is Kind.OVER_KEYS else each._replace(term=each.term.replaced(self._meanings)) for each in results]
+            results = [each._replace(term=each.term.replaced(self._meanings)) for each in results]
         needed = frozenset().union(*(each.term.givens for each in results))
         work = work._replace(
             results=tuple(results),
@@ -138,25 +143,18 @@ class Rewrite:
         spans = self._spans(work) if skips else None
         return work._replace(spans=spans, top=self._meanings.get(TOP) if spans else None)
 
-    def _is_cheap_to_scan(self, mask: Term) -> bool:
-        """Whether the heads share ``mask``. A tensor that differs between heads is usually a bias, and hides nothing."""
-        region = self._region
-        heads = [axis for axis in region.rows if axis not in region.queries][-1:]
-        is_plain = not any(isinstance(each, (RandomKeys, EagerMask)) for each in tensors_in(mask))
-        return is_plain and mask.axes.isdisjoint(heads) and not mask.axes.isdisjoint(region.keys)
-
     def _spans(self, work: Work) -> Spans | None:
-        masks, axes = self._masks, self._region.axes
-        keys = axes.extent(work.keys)
-        if not masks or (isinstance(keys, int) and keys < _FEWEST_KEYS_TO_SKIP):
+        if not (masks := self._masks):
             return None
         varying = masks.hides.axes | masks.changes_nothing.axes
         if work.kind is Kind.OVER_QUERIES and not varying.isdisjoint(work.groups):
             return None
-        walked: Dim = work.queries if work.kind is Kind.OVER_QUERIES else work.keys
+        _, walked = work.held_and_walked
         held = tuple(axis for axis in work.rows + work.keys if axis in varying and axis not in walked)
         terms = (masks.hides, masks.hides, masks.changes_nothing)
-        results = tuple(Result(term, tuple((axis,) for axis in held), torch.int32, tuple(range(len(held)))) for term in terms)
+        results = tuple(
+            Result(term, tuple((axis,) for axis in held), torch.int32, tuple(range(len(held)))) for term in terms
+        )
         quotient = self._region.candidate.quotient
         nodes = self._emit(ops.attention_spans, Work(Kind.SPANS, held, (), walked, results), quotient, quotient)
         first, end, unchanged = (load(node, results[0].dims, torch.int32) for node in nodes)
@@ -179,17 +177,21 @@ class Rewrite:
         editor, device = self._editor, self._region.candidate.quotient.meta["val"].device
         if isinstance(tensor, RandomKeys):
             size = [editor.size(self._region.axes.extent(tensor.axes))]
-            return editor.call(tensor.replaces, aten.randint.low, -(2**31), 2**31, size, dtype=torch.int32, device=device)
+            return editor.call(
+                tensor.replaces, aten.randint.low, -(2**31), 2**31, size, dtype=torch.int32, device=device
+            )
         if isinstance(tensor, EagerMask):
             dropout: Any = tensor.replaces
             like, size = dropout.args[0], [editor.size(each) for each in shape_of(dropout.args[0])]
             ones = editor.call(dropout, aten.full.default, size, 1, dtype=like.meta["val"].dtype, device=device)
             dropout.replace_input_with(like, ones)
-            return next(user for user in dropout.users if user.args[1] == 1) if any(user.args[1] == 1 for user in dropout.users) else editor.result(dropout, 1)
+            return editor.result(dropout, 1)
         if isinstance(tensor.meta["val"], Tensor):
             return tensor
-        kind = {torch.SymInt: torch.int64, torch.SymFloat: torch.float32, torch.SymBool: torch.bool}[type(tensor.meta["val"])]
-        return editor.call(self._region.candidate.quotient, aten.scalar_tensor.default, tensor, dtype=kind, device=device)
+        kind = NUMBER_TYPES[type(tensor.meta["val"])]
+        return editor.call(
+            self._region.candidate.quotient, aten.scalar_tensor.default, tensor, dtype=kind, device=device
+        )
 
 
 def _unmerged(term: Term) -> Term:

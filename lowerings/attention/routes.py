@@ -9,11 +9,12 @@ from inductor_ext._core.decisions import Choice
 from inductor_ext._core.dtypes import HALF_DTYPES
 from inductor_ext._core.settings import wants_determinism
 from inductor_ext.codegen.common.attention import Kind
+from inductor_ext.codegen.triton.attention.plan import WIDEST_SUMS
 from inductor_ext.lowerings.attention import portable, triton
 from inductor_ext.lowerings.attention.cases import AttentionCase, KernelCase
+from inductor_ext.lowerings.attention.cost import fusing_loses
 from inductor_ext.lowerings.common.routes import Route, RouteTable
 
-_WIDEST_HEAD = 256  # The sums of a wider head do not fit in a program's registers.
 _FEWEST_FOR_VENDOR = 128  # With fewer queries or keys, the vendor's tiles are mostly empty.
 
 
@@ -50,8 +51,13 @@ ROUTES = RouteTable(
             ),
             Route(
                 Choice.STOCK,
-                f"its heads have {{case.head_size}} features, and the kernel holds up to {_WIDEST_HEAD}",
-                when=lambda case: case.head_size > _WIDEST_HEAD,
+                f"its heads have {{case.head_size}} features, and the kernel holds up to {WIDEST_SUMS}",
+                when=lambda case: case.head_size > WIDEST_SUMS,
+            ),
+            Route(
+                Choice.STOCK,
+                "with {case.head_size} features in a head, the fused kernels would be slower than separate ones",
+                when=lambda case: not __import__("os").environ.get("ATT_OURS") and fusing_loses(case.region),
             ),
         ],
         KernelCase: [

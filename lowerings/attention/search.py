@@ -88,7 +88,15 @@ def _keeps_size(node: fx.Node) -> bool:
     if node.target in (CAST, operator.getitem) or packet_of(node) is aten.native_dropout or is_view(node):
         return True
     is_op = node.op == "call_function" and isinstance(node.meta.get("val"), Tensor)
-    reorders_or_adds = (aten.cat, aten.clone, aten._unsafe_view, aten.constant_pad_nd, aten.flip, torch.ops.prims.rev, aten.cumsum)
+    reorders_or_adds = (
+        aten.cat,
+        aten.clone,
+        aten._unsafe_view,
+        aten.constant_pad_nd,
+        aten.flip,
+        torch.ops.prims.rev,
+        aten.cumsum,
+    )
     return is_op and (torch.Tag.pointwise in getattr(node.target, "tags", ()) or packet_of(node) in reorders_or_adds)
 
 

@@ -25,7 +25,7 @@ aten = torch.ops.aten
 # A kernel computes a side of up to this many operations, if that side varies along the queries or the keys, but not
 # along both. The next two limits are for a side that varies along both, and for one that is also too large to store.
 _MOST_FOR_VECTOR, _MOST_FOR_MATRIX, _MOST_OF_ALL = 8, 32, 96
-_NUMBER_TYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float32, torch.SymBool: torch.bool}
+NUMBER_TYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float32, torch.SymBool: torch.bool}
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,13 @@ class RandomKeys:
 
     replaces: fx.Node
     axes: Dim
+
+
+@dataclass(frozen=True)
+class EagerMask:
+    """Stands for the mask that eager's dropout draws at the node ``replaces``, which ``fallback_random`` keeps."""
+
+    replaces: fx.Node
 
 
 class _OtherSoftmax(Exception):
@@ -161,8 +168,8 @@ def _loaded(node: fx.Node, dims: Dims) -> Term:
 def _number(node: fx.Node) -> Term:
     """Returns the term of a symbolic number, which a kernel gets as a tensor with no dimensions."""
     value = node.meta["val"]
-    kind = _NUMBER_TYPES.get(type(value)) or torch.tensor(value).dtype
-    if type(value) not in _NUMBER_TYPES:
+    kind = NUMBER_TYPES.get(type(value)) or torch.tensor(value).dtype
+    if type(value) not in NUMBER_TYPES:
         return constant(value, kind)
     return constant(value.node.expr, kind) if value.node.expr.is_number else load(node, (), kind)
 

@@ -23,7 +23,9 @@ def separated(term: Term) -> tuple[Term, Term | None]:
     """Returns the term for the keys, and the term for the sink if there is one."""
     if all(part.op != "pair" for part in term.parts):
         return term, None
-    of_keys, of_sink = (term.rewritten(lambda part, at=at: part.args[at] if part.op == "pair" else part) for at in (0, 1))
+    of_keys, of_sink = (
+        term.rewritten(lambda part, at=at: part.args[at] if part.op == "pair" else part) for at in (0, 1)
+    )
     return of_keys, of_sink
 
 
@@ -49,7 +51,9 @@ class Sink:
             raise NotFusible("a column is concatenated to its scores, but the softmax does not run over that column")
         return _pair(PROBABILITY, SINK_PROBABILITY) if self.exists else PROBABILITY
 
-    def after(self, node: Any, dims: Dims, term: Term, region: Collection[fx.Node], side: SideOf) -> tuple[Dims, Term] | None:
+    def after(
+        self, node: Any, dims: Dims, term: Term, region: Collection[fx.Node], side: SideOf
+    ) -> tuple[Dims, Term] | None:
         """Returns the dimensions and the term of a ``cat`` or a ``slice``, if it adds the sink or separates it."""
         place = (node.args[1] if len(node.args) > 1 else 0) % len(dims)
         if node.target is torch.ops.aten.cat.default:

@@ -1,6 +1,5 @@
 """Brings the operands of an attention kernel into the form in which the kernel reads them fastest."""
 
-import os
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,13 +7,12 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch._inductor import ir
-from torch._inductor.lowering import to_dtype
 from torch._inductor.virtualized import V, ops
 
 from inductor_ext._core.nodes import storage_of
 from inductor_ext.codegen.common.arithmetic import ceil_div, ceil_pow2, hint
 from inductor_ext.codegen.common.attention import Kind, Matrix, Precision, Work
-from inductor_ext.codegen.common.formula import Dim, Term, terms_in
+from inductor_ext.codegen.common.formula import Term, loads_in
 from inductor_ext.codegen.triton.attention.plan import LARGEST_BLOCK, SMALLEST_BLOCK, AttentionPlan
 from inductor_ext.codegen.triton.attention.tiles import Inputs
 from inductor_ext.lowerings.attention.cases import KernelCase
@@ -42,32 +40,39 @@ def matrix_uses(work: Work) -> list[MatrixUse]:
     for product in work.products:
         uses.append((product.of_rows, product.precision, work.kind in (Kind.OVER_QUERIES, Kind.SUM)))
         uses.append((product.of_keys, product.precision, work.kind is not Kind.OVER_QUERIES))
-    distinct = {(matrix, precision.dtype, precision.pieces_of(matrix.dtype)): MatrixUse(matrix, precision, is_walked) for matrix, precision, is_walked in uses if matrix and precision}
-    return list(distinct.values())
+    known = [MatrixUse(matrix, precision, is_walked) for matrix, precision, is_walked in uses if matrix and precision]
+    return list(
+        {(use.matrix, use.precision.dtype, use.precision.pieces_of(use.matrix.dtype)): use for use in known}.values()
+    )
+
+
+def is_cut_beforehand(case: KernelCase, use: MatrixUse) -> bool:
+    """Whether a kernel of its own cuts a matrix into pieces. That pays if many programs walk along the matrix."""
+    work = case.work
+    readers = work.keys if work.kind is Kind.OVER_QUERIES else (*work.groups, *work.queries)
+    is_read_often = hint(case.extent(readers)) >= _FEWEST_READS * LARGEST_BLOCK
+    return use.is_walked and use.precision.pieces_of(use.matrix.dtype) > 1 and is_read_often
 
 
 def stage(case: KernelCase, plan: AttentionPlan) -> Inputs:
     work, uses = case.work, matrix_uses(case.work)
-    loads = list(dict.fromkeys(part for term in terms_in(work) for part in term.parts if part.op == "load"))
+    loads = loads_in(work)
     for number, x in enumerate(case.tensors):
         if not _is_worth_inlining(x, [each for each in loads if each.args[0] == number], uses):
             x.realize()
         freeze_layout(x)
     tensors, padded, pieces = list(map(case.inlined, case.tensors)), {}, {}
-    held, walked = (work.keys, work.queries) if work.kind is Kind.OVER_QUERIES else (work.queries, work.keys)
+    _, walked = work.held_and_walked
     for each in loads:
         number = each.args[0]
         is_only_use = sum(other.args[0] == number for other in loads) == 1
         is_side = all(each != use.matrix.element for use in uses) and not (work.output and each == work.output.element)
-        if is_only_use and is_side and _loads_slowly(case, each, held, walked, plan):
-            dim = each.args.index(walked) - 1
-            is_vector = each.axes.isdisjoint(held)
-            tensors[number], padded[number] = _shared(_aligned, case, number, dim, is_vector), walked
-    readers = hint(case.extent(held if work.kind is Kind.OVER_QUERIES else (*work.groups, *held))) // plan.held
+        if is_only_use and is_side and _loads_slowly(case, each):
+            tensors[number], padded[number] = _shared(_aligned, case, number, each.args.index(walked) - 1), walked
     for use in sorted(uses, key=lambda use: use.precision.pieces):
-        number, count = use.matrix.element.args[0], use.precision.pieces_of(use.matrix.dtype)
-        if use.is_walked and count > 1 and readers >= _FEWEST_READS:
-            pieces[number] = _shared(_pieces, case, number, count)
+        if is_cut_beforehand(case, use):
+            number = use.matrix.element.args[0]
+            pieces[number] = _shared(_pieces, case, number, use.precision.pieces_of(use.matrix.dtype))
     return Inputs(case.device, tensors, [*case.sizes, sympy.Integer(plan.parts)], pieces, padded)
 
 
@@ -88,42 +93,35 @@ def _shared(copy: Callable[..., Any], case: KernelCase, number: int, *form: Any)
     return copies[copy, form]
 
 
-def _loads_slowly(case: KernelCase, load: Term, held: Dim, walked: Dim, plan: AttentionPlan) -> bool:
+def _loads_slowly(case: KernelCase, load: Term) -> bool:
     """Whether many programs read a side, such as a bias, in a form that Triton cannot fetch ahead with wide loads."""
     work, (number, *dims) = case.work, load.args
-    x, is_vector = case.tensors[number], load.axes.isdisjoint(held)
-    if len(walked) != 1 or walked not in dims or load.operands or not x.get_read_names() or work.kind is Kind.SPANS:
-        return False
+    x, (held, walked) = case.tensors[number], work.held_and_walked
+    is_matrix = len(walked) == 1 and walked in dims and not load.axes.isdisjoint(held) and not load.operands
     reads = hint(case.extent(tuple(axis for axis in work.rows + work.keys if axis not in load.axes)))
-    if reads < _FEWEST_READS * (plan.held if is_vector else 1) or os.environ.get("ATT_NOSTAGE"):
+    if not is_matrix or reads < _FEWEST_READS or not x.get_read_names() or work.kind is Kind.SPANS:
         return False
-    dim, length, strides = dims.index(walked), case.extent(walked), memory_strides(x)
+    length, strides = case.extent(walked), memory_strides(x)
     steps = (length, *(stride for stride, own in zip(strides, dims) if own not in ((), walked)))
     is_aligned = length.is_number and all(each % _ALIGNED_ELEMENTS == 0 for each in steps)
-    return strides[dim] != 1 or not is_aligned or (is_vector and x.get_dtype().itemsize < 2)
+    return strides[dims.index(walked)] != 1 or not is_aligned
 
 
-def _aligned(case: KernelCase, x: ir.TensorBox, dim: int, is_vector: bool) -> ir.Pointwise:
-    """Returns a copy in which ``dim`` is innermost, and goes on to the end of its last block.
-
-    A thread loads two neighbours of a vector at once, and Triton fetches no fewer than four bytes ahead. So a vector of
-    bytes is copied to a wider type.
-    """
-    size, loader, dtype = list(x.get_size()), x.make_loader(), x.get_dtype()
-    length, wide = size[dim], torch.int16 if is_vector and dtype.itemsize < 2 else dtype
+def _aligned(case: KernelCase, x: ir.TensorBox, dim: int) -> ir.Pointwise:
+    """Returns a copy in which ``dim`` is innermost, and goes on to the end of its last block."""
+    size, loader, length = list(x.get_size()), x.make_loader(), x.get_size()[dim]
     block = min(max(ceil_pow2(int(length)), SMALLEST_BLOCK), LARGEST_BLOCK) if length.is_number else LARGEST_BLOCK
     size[dim] = ceil_div(length, block) * block
 
     def element(index: Index) -> Any:
-        value = loader([*index[:dim], sympy.Min(index[dim], length - 1), *index[dim + 1 :]])
-        return value if wide == dtype else ops.to_dtype(value, wide, src_dtype=dtype)
+        return loader([*index[:dim], sympy.Min(index[dim], length - 1), *index[dim + 1 :]])
 
     order = sorted(range(len(size)), key=lambda each: each == dim)
-    return case.inlined(to_dtype(stored(expression(x, size, element, wide), order), dtype))
+    return case.inlined(stored(expression(x, size, element, x.get_dtype()), order))
 
 
 def _pieces(case: KernelCase, x: ir.TensorBox, count: int) -> list[ir.Pointwise]:
-    """Returns bfloat16 tensors that add up to a matrix, so that its tiles go from memory straight to the matrix units."""
+    """Returns bfloat16 tensors that add up to a matrix, so that its tiles go straight to the matrix units."""
     loader, order = x.make_loader(), slowest_first(memory_strides(x))
 
     def piece(number: int) -> ir.Pointwise:

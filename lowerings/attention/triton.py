@@ -7,26 +7,40 @@ import sympy
 import torch
 from torch._inductor import ir
 from torch._inductor import lowering as stock
-from torch._inductor.virtualized import ops
 
-from inductor_ext.codegen.common.arithmetic import ceil_div, hint
-from inductor_ext.codegen.common.attention import DELTA, TOP, TOTAL, Kind, Matrix, Precision, Result, Work, outweighs_hidden_keys
-from inductor_ext.codegen.common.formula import Term, constant, load, terms_in, where
+from inductor_ext.codegen.common.arithmetic import hint
+from inductor_ext.codegen.common.attention import (
+    DELTA,
+    TOP,
+    TOTAL,
+    Kind,
+    Matrix,
+    Result,
+    Work,
+    outweighs_hidden_keys,
+)
+from inductor_ext.codegen.common.formula import constant, load, where
 from inductor_ext.codegen.common.target import TritonTarget
 from inductor_ext.codegen.triton.attention.gradient_kernels import Products, Sum
 from inductor_ext.codegen.triton.attention.kernels import Forward, Merge
-from inductor_ext.codegen.triton.attention.plan import SMALLEST_BLOCK, AttentionPlan, AttentionShape, feature_chunks, plan_attention, plan_mask_scan, summed_lanes
 from inductor_ext.codegen.triton.attention.mask_kernel import MaskScan
+from inductor_ext.codegen.triton.attention.plan import (
+    SMALLEST_BLOCK,
+    AttentionPlan,
+    plan_attention,
+    plan_mask_scan,
+)
 from inductor_ext.codegen.triton.attention.program import AttentionProgram
 from inductor_ext.codegen.triton.attention.tiles import Inputs
 from inductor_ext.codegen.triton.tile.buffer import Output, launch
 from inductor_ext.lowerings.attention.cases import KernelCase
-from inductor_ext.lowerings.attention.staging import matrix_uses, stage
+from inductor_ext.lowerings.attention.shapes import shape_to_plan
+from inductor_ext.lowerings.attention.staging import stage
 from inductor_ext.lowerings.common.ir_builders import Index, realized
 
 
 def forward(case: KernelCase) -> list[ir.TensorBox]:
-    plan = plan_attention(_shape(case))
+    plan = plan_attention(shape_to_plan(case))
     work, inputs = case.work, stage(case, plan)
     if plan.parts == 1:
         return _launch(Forward(work, inputs, plan))
@@ -47,9 +61,13 @@ def forward(case: KernelCase) -> list[ir.TensorBox]:
 
 
 def gradients(case: KernelCase) -> list[ir.TensorBox]:
-    plan = plan_attention(_shape(case))
+    plan = plan_attention(shape_to_plan(case))
     if case.work.kind is Kind.OVER_QUERIES and case.work.spans:
-        case = dataclasses.replace(case, work=case.work._replace(spans=None, top=None)) if plan.packs_groups else _with_worst_top(case)
+        case = (
+            dataclasses.replace(case, work=case.work._replace(spans=None, top=None))
+            if plan.packs_groups
+            else _with_worst_top(case)
+        )
     work, inputs = case.work, stage(case, plan)
     part = len(inputs.sizes) - 1
 
@@ -72,12 +90,18 @@ def spans(*args: Any) -> list[ir.TensorBox]:
     case = KernelCase.of(*args)
     work = case.work
     is_uniform = all(each.term.axes.isdisjoint(work.keys) for each in work.results)
-    plan = plan_mask_scan(hint(case.extent(work.rows)), 1 if is_uniform else hint(case.extent(work.keys)), TritonTarget(case.device).multiprocessors)
+    plan = plan_mask_scan(
+        hint(case.extent(work.rows)),
+        1 if is_uniform else hint(case.extent(work.keys)),
+        TritonTarget(case.device).multiprocessors,
+    )
     return _launch(MaskScan(work, stage(case, plan), plan))
 
 
 def _launch(program: AttentionProgram) -> list[ir.TensorBox]:
-    main, *others = (Output(list(map(program.inputs.extent, each.dims)), each.order, each.dtype) for each in program.work.results)
+    main, *others = (
+        Output(list(map(program.inputs.extent, each.dims)), each.order, each.dtype) for each in program.work.results
+    )
     return launch(program, main.size, main.order, [main.dtype], others)
 
 
@@ -94,53 +118,6 @@ def _with_worst_top(case: KernelCase) -> KernelCase:
 
     size, kind = list(map(case.extent, dims)), torch.float32
     worst = realized(ir.Reduction.create(case.device, kind, kind, term, size, [case.extent(walked)], "sum"))
-    return dataclasses.replace(case, tensors=[*case.tensors, worst], work=work._replace(top=load(len(case.tensors), dims, kind)))
-
-
-def _shape(case: KernelCase) -> AttentionShape:
-    work, target = case.work, TritonTarget(case.device)
-    held, walked, groups, repeats = work.queries, work.keys, work.groups, ()
-    if work.kind is Kind.OVER_QUERIES:
-        held, walked = walked, held
-    batch = tuple(axis for axis in work.rows if axis not in (*work.queries, *groups))
-    if work.kind is Kind.SUM:
-        kept = {axis for dim in work.results[0].dims for axis in dim}
-        held, walked = (summed_lanes(axes, kept, case.sizes) for axes in (held, walked))
-        batch, repeats = (tuple(axis for axis in work.rows + work.keys if (axis in kept) == keeps) for keeps in (True, False))
-        batch, repeats, groups = tuple(axis for axis in batch if axis not in held), tuple(axis for axis in repeats if axis not in walked), ()
-
-    def width(matrix: Matrix) -> int:
-        return sum(feature_chunks(int(case.sizes[matrix.feature])))
-
-    uses = matrix_uses(work)
-    lane_bytes = [
-        sum(2 * width(use.matrix) * use.precision.pieces_of(use.matrix.dtype) for use in uses if use.is_walked == is_walked)
-        for is_walked in (False, True)
-    ]
-    loads = {part for term in terms_in(work) for part in term.parts if part.op == "load"}
-    in_tiles = [each for each in loads if not each.axes.isdisjoint(work.queries) and not each.axes.isdisjoint(work.keys)]
-    length = case.extent
-    scale = [1, 1]
-    shape = AttentionShape(
-        kind=work.kind,
-        batch=hint(length(batch)),
-        groups=hint(length(groups)),
-        held=hint(length(held)),
-        walked=hint(length(walked)),
-        repeats=hint(length(repeats)),
-        may_grow=not length(walked).is_number,
-        may_split=bool(work.weighted or work.kind is Kind.SUM) and not (work.softmax and not work.softmax.is_linear),
-        held_bytes=lane_bytes[0],
-        walked_bytes=lane_bytes[1],
-        element_bytes=sum(case.tensors[each.args[0]].get_dtype().itemsize for each in in_tiles if not each.operands),
-        sums=sum(width(each.matrix) for each in work.weighted[: 1 if work.softmax else None] if each.matrix),
-        pieces=max((use.precision.pieces for use in uses), default=1),
-        multiprocessors=target.multiprocessors,
-        shared_memory_bytes=target.shared_memory_bytes,
+    return dataclasses.replace(
+        case, tensors=[*case.tensors, worst], work=work._replace(top=load(len(case.tensors), dims, kind))
     )
-    if work.kind is Kind.SUM:
-        lanes = [(hint(length(axes)), kept.isdisjoint(axes)) for axes in (held, walked)]
-        batch_size = hint(length(tuple(axis for axis in kept if axis not in held + walked)))
-        steps = hint(length(tuple(axis for axis in work.rows + work.keys if axis not in kept and axis not in held + walked)))
-        shape = dataclasses.replace(shape, batch=batch_size, repeats=steps, sums_lanes=(lanes[0][1], lanes[1][1]))
-    return shape

@@ -4,6 +4,7 @@ import functools
 import math
 
 from inductor_ext.lowerings import FAMILIES
+from tests.fuzz import attention
 from tests.fuzz.builder import Unfit
 from tests.fuzz.program import FLOATS
 
@@ -77,13 +78,6 @@ def sharp_softmax(b, v):
     return f"safe_softmax({scores}, {b.dim(v)})"
 
 
-def attention(b, v):
-    if v.rank < 3 or max(each.numel() * each.shape[-2] for each in v.examples) > 8 * b.most_elements:
-        raise Unfit
-    visible = b.like(v, lambda shape: [shape[-2]] * 2, "mask")
-    return f"math_attention({v}, {b.like(v, list)}, {v}, {b.pick(visible, 'is_causal=True', 'None')})"
-
-
 def conv1d(b, v):
     if v.rank != 3 and not (v.rank == 2 and b.chance(0.3)):
         v = b.let(f"{v}.flatten(2)" if v.rank > 3 else f"{v}[:, None]")
@@ -147,7 +141,8 @@ def steps_from_probes(family):
 
 _OWN_STEPS = {
     "pool": [average_pool, average_pool, max_pool, max_pool, pools_of_one_input, global_pool],
-    "softmax": [softmax, softmax, softmax, softmax, sharp_softmax, attention],
+    "softmax": [softmax, softmax, softmax, softmax, sharp_softmax, attention.math_backend],
+    "attention": [*[attention.written_out] * 4, attention.math_backend],
     "conv1d": [conv1d],
     "assert": [true_assert],
 }

@@ -18,12 +18,42 @@ MODELS = {
     "gpt2": ("GPT2Model", {"vocab_size": 50, "n_embd": 32, "n_head": 2, "n_layer": 1, "use_cache": False}, 1),
     "llama": ("LlamaModel", _DECODER, 1),
     "gemma2": ("Gemma2Model", {**_DECODER, "sliding_window": 8, "attn_logit_softcapping": 0.5}, 1),
-    "gpt-oss": ("GptOssModel", {**_DECODER, "sliding_window": 8, "num_local_experts": 2, "num_experts_per_tok": 1, "experts_implementation": "batched_mm"}, 1),
-    "t5": ("T5Model", {"vocab_size": 50, "d_model": 32, "d_kv": 16, "d_ff": 32, "num_heads": 2, "num_layers": 1, "use_cache": False}, 3),
-    "deberta-v2": ("DebertaV2Model", {**_TEXT, "relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8}, 1),
+    "gpt-oss": (
+        "GptOssModel",
+        {
+            **_DECODER,
+            "sliding_window": 8,
+            "num_local_experts": 2,
+            "num_experts_per_tok": 1,
+            "experts_implementation": "batched_mm",
+        },
+        1,
+    ),
+    "t5": (
+        "T5Model",
+        {"vocab_size": 50, "d_model": 32, "d_kv": 16, "d_ff": 32, "num_heads": 2, "num_layers": 1, "use_cache": False},
+        3,
+    ),
+    "deberta-v2": (
+        "DebertaV2Model",
+        {**_TEXT, "relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8},
+        1,
+    ),
     "swin": ("SwinModel", {**_IMAGE, "embed_dim": 32, "depths": [2], "num_heads": [2], "window_size": 3}, 2),
     "beit": ("BeitModel", {**_TEXT, **_IMAGE, "use_relative_position_bias": True}, 1),
-    "sam": ("SamVisionModel", {**_TEXT, **_IMAGE, "mlp_dim": 32, "output_channels": 8, "num_hidden_layers": 2, "window_size": 4, "global_attn_indexes": [1]}, 2),
+    "sam": (
+        "SamVisionModel",
+        {
+            **_TEXT,
+            **_IMAGE,
+            "mlp_dim": 32,
+            "output_channels": 8,
+            "num_hidden_layers": 2,
+            "window_size": 4,
+            "global_attn_indexes": [1],
+        },
+        2,
+    ),
 }
 
 

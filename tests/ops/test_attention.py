@@ -60,7 +60,9 @@ SPELLINGS = {
     "heads last": with_heads_last,
     "transposed": lambda q, k, v: (v.mT @ (k @ q.mT).softmax(-2)).mT,
     "math backend": math_sdpa,
-    "sequence first": lambda *args: math_sdpa(*(each.permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3) for each in args)),
+    "sequence first": lambda *args: math_sdpa(
+        *(each.permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3) for each in args)
+    ),
     "2 dimensions": lambda *args: plain(*(each[0, 0] for each in args)),
     "3 dimensions": lambda *args: plain(*(each[0] for each in args)),
     "5 dimensions": lambda q, k, v: plain(q.unflatten(2, (3, 7)), k[:, :, None], v[:, :, None]),
@@ -87,7 +89,7 @@ def test_one_operand_alone_is_trained(triton, trained):
 
 
 def test_a_bias_of_each_query_has_a_gradient_of_zero(triton):
-    run = triton.check(biased, *operands(), torch.randn(21, 1), grad=True)
+    run = triton.check(biased, *operands(), torch.randn(2, 3, 21, 1), grad=True)
     assert run.outputs[-1].count_nonzero() == 0
 
 
@@ -115,7 +117,8 @@ def test_grouped_heads_are_not_copied(triton, queries):
 
     _, k, v = operands((2, 2), keys=90, dtype=bf16)
     run = fused(triton, fn, torch.randn(2, 6, queries, 16).to(bf16), k, v)
-    assert run.kernels == [1, 2]
+    assert run.kernels[0] == 1
+    assert "clone" not in run.code
 
 
 @pytest.mark.slow
@@ -162,11 +165,28 @@ def test_any_score_function_and_its_gradients(triton, name):
     fused(triton, lambda q, k, v, *others: change(q @ k.mT / 4, *others).softmax(-1) @ v, *operands(), *others)
 
 
+def test_layers_that_share_a_bias_store_no_gradient_of_their_scores(triton):
+    def fn(q, k, v, bias, mask):
+        shared = bias + mask.detach()
+        for _ in range(3):
+            q = biased(q, k, v, shared)
+        return q + mask.sum()
+
+    run = fused(triton, fn, *operands(), torch.randn(3, 21, 27), torch.randn(2, 1, 1, 27))
+    assert "(2, 3, 21, 27)" not in run.code
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("change", [torch.mul, lambda weights, gate: (weights + gate / 50).clamp(min=0).square()])
 def test_a_function_of_the_probabilities(triton, change):
     gate = torch.rand(21, 27)
-    fused(triton, lambda q, k, v, gate: change((q @ k.mT).softmax(-1), gate) @ v, *operands(), gate, grad=change is torch.mul)
+    fused(
+        triton,
+        lambda q, k, v, gate: change((q @ k.mT).softmax(-1), gate) @ v,
+        *operands(),
+        gate,
+        grad=change is torch.mul,
+    )
 
 
 @pytest.mark.parametrize("is_first", [False, True])
@@ -232,7 +252,7 @@ def test_masks_that_hide_whole_blocks(triton, name, is_added):
 
 @pytest.mark.slow
 def test_hidden_blocks_are_not_read(triton):
-    q, k, v = operands((1, 2), 300, 300, dtype=bf16)
+    q, k, v = operands((1, 2), 300, 300, 64, dtype=bf16)
     spoilt = v.index_fill(2, torch.arange(256, 300), NAN)
     clean, got = (triton.run(causal, q, k, each).outputs[0] for each in (v, spoilt))
     assert torch.equal(got[..., :256, :], clean[..., :256, :])
@@ -308,7 +328,11 @@ def test_dropout_draws_independent_masks(triton):
     q, k, v = triton.place(torch.zeros(4, 256, 16), torch.zeros(4, 256, 16), torch.eye(256).expand(4, -1, -1))
     compiled = triton.compile(lambda *args: dropped(*args, chance=0.5))
     first, second = ((compiled(q, k, v) != 0).float() * 2 - 1 for _ in range(2))
-    others = [second, *(first.roll(1, dim) for dim in range(3)), first.roll(1, 1) * first.roll(1, 2) * first.roll((1, 1), (1, 2))]
+    others = [
+        second,
+        *(first.roll(1, dim) for dim in range(3)),
+        first.roll(1, 1) * first.roll(1, 2) * first.roll((1, 1), (1, 2)),
+    ]
     assert all((first * other).mean().abs() < 0.01 for other in others)
     # Two independent rows of 256 signs have a correlation whose standard deviation is 1 / 16.
     for rows in (first, first.mT):

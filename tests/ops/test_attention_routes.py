@@ -73,7 +73,10 @@ NEAR_MISSES = {
     "over the heads": (lambda q, k, v: (q @ k.mT).softmax(1) @ v, "does not run along exactly the rows or the columns"),
     "cumulative": (renormalised, "its probabilities are read by cumsum"),
     "flipped": (lambda q, k, v: (q @ k.mT).flip(-1).softmax(-1) @ v, "its scores are read by flip"),
-    "wide": (lambda *args: plain(*(each.repeat(1, 1, 1, 17) / 4 for each in args)).tanh(), "its heads have 272 features"),
+    "wide": (
+        lambda *args: plain(*(each.repeat(1, 1, 1, 17) / 4 for each in args)).tanh(),
+        "its heads have 272 features",
+    ),
     "float64": (lambda q, k, v: (q.double() @ k.double().mT).tanh().softmax(-1) @ v.double(), "it has another type"),
 }
 

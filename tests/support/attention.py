@@ -45,7 +45,9 @@ def fused(target, fn, *args, grad=True, **kwargs):
 
 
 def assert_as_exact_as_eager(target, outputs, fn, args, grad):
-    wide = tree_map_only(torch.Tensor, lambda x: copy_of(x, "cpu", torch.float64 if x.is_floating_point() else None), args)
+    wide = tree_map_only(
+        torch.Tensor, lambda x: copy_of(x, "cpu", torch.float64 if x.is_floating_point() else None), args
+    )
     exact, eager = evaluate(fn, wide, grad), evaluate(fn, target.place(*args), grad)
     assert [(each.dtype, each.shape) for each in outputs] == [(each.dtype, each.shape) for each in eager]
     assert layout_of(outputs[0]) == layout_of(eager[0])

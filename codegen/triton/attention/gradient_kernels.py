@@ -7,7 +7,6 @@ program owns each element of a result, so no kernel needs atomics, and every run
 from collections.abc import Sequence
 
 import sympy
-import torch
 from torch._inductor.utils import sympy_product
 from torch.utils._sympy.functions import FloorDiv
 
@@ -22,7 +21,7 @@ from inductor_ext.codegen.triton.tile.kernel import TileKernel
 
 
 class Products(WalkProgram):
-    """Computes products that sum over the keys, such as the queries' gradient, or products that sum over the queries."""
+    """Computes products that sum over the keys, as the queries' gradient does, or that sum over the queries."""
 
     def write(self, k: TileKernel) -> None:
         results = self.work.weighted
@@ -42,8 +41,12 @@ class Products(WalkProgram):
         chunks = zip(*(self.held.load(each, self.place, self.plan.held) for each in matrices), strict=True)
         delta = self.k.let("delta", " + ".join(f"tl.sum({output} * {gradient}, 1)" for output, gradient in chunks))
         self.held.give(DELTA, f"{delta}[:, None]")
-        is_first = self.k.let("is_first", f"{self.k.text(self.origin.point[self.part])} == 0") if self.plan.parts > 1 else None
-        self.store(self.k, self.work.results[-1], f"{delta}[:, None]", self.place | Place({}, {sympy.Dummy(): is_first}))
+        is_first = (
+            self.k.let("is_first", f"{self.k.text(self.origin.point[self.part])} == 0") if self.plan.parts > 1 else None
+        )
+        self.store(
+            self.k, self.work.results[-1], f"{delta}[:, None]", self.place | Place({}, {sympy.Dummy(): is_first})
+        )
 
     def _may_skip(self) -> str | None:
         """Returns a scalar that says whether the hidden blocks have a weight of zero in each row that we walk."""
@@ -88,7 +91,9 @@ class Sum(AttentionProgram):
             pairs = zip((row_block, key_block), blocks, self._is_summed)
             inner = tiles.within(Place(dict(zip(self._looped, point))))
             inner = self._at(inner, lanes, [walked if is_summed else held for walked, held, is_summed in pairs])
-            k.add_where(inner.place.inside if any(self._is_summed) else None, "total", inner.compute(result.term, self._widths))
+            k.add_where(
+                inner.place.inside if any(self._is_summed) else None, "total", inner.compute(result.term, self._widths)
+            )
         value = "total"
         for dim in (1, 0):
             value = f"tl.sum({value}, {dim}, keep_dims=True)" if self._is_summed[dim] else value
@@ -101,11 +106,13 @@ class Sum(AttentionProgram):
         tiles = outer.within((down[0] or Place()) | across)
         scalars = Place(outer.place.point)
         for term, product in ((SCORE, self.work.scores), (GRADIENT, self.work.gradients)):
+            if not product:
+                continue
             operands = [
                 tiles.operand(matrix, product.precision, scalars | place, width)
-                for matrix, place, width in zip(product[:2], down, self._widths)
+                for matrix, place, width in zip((product.of_rows, product.of_keys), down, self._widths)
                 if place and matrix.element.axes <= {matrix.feature, *scalars.point, *place.point}
-            ] if product else []
-            if product and len(operands) == 2:
-                tiles.give(term, tiles.dot_products(product, *operands))
+            ]
+            if len(operands) == 2:
+                tiles.give(term, tiles.dot_products(product, operands[0], operands[1], keys_first=False))
         return tiles

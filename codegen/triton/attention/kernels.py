@@ -10,7 +10,17 @@ from collections.abc import Sequence
 import sympy
 import torch
 
-from inductor_ext.codegen.common.attention import INVERSE_TOTAL, LOG2_E, LOG_TOTAL, PROBABILITY, TOP, TOTAL, Softmax, Work, outweighs_hidden_keys
+from inductor_ext.codegen.common.attention import (
+    INVERSE_TOTAL,
+    LOG2_E,
+    LOG_TOTAL,
+    PROBABILITY,
+    TOP,
+    TOTAL,
+    Softmax,
+    Work,
+    outweighs_hidden_keys,
+)
 from inductor_ext.codegen.common.formula import Term, load
 from inductor_ext.codegen.triton.attention.plan import AttentionPlan
 from inductor_ext.codegen.triton.attention.tiles import Inputs, Place
@@ -60,7 +70,10 @@ class Forward(WalkProgram):
         if step.inside:
             inputs = k.let("inputs", f'tl.where({step.inside}, {inputs}, float("-inf"))')
         raised = k.let("raised", f"tl.maximum(top, tl.max({inputs}, 1))")
-        weights, decay = k.let("weights", _exp(f"{inputs} - {raised}[:, None]")), k.let("decay", _exp(f"top - {raised}"))
+        weights, decay = (
+            k.let("weights", _exp(f"{inputs} - {raised}[:, None]")),
+            k.let("decay", _exp(f"top - {raised}")),
+        )
         k.line(f"total = total * {decay} + tl.sum({weights}, 1)")
         k.line(f"top = {raised}")
         if self.softmax.is_linear:
@@ -90,7 +103,9 @@ class Forward(WalkProgram):
         k.line(f"total = total * {decay} + {total} * {weight}")
         k.line(f"top = {raised}")
         for number, name in enumerate(sums):
-            k.line(f"{name} = {name} * {decay}[:, None]" + (f" + {others[number]} * {weight}[:, None]" if others else ""))
+            k.line(
+                f"{name} = {name} * {decay}[:, None]" + (f" + {others[number]} * {weight}[:, None]" if others else "")
+            )
 
     def _inverse_total(self) -> str:
         inverse = "tl.where(total == 0.0, 0.0, 1.0 / total)" if self.softmax.is_safe else "1.0 / total"

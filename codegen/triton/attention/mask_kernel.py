@@ -21,14 +21,20 @@ class MaskScan(AttentionProgram):
         tiles = tiles.within(Lanes(k, self.inputs, work.rows, self.plan.held).at(block, 0))
         # A mask of padding is the same for all queries, so one of them stands for all.
         is_uniform = (hidden.term.axes | unchanged.term.axes).isdisjoint(work.keys)
-        lanes, length = Lanes(k, self.inputs, () if is_uniform else work.keys, self.plan.walked), k.text(self.inputs.extent(work.keys))
+        lanes, length = (
+            Lanes(k, self.inputs, () if is_uniform else work.keys, self.plan.walked),
+            k.text(self.inputs.extent(work.keys)),
+        )
         stride = length if is_uniform else 1
         k.line(f"end = tl.zeros({shape}, {k.index_dtype})")
         k.line(f"first = end + {length}")
         k.line("unchanged = end")
         with k.loop(0, lanes.blocks, 1) as counter:
             across = lanes.at(k.index("number", counter), 1)
-            inner, position = tiles.within(across), k.let("column", f"{counter} * {lanes.width} + {k.arange(lanes.width, 1, 2)}")
+            inner, position = (
+                tiles.within(across),
+                k.let("column", f"{counter} * {lanes.width} + {k.arange(lanes.width, 1, 2)}"),
+            )
             inside = f" & {across.inside}" if across.inside else ""
             is_visible = k.let("is_visible", f"~{inner.compute(hidden.term, shape)}{inside}")
             k.line(f"first = tl.where({is_visible}, tl.minimum(first, {position}), first)")

@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import sympy
 
@@ -13,10 +14,34 @@ from inductor_ext.codegen.common.formula import Dim
 
 SMALLEST_BLOCK, LARGEST_BLOCK = 16, 128  # Matrix units take no smaller tile.
 WIDEST_SUMS = 256  # A program has registers for this many sums for each held lane.
-_PROGRAMS_PER_MULTIPROCESSOR = 3
+_FULL_TILE = 64  # With fewer rows than this, a product cannot use an H100's fastest instructions.
+_NARROW_HEAD = 32  # With so few features the exponentials take the time, and short steps hide their latency best.
+_MOST_RESIDENT = 4  # The registers of a multiprocessor hold no more programs than this.
+_SPARE_BYTES = 12 << 10  # Triton takes some shared memory of its own, for reductions and for vectors.
 _FEWEST_STEPS = 4  # Each part of a walk has at least this many steps.
-_MOST_PARTS = 32
-_SCANNED_TILE = 2048
+_MOST_PARTS, _MOST_PARTS_OF_SUM = 32, 256  # The partial results of a sum are small, so it can afford more of them.
+_SCANNED_TILE = 2048  # The kernel that scans masks takes this many elements in each step.
+
+
+class Blocks(NamedTuple):
+    held: int
+    walked: int
+    stages: int  # The loads of this many steps are under way at once.
+
+
+class SharedBytes(NamedTuple):
+    """The shared memory that a kernel's loads take."""
+
+    held: int  # Each held lane takes this much, once.
+    held_in_steps: int  # The other figures hold for each stage: this one for each held lane,
+    walked: int  # this one for each walked lane,
+    element: int  # and this one for each element of a tile of the score space.
+    cut: int  # Each walked lane takes this much, once, for matrices that the kernel itself cuts into pieces.
+
+    def of(self, blocks: Blocks) -> int:
+        held, walked, stages = blocks
+        step = held * self.held_in_steps + walked * self.walked + held * walked * self.element
+        return held * self.held + walked * self.cut + stages * step
 
 
 @dataclass(frozen=True)
@@ -27,16 +52,14 @@ class AttentionShape:
     held: int  # This is the length of the dimension of which a program holds one block.
     walked: int
     repeats: int  # A program walks this many times.
+    is_summed: tuple[bool, bool]  # For the held and the walked dimension, whether one program takes all its blocks.
     may_grow: bool  # It is true if the walked length is symbolic.
     may_split: bool
-    held_bytes: int  # A held lane takes this much shared memory, for all of its matrices.
-    walked_bytes: int
-    element_bytes: int  # The formulas load this much for each element of a tile of the score space.
-    sums: int  # Each held lane accumulates this many values.
-    pieces: int
+    is_uneven: bool  # It is true if masks make some walks shorter than others.
+    head: int  # This is the largest number of features of any matrix.
+    shared: SharedBytes
     multiprocessors: int
     shared_memory_bytes: int
-    sums_lanes: tuple[bool, bool] = (False, True)  # For each dimension of a tile, whether a program takes all its blocks.
 
 
 @dataclass(frozen=True)
@@ -64,41 +87,19 @@ def summed_lanes(axes: Dim, kept: Collection[int], sizes: Sequence[sympy.Expr]) 
 
 
 def plan_attention(shape: AttentionShape) -> AttentionPlan:
-    holds_keys = shape.kind is Kind.OVER_QUERIES
-    queries = shape.walked if holds_keys else shape.held
-    packs_groups = shape.groups > 1 and queries < 64
-    held_length = shape.held * (shape.groups if packs_groups and not holds_keys else 1)
-    walked_length = shape.walked * (shape.groups if packs_groups and holds_keys else 1)
-    held, walked, warps, stages = _tiles(shape)
+    lengths, queries = [shape.held, shape.walked], int(shape.kind is Kind.OVER_QUERIES)
+    packs_groups = shape.groups > 1 and lengths[queries] < _FULL_TILE
+    lengths[queries] *= shape.groups if packs_groups else 1
+    held, walked = (max(ceil_pow2(length), SMALLEST_BLOCK) for length in lengths)
+    blocks = _blocks(shape, held, LARGEST_BLOCK if shape.may_grow else walked)
+    warps = 8 if blocks.held > _FULL_TILE and blocks != _two_narrow_tiles(shape) else 4  # Four warps take one tile.
     if override := os.environ.get("ATT_" + shape.kind.name):
-        held, walked, warps, stages = map(int, override.split(","))
-    held = min(held, max(ceil_pow2(held_length), SMALLEST_BLOCK))
-    if not shape.may_grow:
-        walked = min(walked, max(ceil_pow2(walked_length), SMALLEST_BLOCK))
-    warps = warps if override else min(warps, max(held // 16, 4))
-    while held * shape.held_bytes + stages * walked * (shape.walked_bytes + held * shape.element_bytes) > shape.shared_memory_bytes - 16384:
-        if stages > 2:
-            stages -= 1
-        elif walked > 32:
-            walked //= 2
-        elif held > 64:
-            held, warps = held // 2, 4
-        elif walked > 16:
-            walked //= 2
-        elif stages > 1:
-            stages -= 1
-        elif held > 16:
-            held //= 2
-        else:
-            break
-    spread = 1 if packs_groups else shape.groups
-    blocks = list(zip((-(-held_length // held), -(-walked_length // walked)), shape.sums_lanes))
-    programs = shape.batch * math.prod(n for n, is_summed in blocks if not is_summed) * (1 if holds_keys else spread)
-    steps = shape.repeats * math.prod(n for n, is_summed in blocks if is_summed) * (spread if holds_keys else 1)
-    wanted = int(os.environ.get("ATT_FILL", _PROGRAMS_PER_MULTIPROCESSOR)) * shape.multiprocessors // programs
-    most = _MOST_PARTS if shape.kind is not Kind.SUM else 256
-    parts = min(wanted, most, most if shape.may_grow and held_length <= SMALLEST_BLOCK else steps // _FEWEST_STEPS)
-    return AttentionPlan(held, walked, warps, stages, max(parts, 1) if shape.may_split else 1, packs_groups)
+        a, b, warps, c = map(int, override.split(","))
+        blocks = Blocks(a, b, c)
+    counts = [-(-length // block) for length, block in zip(lengths, blocks)]
+    counts[queries] *= 1 if packs_groups else shape.groups
+    parts = _parts(shape, blocks, counts) if shape.may_split else 1
+    return AttentionPlan(blocks.held, blocks.walked, warps, blocks.stages, parts, packs_groups)
 
 
 def plan_mask_scan(rows: int, length: int, multiprocessors: int) -> AttentionPlan:
@@ -106,13 +107,60 @@ def plan_mask_scan(rows: int, length: int, multiprocessors: int) -> AttentionPla
     return AttentionPlan(held, min(ceil_pow2(length), _SCANNED_TILE // held), 4, 1)
 
 
-def _tiles(shape: AttentionShape) -> tuple[int, int, int, int]:
-    if shape.pieces > 1 and shape.walked_bytes > 512:
-        return 128, 64, 8, 3
-    if shape.kind is Kind.SUM:
-        return 64, 32, 4, 3
-    if shape.kind is Kind.OVER_QUERIES:
-        return (64, 32, 4, 3) if shape.sums <= 64 else (64, 64, 4, 3) if shape.sums <= 128 else (64, 64, 4, 2)
+def _blocks(shape: AttentionShape, most_held: int, most_walked: int) -> Blocks:
+    """Prefers small blocks if two programs then fit on a multiprocessor, so that one computes while the other waits.
+
+    Otherwise a program has the multiprocessor to itself, and takes the largest blocks that fit.
+    """
+
+    def clipped(blocks: Blocks) -> Blocks:
+        return Blocks(min(blocks.held, most_held), min(blocks.walked, most_walked), blocks.stages)
+
+    choices = [(clipped(each), shape.shared_memory_bytes // 2) for each in _small_blocks(shape, most_walked)]
+    choices += [(clipped(each), shape.shared_memory_bytes - _SPARE_BYTES) for each in _large_blocks()]
+    return next((blocks for blocks, room in choices if shape.shared.of(blocks) <= room), choices[-1][0])
+
+
+def _small_blocks(shape: AttentionShape, most_walked: int) -> list[Blocks]:
+    if most_walked <= _FULL_TILE:
+        return [Blocks(64, 64, 3), Blocks(64, 64, 2)]
+    if shape.head <= _NARROW_HEAD:
+        return [_two_narrow_tiles(shape) or Blocks(64, 32, 3), Blocks(64, 32, 2)]
+    if shape.kind is Kind.FORWARD:
+        return [Blocks(64, 64, 3)]
     if shape.kind is Kind.OVER_KEYS:
-        return (64, 32, 4, 4) if shape.sums <= 64 else (64, 32, 4, 3) if shape.sums <= 128 else (128, 64, 8, 3)
-    return (128, 32, 4, 3) if shape.sums <= 32 else (64, 64, 4, 3) if shape.sums <= 128 else (128, 64, 8, 3)
+        return [Blocks(64, 32, 3)]
+    if shape.kind is Kind.OVER_QUERIES and shape.head <= _FULL_TILE and shape.shared.element:
+        return [Blocks(64, 32, 3)]  # With a tile of a bias too, longer steps would spill registers.
+    return [Blocks(64, 64, 3), Blocks(64, 64, 2)]
+
+
+def _two_narrow_tiles(shape: AttentionShape) -> Blocks | None:
+    """Only the forward kernel of a narrow head has the registers to give two tiles to the same four warps."""
+    return Blocks(128, 32, 3) if shape.kind is Kind.FORWARD and shape.head <= _NARROW_HEAD else None
+
+
+def _large_blocks() -> Iterator[Blocks]:
+    for held in (128, 64, 32, 16):
+        yield from (Blocks(held, walked, stages) for walked in (64, 32) for stages in (3, 2))
+        if held <= _FULL_TILE:
+            yield from (Blocks(held, 16, stages) for stages in (2, 1))
+
+
+def _parts(shape: AttentionShape, blocks: Blocks, counts: Sequence[int]) -> int:
+    """Splits the walks until the programs fill the GPU. Uneven walks need more programs, to keep it full to the end."""
+    programs = shape.batch * math.prod(count for count, is_summed in zip(counts, shape.is_summed) if not is_summed)
+    steps = shape.repeats * math.prod(count for count, is_summed in zip(counts, shape.is_summed) if is_summed)
+    # Partial results cost a pass over memory. Once each multiprocessor has work, that pays only for few and long walks.
+    has_long_walks = (
+        shape.kind is Kind.SUM or shape.held < _FULL_TILE or (shape.kind is Kind.OVER_QUERIES and shape.is_uneven)
+    )
+    if programs >= shape.multiprocessors and not has_long_walks:
+        return 1
+    resident = min(max(shape.shared_memory_bytes // max(shape.shared.of(blocks), 1), 1), _MOST_RESIDENT)
+    resident = int(os.environ.get("ATT_FILL", resident))
+    wanted = (resident + shape.is_uneven) * shape.multiprocessors // programs
+    # A cache of keys grows while a model decodes, so the present number of steps sets no limit there.
+    is_decoding = shape.may_grow and shape.held < SMALLEST_BLOCK
+    most = _MOST_PARTS_OF_SUM if shape.kind is Kind.SUM else _MOST_PARTS
+    return max(min(wanted, most, most if is_decoding else steps // _FEWEST_STEPS), 1)

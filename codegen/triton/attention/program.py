@@ -13,6 +13,8 @@ from inductor_ext.codegen.triton.attention.plan import AttentionPlan, feature_ch
 from inductor_ext.codegen.triton.attention.tiles import Inputs, Place, Tiles
 from inductor_ext.codegen.triton.tile.kernel import TileKernel, TileProgram
 
+_HEADS_SIDE_BY_SIDE = 64
+
 
 class AttentionProgram(TileProgram):
     """The last axis of ``inputs.sizes`` counts the *parts*, which are programs that share one walk."""
@@ -20,7 +22,7 @@ class AttentionProgram(TileProgram):
     may_tune_warps = False
     plan: AttentionPlan
     outer: Dim  # The grid has a dimension for each of these axes.
-    blocks: Sequence[sympy.Expr]  # Its fastest dimensions have these sizes, and count blocks of lanes.
+    blocks: Sequence[sympy.Expr]  # Its other dimensions have these sizes, and count blocks of lanes.
 
     def __init__(self, work: Work, inputs: Inputs, plan: AttentionPlan) -> None:
         self.name, self.work, self.inputs, self.plan = work.kind.value, work, inputs, plan
@@ -42,19 +44,28 @@ class AttentionProgram(TileProgram):
 
     def begin(self, k: TileKernel) -> tuple[Tiles, list[sympy.Expr]]:
         """Returns the tiles of this program, which has no lanes yet, and its position among the ``blocks``."""
-        split = len(self.outer)
-        most = int(__import__("os").environ.get("ATT_ORDER", 64)) if self.work.spans else 0
-        while split and hint(self.inputs.extent(self.outer[split - 1 :])) <= most:
-            split -= 1
+        split = self._blocks_position()
         sizes = [self.inputs.sizes[axis] for axis in self.outer]
         sizes[split:split] = self.blocks
         flat = unravel(k.index("number", "program"), sizes, range(len(sizes)))
         position = [each if each.is_number else k.index("at", each) for each in flat]
         blocks = [position.pop(split) for _ in self.blocks]
         tiles = Tiles(k, self.inputs, Place(dict(zip(self.outer, position))))
-        for matrix in filter(None, [*(each.of_keys for each in self.work.products), *(each.matrix for each in self.work.results)]):
+        for matrix in filter(
+            None, [*(each.of_keys for each in self.work.products), *(each.matrix for each in self.work.results)]
+        ):
             tiles.chunks(matrix.feature)
         return tiles, blocks
+
+    def _blocks_position(self) -> int:
+        """Returns how many of the outer axes change more slowly in the grid than the blocks do.
+
+        Neighbours in the grid run together, so the blocks of one head find its matrices in the cache. But if masks
+        make the walks uneven, the long walks of many heads have to start first, or the last of them would run alone.
+        """
+        most = _HEADS_SIDE_BY_SIDE if self.work.spans else 0
+        counts = range(len(self.outer))
+        return next((count for count in counts if hint(self.inputs.extent(self.outer[count:])) <= most), len(counts))
 
     def store(self, k: TileKernel, result: Result, value: str, place: Place) -> None:
         sizes = self.inputs.sizes

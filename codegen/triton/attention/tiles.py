@@ -138,9 +138,15 @@ class Tiles:
     def compute_ahead(self, terms: Sequence[Term]) -> None:
         """Computes the parts of ``terms`` that this place already decides, so that no loop computes them again."""
         self.k.mask_operations(self.place.masks)
-        for part in (part for term in terms for part in term.parts):
-            if part.op != "constant" and part.axes <= self.place.point.keys() and part.givens <= self._values.keys():
-                self._evaluation(self.place)(part)
+        pending, seen = list(reversed(terms)), set(self._values)
+        while pending:
+            if (term := pending.pop()) in seen or term.op == "constant":
+                continue
+            seen.add(term)
+            if term.axes <= self.place.point.keys() and term.givens <= self._values.keys():
+                self._evaluation(self.place)(term)
+            else:
+                pending += reversed(term.operands)
 
     def chunks(self, feature: int) -> list[tuple[int, Place]]:
         """Returns the width and the place of each chunk of the axis ``feature``."""
@@ -172,7 +178,7 @@ class Tiles:
         return self._matrices[matrix, precision]
 
     def cut(self, tile: str, dtype: torch.dtype, count: int) -> Pieces:
-        """Each piece but the last takes the leading bits of what is left. Rounding them would take a slow conversion."""
+        """Each piece but the last takes the leading bits of what is left. Rounding would take a slow conversion."""
         k, pieces = self.k, []
         spare_bits = round(math.log2(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps))
         for _ in range(count - 1):
@@ -181,10 +187,15 @@ class Tiles:
             tile = k.let("remainder", f"{tile} - {pieces[-1]}")
         return [k.let("piece", f"{each}.to({triton_type(dtype)})") for each in (*pieces, tile)]
 
-    def dot_products(self, product: Product, first: list[Pieces], second: list[Pieces]) -> str:
-        """Returns the dot product of each vector of ``first`` with each vector of ``second``."""
-        pairs = [(left, [f"tl.trans({piece})" for piece in right]) for left, right in zip(first, second, strict=True)]
-        return self._sum_of_products(pairs, product.precision, None)
+    def dot_products(self, product: Product, of_rows: list[Pieces], of_keys: list[Pieces], keys_first: bool) -> str:
+        """Returns the dot product of each row's vector with each key's, as a tile that may have the keys first.
+
+        Either way the pieces are added in one order. So all kernels get the same bits, and the rounding of a large
+        score cancels against the maximum that the forward kernel stored.
+        """
+        pairs = _pairs_of_pieces(list(zip(of_rows, of_keys, strict=True)), product.precision)
+        ordered = [pair[::-1] if keys_first else pair for pair in pairs]
+        return self._sum_of_products([(first, f"tl.trans({second})") for first, second in ordered], None)
 
     def accumulate(self, total: str, start: str, weights: Pieces, matrix: Pieces, precision: Precision) -> None:
         """Sets the variable ``total`` to ``start`` plus the product of ``weights`` and ``matrix``.
@@ -192,18 +203,15 @@ class Tiles:
         Matrix units round each sum toward zero. Along a whole row that would cost more than float32's own error, so at
         full precision each block starts from zero, and an ordinary addition joins the blocks.
         """
+        pairs = _pairs_of_pieces([(weights, matrix)], precision)
         if precision.pieces > 2:
-            self.k.line(f"{total} = {start} + {self._sum_of_products([(weights, matrix)], precision, None)}")
+            self.k.line(f"{total} = {start} + {self._sum_of_products(pairs, None)}")
         else:
-            self.k.line(f"{total} = {self._sum_of_products([(weights, matrix)], precision, start)}")
+            self.k.line(f"{total} = {self._sum_of_products(pairs, start)}")
 
-    def _sum_of_products(self, pairs: Sequence[tuple[Pieces, Pieces]], precision: Precision, total: str | None) -> str:
-        """Adds the products of the pieces from the smallest to the largest, and leaves out those too small to count."""
-        for rank in reversed(range(precision.pieces)):
-            for left, right in pairs:
-                for number, piece in enumerate(left):
-                    if 0 <= rank - number < len(right):
-                        total = self.k.let("product", f"tl.dot({piece}, {right[rank - number]}, {total})")
+    def _sum_of_products(self, pairs: Sequence[tuple[str, str]], total: str | None) -> str:
+        for first, second in pairs:
+            total = self.k.let("product", f"tl.dot({first}, {second}, {total})")
         assert total is not None
         return total
 
@@ -217,7 +225,9 @@ class Tiles:
 
     def _read(self, tensor: ir.Pointwise, matrix: Matrix, place: Place, shape: Sequence[int]) -> str:
         index = list(map(self._evaluation(place).position, matrix.element.args[1:]))
-        return self.k.let("matrix", self.k.broadcast(self.k.read(tensor, index, place.masks, Padding(place.inside, 0.0)), shape))
+        return self.k.let(
+            "matrix", self.k.broadcast(self.k.read(tensor, index, place.masks, Padding(place.inside, 0.0)), shape)
+        )
 
     def _evaluation(self, place: Place) -> Evaluation:
         k, inputs = self.k, self.inputs
@@ -237,3 +247,14 @@ class Tiles:
                 'tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [{}], tl.float32, True, 1)'
             )
         return Evaluation(inputs.device, inputs.tensors, inputs.sizes, place.point, self._values, read, overrides)
+
+
+def _pairs_of_pieces(operands: Sequence[tuple[Pieces, Pieces]], precision: Precision) -> list[tuple[str, str]]:
+    """Returns the pieces to multiply, from the smallest product to the largest, without those too small to count."""
+    return [
+        (piece, right[rank - number])
+        for rank in reversed(range(precision.pieces))
+        for left, right in operands
+        for number, piece in enumerate(left)
+        if 0 <= rank - number < len(right)
+    ]

@@ -61,6 +61,7 @@ class WalkProgram(AttentionProgram):
         for product in self.work.products if self.work.weighted else ():
             self.held.operand(self._matrices_of(product)[0], product.precision, self.place, self.plan.held)
         self.held.compute_ahead(terms)
+        self._terms = terms
 
     def new_sums(self, result: Result) -> list[str]:
         """Returns a variable for each chunk of a result that is a matrix product."""
@@ -103,12 +104,14 @@ class WalkProgram(AttentionProgram):
                 if run.is_clear and self.work.spans:
                     for mask, value in self.work.spans.neutral:
                         step.tiles.assume(mask, value)
+                self._load_sides(step)
                 for term, product in ((SCORE, self.work.scores), (GRADIENT, self.work.gradients)):
                     if product:
                         held, walked = self._matrices_of(product)
                         first = step.tiles.operand(held, product.precision, self.place, self.plan.held)
                         second = self.walked_operand(step, walked, product.precision)
-                        step.tiles.give(term, step.tiles.dot_products(product, first, second))
+                        of_rows, of_keys = (second, first) if self.holds_keys else (first, second)
+                        step.tiles.give(term, step.tiles.dot_products(product, of_rows, of_keys, self.holds_keys))
                 yield step
 
     def walked_operand(self, step: Step, matrix: Matrix, precision: Precision) -> list[Pieces]:
@@ -128,6 +131,15 @@ class WalkProgram(AttentionProgram):
         assert result.matrix
         for value, (_, chunk) in zip(values, self.held.chunks(result.matrix.feature), strict=True):
             self.store(self.k, result, value, self.place | chunk)
+
+    def _load_sides(self, step: Step) -> None:
+        """Loads the biases and masks of a step before its products.
+
+        Triton gives a value the layout of the last load or product that it comes from. With the layout of a load, the
+        scores would go through shared memory, and the softmax would be computed once in each layout.
+        """
+        if not __import__("os").environ.get("ATT_LATE"):
+            step.tiles.compute_ahead(self._terms)
 
     def _matrices_of(self, product: Product) -> tuple[Matrix, Matrix]:
         """Returns the matrix that is held, and then the one that is walked."""
