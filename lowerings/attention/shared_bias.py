@@ -19,13 +19,10 @@ aten = torch.ops.aten
 
 def sum_before_adding(gradient: fx.Node, editor: Editor) -> bool:
     """Turns ``sum(gradient + others)`` into ``sum(others) + sum(gradient)``, if the graph holds that."""
-    chain: list[Any] = [gradient]
-    while len(chain[-1].users) == 1 and _adds_alike(user := next(iter(chain[-1].users))):
-        chain.append(user)
-    total: Any = next(iter(chain[-1].users))
-    if len(chain) == 1 or len(chain[-1].users) > 1 or packet_of(total) is not aten.sum:
+    addition: Any = next(filter(_adds_alike, gradient.users), None)
+    total = addition and _sum_after(addition)
+    if not total:
         return False
-    addition = chain[1]
     addition.replace_all_uses_with(addition.args[addition.args[0] is gradient])
     gradient.graph.erase_node(addition)
     others, own = (
@@ -34,6 +31,14 @@ def sum_before_adding(gradient: fx.Node, editor: Editor) -> bool:
     total.replace_all_uses_with(editor.call(total, aten.add.Tensor, others, own))
     gradient.graph.erase_node(total)
     return True
+
+
+def _sum_after(addition: fx.Node) -> Any:
+    """Returns the sum that ``addition`` leads to through further additions, if nothing else reads any of them."""
+    user = next(iter(addition.users)) if len(addition.users) == 1 else None
+    if user and _adds_alike(user):
+        return _sum_after(user)
+    return user if user and packet_of(user) is aten.sum else None
 
 
 def _adds_alike(node: fx.Node) -> bool:
