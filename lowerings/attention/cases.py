@@ -6,12 +6,11 @@ from dataclasses import dataclass
 
 import sympy
 import torch
-from torch import fx
 from torch._inductor import ir
 from torch._inductor.utils import sympy_product
 
 from inductor_ext.codegen.common.arithmetic import unravel
-from inductor_ext.codegen.common.attention import Kind, Result, Work, decoded
+from inductor_ext.codegen.common.attention import Result, Work, decoded
 from inductor_ext.codegen.common.evaluation import Evaluation
 from inductor_ext.codegen.common.formula import Dim
 from inductor_ext.codegen.common.target import target_of
@@ -39,12 +38,6 @@ class AttentionCase:
     @property
     def is_training(self) -> bool:
         return len(self.region.exits) > 1
-
-    @property
-    def stored_gradients(self) -> list[fx.Node]:
-        """The gradients that a kernel would write with an element for each score."""
-        exits = [] if self.obstacle else self.region.exits
-        return [each.node for each in exits if each.kind is Kind.SUM and each.node in self.region.values]
 
     @property
     def queries(self) -> int:

@@ -24,7 +24,7 @@ def _recognise(node: fx.Node) -> Call | None:
 
 def _route(candidate: Candidate) -> None:
     case, softmax = AttentionCase(candidate), candidate.quotient
-    while any(sum_before_adding(node, case.editor) for node in case.stored_gradients):
+    while not case.obstacle and sum_before_adding(case.region):
         case.editor.finish()
         case = AttentionCase(candidate)
     if route := ROUTES.first(case):

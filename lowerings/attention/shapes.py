@@ -60,5 +60,7 @@ def _shared_bytes(case: KernelCase) -> SharedBytes:
             walked += size
             cut += 0 if is_cut_beforehand(case, use) or count == 1 else size
     in_tiles = [each for each in loads_in(work) if not any(map(each.axes.isdisjoint, (work.queries, work.keys)))]
+    if work.kind is Kind.SUM:  # A sum loads once what varies only along the axes that it keeps.
+        in_tiles = [each for each in in_tiles if not each.axes <= set(flat(work.results[0].dims))]
     element = sum(case.tensors[each.args[0]].get_dtype().itemsize for each in in_tiles)
     return SharedBytes(held, held_in_steps, walked, element, cut)

@@ -10,19 +10,28 @@ import torch
 from torch import fx
 
 from inductor_ext._core.nodes import packet_of
+from inductor_ext.codegen.common.attention import GRADIENT
 from inductor_ext.lowerings.attention.axes import has_same_shape
 from inductor_ext.lowerings.attention.editor import Editor
+from inductor_ext.lowerings.attention.region import Region
 from inductor_ext.lowerings.common.provenance import dtype_of
 
 aten = torch.ops.aten
 
 
-def sum_before_adding(gradient: fx.Node, editor: Editor) -> bool:
-    """Turns ``sum(gradient + others)`` into ``sum(others) + sum(gradient)``, if the graph holds that."""
-    addition: Any = next(filter(_adds_alike, gradient.users), None)
-    total = addition and _sum_after(addition)
-    if not total:
-        return False
+def sum_before_adding(region: Region) -> bool:
+    """Turns one ``sum(gradient + others)`` into ``sum(others) + sum(gradient)``, and returns whether it found one."""
+    for gradient, value in region.values.items():
+        for user in gradient.users if GRADIENT in value.term.givens else ():
+            is_with_others = _adds_alike(user) and not all(each in region.values for each in user.all_input_nodes)
+            if is_with_others and (total := _sum_after(user)):
+                _distribute(total, user, gradient)
+                return True
+    return False
+
+
+def _distribute(total: Any, addition: Any, gradient: fx.Node) -> None:
+    editor = Editor(gradient)
     addition.replace_all_uses_with(addition.args[addition.args[0] is gradient])
     gradient.graph.erase_node(addition)
     others, own = (
@@ -30,7 +39,6 @@ def sum_before_adding(gradient: fx.Node, editor: Editor) -> bool:
     )
     total.replace_all_uses_with(editor.call(total, aten.add.Tensor, others, own))
     gradient.graph.erase_node(total)
-    return True
 
 
 def _sum_after(addition: fx.Node) -> Any:

@@ -22,6 +22,7 @@ from inductor_ext.lowerings.common.producers import operation_count
 from inductor_ext.lowerings.common.rounding import rounded
 
 _FEWEST_READS = 4  # A copy of an operand pays if the kernel reads each of its elements this many times.
+_SHARING_LANES = 32
 _MOST_INLINED_OPERATIONS = 24
 _ALIGNED_ELEMENTS = 16  # Triton uses wide loads if it knows each row to start at a multiple of this.
 
@@ -97,11 +98,16 @@ def _loads_slowly(case: KernelCase, load: Term) -> bool:
     """Whether many programs read a side, such as a bias, in a form that Triton cannot fetch ahead with wide loads."""
     work, (number, *dims) = case.work, load.args
     x, (held, walked) = case.tensors[number], work.held_and_walked
-    is_matrix = len(walked) == 1 and walked in dims and not load.axes.isdisjoint(held) and not load.operands
-    reads = hint(case.extent(tuple(axis for axis in work.rows + work.keys if axis not in load.axes)))
-    if not is_matrix or reads < _FEWEST_READS or not x.get_read_names() or work.kind is Kind.SPANS:
+    if len(walked) != 1 or walked not in dims or load.operands or not x.get_read_names() or work.kind is Kind.SPANS:
         return False
+    reads = hint(case.extent(tuple(axis for axis in work.rows + work.keys if axis not in load.axes)))
     length, strides = case.extent(walked), memory_strides(x)
+    if load.axes.isdisjoint(held):
+        reads //= _SHARING_LANES  # All lanes of a program share one load of a vector.
+    elif reads > 1 and all(stride != 1 for stride, own in zip(strides, dims) if set(own) & {*held, *walked}):
+        return True  # A tile would use only a few bytes of each line of the cache.
+    if reads < _FEWEST_READS:
+        return False
     steps = (length, *(stride for stride, own in zip(strides, dims) if own not in ((), walked)))
     is_aligned = length.is_number and all(each % _ALIGNED_ELEMENTS == 0 for each in steps)
     return strides[dims.index(walked)] != 1 or not is_aligned

@@ -104,7 +104,8 @@ class WalkProgram(AttentionProgram):
                 if run.is_clear and self.work.spans:
                     for mask, value in self.work.spans.neutral:
                         step.tiles.assume(mask, value)
-                self._load_sides(step)
+                if self._loads_sides_first(run):
+                    step.tiles.compute_ahead(self._terms)
                 for term, product in ((SCORE, self.work.scores), (GRADIENT, self.work.gradients)):
                     if product:
                         held, walked = self._matrices_of(product)
@@ -132,14 +133,14 @@ class WalkProgram(AttentionProgram):
         for value, (_, chunk) in zip(values, self.held.chunks(result.matrix.feature), strict=True):
             self.store(self.k, result, value, self.place | chunk)
 
-    def _load_sides(self, step: Step) -> None:
-        """Loads the biases and masks of a step before its products.
+    def _loads_sides_first(self, run: Run) -> bool:
+        """Whether a step loads its biases and masks before its products, which holds more registers.
 
-        Triton gives a value the layout of the last load or product that it comes from. With the layout of a load, the
-        scores would go through shared memory, and the softmax would be computed once in each layout.
+        Triton gives a value the layout of the last load or product that it comes from. Outside a loop, the layout of a
+        load would send the scores through shared memory, and the softmax would be computed once in each layout.
         """
-        if not __import__("os").environ.get("ATT_LATE"):
-            step.tiles.compute_ahead(self._terms)
+        is_single = run.end - run.start == 1 and self.plan.parts == 1
+        return self.work.kind is Kind.OVER_KEYS or (self.work.kind is Kind.FORWARD and is_single)
 
     def _matrices_of(self, product: Product) -> tuple[Matrix, Matrix]:
         """Returns the matrix that is held, and then the one that is walked."""
