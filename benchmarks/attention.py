@@ -71,8 +71,8 @@ class Attention:
         blocks = create_block_mask(lambda b, h, i, j: j <= i, None, None, length, length, device) if is_masked else None
 
         def call(q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Tensor:
-            def change(score: Tensor, *index: Tensor) -> Tensor:
-                return self._changed_at(score, *index, others=others)
+            def change(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+                return self._changed_at(score, b, h, i, j, others)
 
             options: dict[str, Any] = {"block_mask": blocks, "enable_gqa": self.group > 1}
             if self.form != "sinks":

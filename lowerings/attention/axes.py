@@ -116,7 +116,7 @@ class Axes:
                 rest = self._grouped(axes[:count], sizes[:-1], whole)
                 return rest and [*rest, axes[count:]]
         parts = self._split(axes, sizes, whole)
-        return parts and self._grouped(parts, sizes, whole)
+        return self._grouped(parts, sizes, whole) if parts else None
 
     def _split(self, axes: Dim, sizes: list[Size], whole: Collection[int]) -> Dim | None:
         """Splits the axis in which the first of ``sizes`` ends, and returns ``axes`` with its parts."""

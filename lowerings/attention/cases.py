@@ -16,9 +16,9 @@ from inductor_ext.codegen.common.formula import Dim
 from inductor_ext.codegen.common.target import target_of
 from inductor_ext.lowerings.attention.editor import Editor
 from inductor_ext.lowerings.attention.plain import Plain, as_plain
-from inductor_ext.lowerings.attention.region import region_of
 from inductor_ext.lowerings.attention.search import Candidate, NotFusible
 from inductor_ext.lowerings.attention.vendor import VendorCall, vendor_call
+from inductor_ext.lowerings.attention.walk import region_of
 
 
 class AttentionCase:

@@ -77,7 +77,8 @@ class Editor:
                         copied(user, place)
             return nodes[node]
 
-        for result, place in zip(traced.graph.output_node().args[0], places, strict=True):  # type: ignore[arg-type]
+        results: Any = traced.graph.output_node().args[0]
+        for result, place in zip(results, places, strict=True):
             self.replace(place, copied(result, place))
 
     def size(self, size: Any) -> fx.Node | int:

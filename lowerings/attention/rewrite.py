@@ -73,9 +73,8 @@ class Rewrite:
         nodes = self._emit(ops.attention, work, region.candidate.quotient, exit.node)
         self._editor.replace(exit.node, nodes[0])
         if others:
-            self._recall_probabilities(
-                *(load(node, results[1].dims, torch.float32) for node in nodes[1:3]), results[2].term
-            )
+            top, total = (load(node, results[1].dims, torch.float32) for node in nodes[1:3])
+            self._recall_probabilities(top, total, results[2].term)
         exact = 3 if len(results) > 3 else 0
         return Matrix(
             load(nodes[exact], result.dims, results[exact].dtype), result.matrix.feature, results[exact].dtype

@@ -21,7 +21,7 @@ _FEWEST_FOR_VENDOR = 128  # With fewer queries or keys, the vendor's tiles are m
 def _suits_the_vendor(case: AttentionCase) -> bool:
     """Whether SDPA is the fastest way to compute ``case``, and its backward too keeps the meaning."""
     # Without its math backend, SDPA raises an error for operands that no fused kernel takes.
-    if __import__("os").environ.get("ATT_OURS") or not (case.plain and torch.backends.cuda.math_sdp_enabled()):
+    if not (case.plain and torch.backends.cuda.math_sdp_enabled()):
         return False
     # SDPA's backward is wrong for a row that a finite mask hides entirely, and on a GPU it adds with atomics.
     if case.is_training and (case.plain.mask or (wants_determinism() and not case.target.is_host)):
@@ -57,7 +57,7 @@ ROUTES = RouteTable(
             Route(
                 Choice.STOCK,
                 "with {case.head_size} features in a head, the fused kernels would be slower than separate ones",
-                when=lambda case: not __import__("os").environ.get("ATT_OURS") and fusing_loses(case.region),
+                when=lambda case: fusing_loses(case.region),
             ),
         ],
         KernelCase: [

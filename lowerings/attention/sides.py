@@ -102,9 +102,9 @@ class Sides:
             return _counted(node, dims[0])
         if coin := self._coin(node, dims):
             return coin
-        term = translate(node, lambda each: self._operand(each, dims)) if is_translatable(node) else None
-        term = term or self._gathered(node, dims)
-        return term if term and self._is_worth_computing(term) else None
+        is_pointwise = is_translatable(node)
+        found = translate(node, lambda each: self._operand(each, dims)) if is_pointwise else self._gathered(node, dims)
+        return found if found and self._is_worth_computing(found) else None
 
     def _is_worth_computing(self, term: Term) -> bool:
         operations = [part for part in term.parts if part.op not in ("constant", "cast", "position")]

@@ -23,10 +23,11 @@ def separated(term: Term) -> tuple[Term, Term | None]:
     """Returns the term for the keys, and the term for the sink if there is one."""
     if all(part.op != "pair" for part in term.parts):
         return term, None
-    of_keys, of_sink = (
-        term.rewritten(lambda part, at=at: part.args[at] if part.op == "pair" else part) for at in (0, 1)
-    )
-    return of_keys, of_sink
+
+    def chosen(number: int) -> Term:
+        return term.rewritten(lambda part: part.args[number] if part.op == "pair" else part)
+
+    return chosen(0), chosen(1)
 
 
 class Sink:

@@ -45,9 +45,10 @@ def vendor_call(region: Region, plain: Plain, editor: Editor) -> VendorCall | No
         operands = [space.arranged(space.stored(each.element), own) for each, own in zip(matrices, dims)]
         operands = [each.detach().requires_grad_() for each in operands] if seed else operands
         added = mask and _additive_mask(space, mask, (*query_dims, region.keys))
+        q, k, v = operands
         with torch.enable_grad():
             output = F.scaled_dot_product_attention(
-                *operands, added, is_causal=plain.is_causal, scale=plain.scale, enable_gqa=heads != key_heads
+                q, k, v, added, is_causal=plain.is_causal, scale=plain.scale, enable_gqa=heads != key_heads
             )
         values = [(output.detach(), output_dims)]
         if seed:

@@ -1,7 +1,6 @@
 """Chooses the blocks of an attention kernel, and how many programs share a walk. The limits were fitted on an H100."""
 
 import math
-import os
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -93,9 +92,6 @@ def plan_attention(shape: AttentionShape) -> AttentionPlan:
     held, walked = (max(ceil_pow2(length), SMALLEST_BLOCK) for length in lengths)
     blocks = _blocks(shape, held, LARGEST_BLOCK if shape.may_grow else walked)
     warps = 8 if blocks.held > _FULL_TILE and blocks != _two_narrow_tiles(shape) else 4  # Four warps take one tile.
-    if override := os.environ.get("ATT_" + shape.kind.name):
-        a, b, warps, c = map(int, override.split(","))
-        blocks = Blocks(a, b, c)
     counts = [-(-length // block) for length, block in zip(lengths, blocks)]
     counts[queries] *= 1 if packs_groups else shape.groups
     parts = _parts(shape, blocks, counts) if shape.may_split else 1
@@ -158,7 +154,6 @@ def _parts(shape: AttentionShape, blocks: Blocks, counts: Sequence[int]) -> int:
     if programs >= shape.multiprocessors and not has_long_walks:
         return 1
     resident = min(max(shape.shared_memory_bytes // max(shape.shared.of(blocks), 1), 1), _MOST_RESIDENT)
-    resident = int(os.environ.get("ATT_FILL", resident))
     wanted = (resident + shape.is_uneven) * shape.multiprocessors // programs
     # A cache of keys grows while a model decodes, so the present number of steps sets no limit there.
     is_decoding = shape.may_grow and shape.held < SMALLEST_BLOCK
