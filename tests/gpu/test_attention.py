@@ -1,0 +1,41 @@
+"""Attention at sizes that get the launch plans of real models."""
+
+import random
+
+import pytest
+import torch
+
+from inductor_ext import aoti_compile_and_package
+from inductor_ext._core.decisions import collecting_decisions
+from inductor_ext.benchmarks.attention import Attention
+from tests.support.attention import bf16, checked, f16, f32
+
+FORMS = ["math", "padded math", "bias", "padded bias", "split bias", "cap", "sinks"]
+
+
+@pytest.mark.parametrize("seed", range(21))
+def test_attention_of_realistic_size(gpu, seed):
+    draw, form = random.Random(seed), FORMS[seed % len(FORMS)]
+    length = draw.choice([196, 1024] if form == "split bias" else [49, 197, 512, 777, 1024])
+    is_causal, group = form in ("math", "cap", "sinks") and draw.random() < 0.7, draw.choice([1, 1, 2, 4])
+    queries = draw.choice([length, length, 1, 5]) if form in ("bias", "cap", "sinks") else length
+    attention = Attention(form, group, length, is_causal)
+    shape = (draw.choice([1, 2, 3]), 4, queries, draw.choice([32, 40, 64, 64, 80, 128, 256]))
+    args = attention.inputs(shape, draw.choice([bf16, bf16, f16, f32]), torch.device("cpu"))
+    _, (decision,) = checked(gpu, attention.written_out, *args, dynamic=form != "split bias" and draw.random() < 0.25)
+    assert decision.choice == "Triton tile kernel" or "would be slower" in decision.reason
+
+
+def test_a_package_holds_the_attention_kernel(gpu, tmp_path):
+    attention = Attention("cap", group=2, is_causal=True)
+
+    class Layer(torch.nn.Module):
+        def forward(self, q, k, v):
+            return attention.written_out(q, k, v)
+
+    small, large = (attention.inputs((2, 4, length, 64), f32, torch.device("cuda")) for length in (300, 700))
+    program = torch.export.export(Layer(), small, dynamic_shapes=[{2: torch.export.Dim.DYNAMIC}] * 3)
+    with collecting_decisions() as decisions:
+        package = aoti_compile_and_package(program, package_path=tmp_path / "model.pt2")
+    assert [each.choice for each in decisions] == ["Triton tile kernel"]
+    torch.testing.assert_close(torch._inductor.aoti_load_package(package)(*large), Layer()(*large))
