@@ -47,9 +47,7 @@ class Attention:
         if self.form.endswith("math"):
             with sdpa_kernel(SDPBackend.MATH):
                 mask = others[0] if others else None
-                return F.scaled_dot_product_attention(
-                    q, k, v, mask, is_causal=self.is_causal, enable_gqa=self.group > 1
-                )
+                return F.scaled_dot_product_attention(q, k, v, mask, is_causal=self.is_causal, enable_gqa=True)
         k, v = (each.unsqueeze(2).expand(-1, -1, self.group, -1, -1).flatten(1, 2) for each in (k, v))
         scores = self._changed(q @ k.mT * q.shape[-1] ** -0.5, *others)
         if self.is_causal:

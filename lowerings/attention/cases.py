@@ -3,9 +3,11 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import sympy
 import torch
+from torch import fx
 from torch._inductor import ir
 from torch._inductor.utils import sympy_product
 
@@ -32,6 +34,8 @@ class AttentionCase:
             self.region = region_of(candidate)
             for size in self.region.axes.sizes:
                 self.editor.size(size)  # This fails now, and not in the middle of a rewrite, if no node gives the size.
+            for node in self.region.sizes_read:
+                self.editor.replace(node, cast(fx.Node, self.editor.size(node.meta["val"])))
         except NotFusible as reason:
             self.obstacle = str(reason)
 

@@ -7,14 +7,18 @@ from torch import fx
 
 from inductor_ext._core import decisions
 from inductor_ext._core.decisions import Choice
+from inductor_ext.codegen.common.attention import Kind, decoded
 from inductor_ext.lowerings.attention import ops
 from inductor_ext.lowerings.attention.cases import AttentionCase
 from inductor_ext.lowerings.attention.rewrite import Rewrite
 from inductor_ext.lowerings.attention.routes import ROUTES
 from inductor_ext.lowerings.attention.search import Candidate, candidate_at, softmax_parts
 from inductor_ext.lowerings.attention.shared_bias import sum_before_adding
+from inductor_ext.lowerings.attention.tables import sum_by_index, sum_tables_in_order
 from inductor_ext.lowerings.common.family import Call, Family, Probe, Stage
 from inductor_ext.lowerings.common.graph_edits import pass_through
+
+aten = torch.ops.aten
 
 
 def _recognise(node: fx.Node) -> Call | None:
@@ -23,6 +27,9 @@ def _recognise(node: fx.Node) -> Call | None:
 
 
 def _route(candidate: Candidate) -> None:
+    # An exported program checks types at each cast. Tracing has run those checks, and Inductor drops them later.
+    for node in candidate.product.graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+        node.graph.erase_node(node)
     case, softmax = AttentionCase(candidate), candidate.quotient
     while not case.obstacle and sum_before_adding(case.region):
         case.editor.finish()
@@ -36,8 +43,15 @@ def _route(candidate: Candidate) -> None:
     case.editor.finish()
 
 
+def _after_routing(graph: fx.Graph) -> None:
+    calls = graph.find_nodes(op="call_function", target=ops.attention_gradient)
+    sum_tables_in_order([each for each in calls if decoded(each.args[2]).kind is Kind.SUM])
+    _hide_from_stocks_patterns(graph)
+
+
 def _hide_from_stocks_patterns(graph: fx.Graph) -> None:
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.div.Tensor):
+    """Stock's patterns check neither the axis of the softmax, nor the permutations, nor the value of a fill."""
+    for node in graph.find_nodes(op="call_function", target=aten.div.Tensor):
         if parts := softmax_parts(node):
             pass_through(parts[0], ops.unmatched)
 
@@ -50,7 +64,7 @@ def _stop_hiding(graph: fx.Graph) -> None:
 
 FAMILY = Family(
     ops=[ops.attention],
-    helper_ops=[ops.attention_gradient, ops.attention_spans, ops.unmatched],
+    helper_ops=[ops.attention_gradient, ops.attention_spans, ops.unmatched, sum_by_index],
     probes={
         "attention": Probe(
             ops.attention,
@@ -59,5 +73,5 @@ FAMILY = Family(
         )
     },
     recognisers={Stage.EARLY_JOINT: [_recognise]},
-    passes={Stage.EARLY_JOINT: _hide_from_stocks_patterns, Stage.JOINT: _stop_hiding},
+    passes={Stage.EARLY_JOINT: _after_routing, Stage.JOINT: _stop_hiding},
 )

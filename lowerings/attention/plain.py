@@ -31,7 +31,7 @@ def as_plain(region: Region) -> Plain | None:
     forward, scores, parts = region.forward, region.scores, _scale_and_mask(region.softmax_input)
     assert forward.matrix and forward.precision
     matrices = (scores.of_rows, scores.of_keys, forward.matrix)
-    if not parts or parts[0] <= 0 or region.is_safe or (forward.term, forward.scale) != (PROBABILITY, 1):
+    if not parts or parts[0] <= 0 or (forward.term, forward.scale) != (PROBABILITY, 1):
         return None
     # SDPA rounds half-precision probabilities, so it cannot stand for a product that the program computes in float32.
     dtype = forward.dtype

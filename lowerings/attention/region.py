@@ -60,6 +60,7 @@ class Region:
         self.candidate, self.axes = candidate, axes
         self.values: dict[fx.Node, Value] = {}
         self.exits: list[Exit] = []  # The first is the forward's result.
+        self.sizes_read: list[fx.Node] = []  # These nodes read nothing but a size from the region.
         self.gradients: Product | None = None
         self.is_safe = self._is_shifted = False
         self._outside: set[fx.Node] = set()  # These nodes stay in the graph, so a side is not followed through them.

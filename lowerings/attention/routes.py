@@ -26,6 +26,8 @@ def _suits_the_vendor(case: AttentionCase) -> bool:
     # SDPA's backward is wrong for a row that a finite mask hides entirely, and on a GPU it adds with atomics.
     if case.is_training and (case.plain.mask or (wants_determinism() and not case.target.is_host)):
         return False
+    if case.region.is_safe and not case.target.is_host:  # cuDNN does not promise zeros for a dead row.
+        return False
     if not case.target.has_tile_kernels:
         return True
     if case.plain.mask or case.target.is_host:  # On a CPU, Triton stands for a GPU, whose SDPA we cannot call.

@@ -80,11 +80,11 @@ def _products(start: fx.Node, neighbours: Callable[[fx.Node], Iterable[fx.Node]]
             if each not in reached and len(reached) < _FARTHEST and not _is_backward(each):
                 if is_product(each):
                     yield each
-                elif _keeps_size(each):
+                elif keeps_size(each):
                     reached.append(each)
 
 
-def _keeps_size(node: fx.Node) -> bool:
+def keeps_size(node: fx.Node) -> bool:
     if node.target in (CAST, operator.getitem) or packet_of(node) is aten.native_dropout or is_view(node):
         return True
     is_op = node.op == "call_function" and isinstance(node.meta.get("val"), Tensor)

@@ -1,18 +1,21 @@
 """Gives plain attention to the vendor's fused kernels, which are behind ``scaled_dot_product_attention``."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from inductor_ext.codegen.common.arithmetic import traced_hint
 from inductor_ext.codegen.common.attention import Result
 from inductor_ext.codegen.common.formula import Dims, Term, numbered, tensors_in
 from inductor_ext.lowerings.attention.eager import Space
 from inductor_ext.lowerings.attention.editor import Editor
 from inductor_ext.lowerings.attention.plain import Plain
 from inductor_ext.lowerings.attention.region import Region
+from inductor_ext.lowerings.common.layouts import slowest_first
 
 
 class VendorCall(NamedTuple):
@@ -44,7 +47,7 @@ def vendor_call(region: Region, plain: Plain, editor: Editor) -> VendorCall | No
         space = Space(args[: len(nodes)], args[len(nodes) :], device)
         operands = [space.arranged(space.stored(each.element), own) for each, own in zip(matrices, dims)]
         operands = [each.detach().requires_grad_() for each in operands] if seed else operands
-        added = mask and _additive_mask(space, mask, (*query_dims, region.keys))
+        added = mask and _additive_mask(space, mask, (*query_dims, region.keys), region.is_safe)
         q, k, v = operands
         with torch.enable_grad():
             output = F.scaled_dot_product_attention(
@@ -52,7 +55,8 @@ def vendor_call(region: Region, plain: Plain, editor: Editor) -> VendorCall | No
             )
         values = [(output.detach(), output_dims)]
         if seed:
-            gradients = torch.autograd.grad(output, operands, space.arranged(space.stored(seed.element), output_dims))
+            of_output = _laid_out_like(output, space.arranged(space.stored(seed.element), output_dims))
+            gradients = torch.autograd.grad(output, operands, of_output)
             values += [(_times(gradients[number], factor), dims[number]) for number, factor in plain.gradients]
         return [_as_result(space, *value, result) for value, result in zip(values, results, strict=True)]
 
@@ -62,10 +66,20 @@ def vendor_call(region: Region, plain: Plain, editor: Editor) -> VendorCall | No
     return VendorCall(traced, args, [each.node for each in region.exits]) if is_fused else None
 
 
-def _additive_mask(space: Space, mask: Term, dims: Dims) -> Tensor:
+def _additive_mask(space: Space, mask: Term, dims: Dims, is_safe: bool) -> Tensor:
     """SDPA gives zeros for a dead row, where the plain softmax gives NaN. So such a row of the mask becomes NaN."""
     value = space.arranged(space(mask), tuple(() if mask.axes.isdisjoint(dim) else dim for dim in dims))
-    return value.masked_fill(value.amax(-1, keepdim=True) == -math.inf, math.nan)
+    return value if is_safe else value.masked_fill(value.amax(-1, keepdim=True) == -math.inf, math.nan)
+
+
+def _laid_out_like(output: Tensor, gradient: Tensor) -> Tensor:
+    """cuDNN's backward can give wrong results for a gradient whose layout is not that of the output."""
+    return _in_order(gradient, slowest_first(list(map(traced_hint, output.stride()))))
+
+
+def _in_order(value: Tensor, order: Sequence[int]) -> Tensor:
+    """Returns a dense tensor whose dimensions lie in memory in ``order``, from the slowest to the fastest."""
+    return value.permute(order).contiguous().permute([order.index(dim) for dim in range(value.dim())])
 
 
 def _times(value: Tensor, factor: float) -> Tensor:
@@ -75,4 +89,4 @@ def _times(value: Tensor, factor: float) -> Tensor:
 def _as_result(space: Space, value: Tensor, dims: Dims, result: Result) -> Tensor:
     """Returns ``value``, whose dimensions are ``dims``, with the shape, the type and the layout of ``result``."""
     value = space.arranged(space.spread(value, dims), result.dims).to(result.dtype)
-    return value.permute(result.order).contiguous().permute([result.order.index(dim) for dim in range(value.dim())])
+    return _in_order(value, result.order)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from inductor_ext._core.nodes import packet_of
 from inductor_ext.codegen.common.attention import DELTA, GRADIENT, PROBABILITY, SCORE
@@ -43,6 +44,9 @@ class _Walk(RegionWithExits):
         pending, seen = [self.candidate.product], {self.candidate.product}
         while pending:
             node = heapq.heappop(pending)
+            if node.target is aten.sym_size.int and free_symbols(node.meta["val"]):
+                self.sizes_read.append(node)
+                continue
             value = self._first_value(node) if node is self.candidate.product else self._value(node)
             if value:
                 self.values[node] = value

@@ -189,15 +189,15 @@ def test_a_function_of_the_probabilities(triton, change):
     )
 
 
-@pytest.mark.parametrize("is_first", [False, True])
-def test_sinks(triton, is_first):
+@pytest.mark.parametrize(("is_first", "dynamic"), [(False, False), (True, False), (False, True)])
+def test_sinks(triton, is_first, dynamic):
     def fn(q, k, v, sinks):
         parts = [q @ k.mT / 4, sinks[:, None, None].expand(*q.shape[:-1], 1)]
         both = torch.cat(parts[::-1] if is_first else parts, -1)
         weights = (both - both.max(-1, keepdim=True).values).softmax(-1)
         return (weights[..., 1:] if is_first else weights[..., :-1]) @ v
 
-    fused(triton, fn, *operands(), torch.randn(3) + 2)
+    fused(triton, fn, *operands(), torch.randn(3) + 2, dynamic=dynamic)
 
 
 def with_dead_rows(queries, keys):
@@ -302,6 +302,25 @@ def test_the_backward_is_deterministic(triton):
     assert all(map(torch.equal, runs[0].outputs, runs[1].outputs))
 
 
+LOOKUPS = {
+    "embedding": lambda table, index: F.embedding(index % 11, table).permute(2, 0, 1),
+    "rows": lambda table, index: table[index].permute(2, 0, 1),
+    "columns": lambda table, index: table.T[:, index],
+}
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_gradient_of_a_table_needs_no_atomics(triton, name, dynamic):
+    def fn(q, k, v, table, index):
+        return biased(q, k, v, LOOKUPS[name](table, index))
+
+    args = *operands(queries=70, keys=90), torch.randn(11, 3), torch.randint(-11, 11, (70, 90))
+    runs = [fused(triton, fn, *args, dynamic=dynamic) for _ in range(1 + (triton.device != "cpu"))]
+    assert "tl.atomic" not in runs[0].code
+    assert all(map(torch.equal, runs[0].outputs, runs[-1].outputs))
+
+
 def dropped(q, k, v, chance=0.25):
     return F.dropout((q @ k.mT / 4).softmax(-1), chance) @ v
 
@@ -341,9 +360,16 @@ def test_dropout_draws_independent_masks(triton):
         assert correlations.abs().max() < 0.4
 
 
-def test_dropout_is_eagers_under_fallback_random(triton):
+def natively_dropped(q, k, v):
+    """This is what ``F.dropout`` calls on a GPU."""
+    return torch.native_dropout((q @ k.mT / 4).softmax(-1), 0.25, True)[0] @ v
+
+
+@pytest.mark.parametrize("fn", [dropped, natively_dropped])
+def test_dropout_is_eagers_under_fallback_random(triton, fn):
     args, results = operands(), []
-    for fn in (triton.compile(dropped, options={"fallback_random": True}), dropped):
+    compiled = triton.compile(fn, options={"fallback_random": True})
+    for each in (compiled, compiled, fn):  # Compiling may draw random numbers of its own.
         torch.manual_seed(1)
-        results.append(evaluate(fn, triton.place(*args), grad=True))
-    torch.testing.assert_close(*results)
+        results.append(evaluate(each, triton.place(*args), grad=True))
+    torch.testing.assert_close(*results[1:])

@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import inductor_ext
+from inductor_ext._core.decisions import collecting_decisions
 from tests.support.attention import bf16, checked, f32, is_later, math_sdpa, operands
-from tests.support.harness import INF, NAN
+from tests.support.harness import INF, NAN, safe_softmax
 
 
 def plain(q, k, v):
@@ -18,6 +19,10 @@ def causal(q, k, v):
     return scores.masked_fill(is_later(scores), -INF).softmax(-1) @ v
 
 
+def capped(q, k, v):
+    return (q @ k.mT).tanh().softmax(-1) @ v
+
+
 def grouped(q, k, v):
     return plain(q, *(each[:, :1].expand(-1, 3, -1, -1) for each in (k, v)))
 
@@ -27,7 +32,11 @@ def sequence_first(q, k, v):
     return torch.einsum("bhqk,kbhd->qbhd", torch.einsum("qbhd,kbhd->bhqk", q, k).div(4).softmax(-1), v)
 
 
-PLAIN = [plain, causal, grouped, sequence_first]
+def heads_inside(q, k, v):
+    return plain(*(each.transpose(1, 2).contiguous().transpose(1, 2) for each in (q, k, v)))
+
+
+PLAIN = [plain, causal, grouped, sequence_first, heads_inside, lambda *args: plain(*args).transpose(1, 2).flatten(2)]
 
 
 @pytest.mark.parametrize("fn", PLAIN)
@@ -55,6 +64,37 @@ def test_the_vendor_keeps_the_nan_of_a_dead_row_and_a_finite_fill(cpp):
     run, (decision,) = checked(cpp, fn, *operands(), mask, grad=False)
     assert decision.choice == "ATen"
     assert run.outputs[0].isnan().any(-1)[0, 0].nonzero().flatten().tolist() == [1, 3]
+
+
+def test_the_vendor_keeps_the_zeros_of_a_dead_row_under_the_safe_softmax(cpp):
+    visible = (torch.arange(21) != 1)[:, None].expand(21, 27)
+    run, (decision,) = checked(
+        cpp,
+        lambda q, k, v, visible: safe_softmax((q @ k.mT).where(visible, -INF), -1) @ v,
+        *operands(),
+        visible,
+        grad=False,
+    )
+    assert decision.choice == "ATen"
+    assert run.outputs[0][..., 1, :].count_nonzero() == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "dtype", "fn", "loses"),
+    [
+        ((4, 8, 1024, 256), bf16, capped, True),
+        ((4, 8, 1024, 256), bf16, causal, False),
+        ((4, 8, 1024, 128), bf16, capped, False),
+        ((4, 8, 1024, 64), f32, capped, False),
+        ((1, 2, 256, 256), f32, capped, False),
+    ],
+)
+def test_training_with_wide_heads_is_fused_only_where_that_pays(shape, dtype, fn, loses):
+    args = [torch.randn(shape, dtype=dtype, requires_grad=True) for _ in range(3)]
+    with collecting_decisions() as decisions:
+        inductor_ext.generated_code(fn, *args, backward=True)
+    assert ("would be slower" in decisions[0].reason) == loses
 
 
 def returned(q, k, v):

@@ -5,7 +5,6 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._dynamo.utils import counters
 from torch._inductor.utils import get_code
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -147,9 +146,8 @@ def test_math_attention_with_a_query_that_sees_nothing(target):
 
     visible = torch.ones(35, 35, dtype=torch.bool).tril()
     visible[4] = False
-    run = target.check(
-        fn, torch.randn(1, 4, 35, 8), torch.randn(1, 2, 35, 8), torch.randn(1, 2, 35, 8), visible, grad=True
-    )
+    args = torch.randn(1, 4, 35, 8), torch.randn(1, 2, 35, 8), torch.randn(1, 2, 35, 8), visible
+    run = target.check(fn, *args, grad=True, options={"ext.disable": "attention"})
     assert run.tile_kernels == (["safe_softmax"] if target.name == "triton" else [])
 
 
@@ -165,10 +163,9 @@ def test_attention_becomes_sdpa_whenever_it_does_in_stock(cpp, softmax):
     args = [torch.randn(2, 8, 4, 16) for _ in range(3)]
     fused = []
     for backend in ("inductor", "inductor_ext"):
-        counters.clear()
         run = cpp.run(attention, *args, backend=backend)
         torch.testing.assert_close(run.outputs, evaluate(attention, args, grad=False))
-        fused.append(counters["inductor"]["fuse_attention"])
+        fused.append(sum("scaled_dot_product" in name for name in run.fallbacks))
     if not fused[0]:
         pytest.skip("this version of torch has no such pattern")
     assert fused == [1, 1]

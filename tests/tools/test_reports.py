@@ -351,6 +351,9 @@ def test_every_op_of_ours_has_a_probe():
 @pytest.mark.parametrize("name", probes.PROBES)
 def test_no_op_loses_its_lowering_on_any_target(any_target, name):
     cell = probes.try_out(name, any_target.device, {**any_target.options, **any_target.settings})
+    if name == "attention" and any_target.name != "triton":
+        assert (cell.fault, cell.choice) == (None, "ATen")
+        return
     assert (cell.fault, cell.generators) == (None, [any_target.name])
     assert cell.choice in ("Triton tile kernel", "Inductor IR")
 

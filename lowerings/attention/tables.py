@@ -1,0 +1,82 @@
+"""Computes the gradient of the table behind a gathered bias, with no atomics.
+
+Stock adds the gradient of each element of the bias to its row of the table with an atomic. The order of those varies,
+and they queue up: T5 sends millions of them to a few hundred numbers. ATen's gradient of an embedding sorts the indices
+instead. It adds up each row in one thread, so each chunk of the indices gets a table of its own, and a sum joins those.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._inductor.lowering import fallback_handler
+
+from inductor_ext._core.nodes import packet_of
+from inductor_ext.lowerings.attention.axes import is_same, shape_of
+from inductor_ext.lowerings.attention.editor import Editor
+from inductor_ext.lowerings.attention.region import is_zeros
+from inductor_ext.lowerings.attention.search import keeps_size
+from inductor_ext.lowerings.common.family import define_op
+from inductor_ext.lowerings.common.provenance import dtype_of
+
+aten = torch.ops.aten
+
+_SHORTEST_CHUNK = 1024
+_NO_OPTIONS = (-1, False)  # The embedding has no row for padding, and does not scale by frequency.
+
+
+def _in_aten(values: Tensor, indices: Tensor, rows: int) -> Tensor:
+    return aten.embedding_dense_backward(values, indices, rows, *_NO_OPTIONS)
+
+
+def _lower(*args: Any) -> Any:
+    return fallback_handler(aten.embedding_dense_backward.default, add_to_fallback_set=False)(*args, *_NO_OPTIONS)
+
+
+sum_by_index = define_op(
+    "sum_by_index(Tensor values, Tensor indices, SymInt rows) -> Tensor",
+    eager=_in_aten,
+    fake=lambda values, indices, rows: values.new_empty(rows, values.shape[1]),
+    lowering=_lower,
+)
+
+
+def sum_tables_in_order(gradients: list[fx.Node]) -> None:
+    """Replaces each scatter that takes one of the kernels' ``gradients`` to a table."""
+    reached = list(gradients)
+    for node in reached:
+        for user in list(node.users):
+            if _is_table_gradient(user) and user.args[2] is node:
+                _replace(user)
+            elif user not in reached and (keeps_size(user) or packet_of(user) is aten.sum):
+                reached.append(user)
+
+
+def _is_table_gradient(node: Any) -> bool:
+    if packet_of(node) not in (aten.index_put, aten._unsafe_index_put) or node.args[3:] != (True,):
+        return False
+    table, (*whole, indices), values = node.args[:3]
+    if any(whole) or not indices or dtype_of(indices) not in (torch.int32, torch.int64) or not is_zeros(table):
+        return False
+    size, dim = shape_of(table), len(whole)
+    expected = [*size[:dim], *shape_of(indices), *size[dim + 1 :]]
+    return len(expected) == len(shape_of(values)) and all(map(is_same, expected, shape_of(values)))
+
+
+def _replace(scatter: Any) -> None:
+    table, (*whole, indices), values = scatter.args[:3]
+    editor, args = Editor(scatter), (table, indices, values)
+    editor.insert(editor.trace(functools.partial(_gradient, len(whole)), *args), args, [scatter])
+    editor.finish()
+
+
+def _gradient(dim: int, table: Tensor, indices: Tensor, values: Tensor) -> list[Tensor]:
+    rows, count = table.shape[dim], indices.numel()
+    chunk = torch.sym_max(rows, _SHORTEST_CHUNK)
+    chunks = (count + chunk - 1) // chunk
+    own_rows = indices.flatten() % rows + torch.arange(count, device=indices.device) // chunk * rows
+    values = values.reshape(*table.shape[:dim], count, *table.shape[dim + 1 :]).movedim(dim, 0)
+    wide = values.reshape(count, -1).to(torch.promote_types(table.dtype, torch.float32))
+    total = sum_by_index(wide, own_rows, chunks * rows).view(chunks, rows, *values.shape[1:]).sum(0)
+    return [total.movedim(0, dim).to(table.dtype).contiguous()]
