@@ -6,7 +6,7 @@ instead. It adds up each row in one thread, so each chunk of the indices gets a 
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -42,36 +42,46 @@ sum_by_index = define_op(
 )
 
 
+class _Scatter(NamedTuple):
+    """Adds ``values`` to the rows ``indices`` along the dimension ``dim`` of a table of zeros, where ``mask`` holds."""
+
+    dim: int
+    table: fx.Node
+    indices: fx.Node
+    values: fx.Node
+    mask: fx.Node | None
+
+
 def sum_tables_in_order(gradients: list[fx.Node]) -> None:
     """Replaces each scatter that takes one of the kernels' ``gradients`` to a table."""
     reached = list(gradients)
     for node in reached:
         for user in list(node.users):
-            if _is_table_gradient(user) and user.args[2] is node:
-                _replace(user)
+            if (scatter := _as_scatter(user)) and scatter.values is node:
+                editor, args = Editor(user), list(filter(None, scatter[1:]))
+                editor.insert(editor.trace(functools.partial(_gradient, scatter.dim), *args), args, [user])
+                editor.finish()
             elif user not in reached and (keeps_size(user) or packet_of(user) is aten.sum):
                 reached.append(user)
 
 
-def _is_table_gradient(node: Any) -> bool:
-    if packet_of(node) not in (aten.index_put, aten._unsafe_index_put) or node.args[3:] != (True,):
-        return False
-    table, (*whole, indices), values = node.args[:3]
+def _as_scatter(node: Any) -> _Scatter | None:
+    if packet_of(node) is aten._unsafe_masked_index_put_accumulate:
+        table, mask, (*whole, indices), values = node.args
+    elif packet_of(node) in (aten.index_put, aten._unsafe_index_put) and node.args[3:] == (True,):
+        (table, (*whole, indices), values, _), mask = node.args, None
+    else:
+        return None
     if any(whole) or not indices or dtype_of(indices) not in (torch.int32, torch.int64) or not is_zeros(table):
-        return False
+        return None
     size, dim = shape_of(table), len(whole)
     expected = [*size[:dim], *shape_of(indices), *size[dim + 1 :]]
-    return len(expected) == len(shape_of(values)) and all(map(is_same, expected, shape_of(values)))
+    is_whole = len(expected) == len(shape_of(values)) and all(map(is_same, expected, shape_of(values)))
+    return _Scatter(dim, table, indices, values, mask) if is_whole else None
 
 
-def _replace(scatter: Any) -> None:
-    table, (*whole, indices), values = scatter.args[:3]
-    editor, args = Editor(scatter), (table, indices, values)
-    editor.insert(editor.trace(functools.partial(_gradient, len(whole)), *args), args, [scatter])
-    editor.finish()
-
-
-def _gradient(dim: int, table: Tensor, indices: Tensor, values: Tensor) -> list[Tensor]:
+def _gradient(dim: int, table: Tensor, indices: Tensor, values: Tensor, mask: Tensor | None = None) -> list[Tensor]:
+    values = values if mask is None else values.where(mask, 0)
     rows, count = table.shape[dim], indices.numel()
     chunk = torch.sym_max(rows, _SHORTEST_CHUNK)
     chunks = (count + chunk - 1) // chunk

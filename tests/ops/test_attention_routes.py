@@ -67,14 +67,10 @@ def test_the_vendor_keeps_the_nan_of_a_dead_row_and_a_finite_fill(cpp):
 
 
 def test_the_vendor_keeps_the_zeros_of_a_dead_row_under_the_safe_softmax(cpp):
-    visible = (torch.arange(21) != 1)[:, None].expand(21, 27)
-    run, (decision,) = checked(
-        cpp,
-        lambda q, k, v, visible: safe_softmax((q @ k.mT).where(visible, -INF), -1) @ v,
-        *operands(),
-        visible,
-        grad=False,
-    )
+    def fn(q, k, v, visible):
+        return safe_softmax((q @ k.mT).where(visible, -INF), -1) @ v
+
+    run, (decision,) = checked(cpp, fn, *operands(), (torch.arange(21) != 1)[:, None].expand(21, 27), grad=False)
     assert decision.choice == "ATen"
     assert run.outputs[0][..., 1, :].count_nonzero() == 0
 
