@@ -15,7 +15,6 @@ _ROWS = {
     "Math backend, causal": Attention("math", group=2, is_causal=True),
     "Math backend, padded": Attention("padded math"),
     "Soft cap, causal": Attention("cap", group=2, is_causal=True),
-    "Sinks, causal": Attention("sinks", group=2, is_causal=True),
 }
 
 

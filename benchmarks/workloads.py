@@ -49,7 +49,8 @@ class Workload:
         if self.attention:
             scores = self.shape[2] * (self.attention.keys or self.shape[2]) * self.attention.group
             batch = min(max(elements // scores, 1), self.shape[0])
-            return replace(self, shape=(batch, self.attention.group, *self.shape[2:]))
+            # Few CPUs multiply half-precision matrices at a usable speed.
+            return replace(self, shape=(batch, self.attention.group, *self.shape[2:]), dtype=f32)
         shape = list(self.shape)
         fixed = len(self.out) if self.kind is not pyramid else 2
         for dim in range(len(shape) - max(fixed, 1)):

@@ -14,7 +14,7 @@ from inductor_ext.lowerings.attention.rewrite import Rewrite
 from inductor_ext.lowerings.attention.routes import ROUTES
 from inductor_ext.lowerings.attention.search import Candidate, candidate_at, softmax_parts
 from inductor_ext.lowerings.attention.shared_bias import sum_before_adding
-from inductor_ext.lowerings.attention.tables import sum_by_index, sum_tables_in_order
+from inductor_ext.lowerings.attention.tables import sum_tables_in_order
 from inductor_ext.lowerings.common.family import Call, Family, Probe, Stage
 from inductor_ext.lowerings.common.graph_edits import pass_through
 
@@ -64,7 +64,7 @@ def _stop_hiding(graph: fx.Graph) -> None:
 
 FAMILY = Family(
     ops=[ops.attention],
-    helper_ops=[ops.attention_gradient, ops.attention_spans, ops.unmatched, sum_by_index],
+    helper_ops=[ops.attention_gradient, ops.attention_spans, ops.unmatched],
     probes={
         "attention": Probe(
             ops.attention,

@@ -1,5 +1,6 @@
 """Replaces the exits of a region with our ops, one for each kernel. The nodes of the region are then unused."""
 
+import operator
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from inductor_ext.codegen.common.formula import Term, apply, load, numbered, sca
 from inductor_ext.codegen.triton.attention.plan import WIDEST_SUMS
 from inductor_ext.lowerings.attention import ops, sinks
 from inductor_ext.lowerings.attention.algebra import factors_of, vanishes_with_probability
-from inductor_ext.lowerings.attention.axes import flat, shape_of
+from inductor_ext.lowerings.attention.axes import flat
 from inductor_ext.lowerings.attention.editor import Editor
 from inductor_ext.lowerings.attention.masks import masks_in
 from inductor_ext.lowerings.attention.region import Exit, Region
@@ -180,17 +181,26 @@ class Rewrite:
                 tensor.replaces, aten.randint.low, -(2**31), 2**31, size, dtype=torch.int32, device=device
             )
         if isinstance(tensor, EagerMask):
-            dropout: Any = tensor.replaces
-            like, size = dropout.args[0], [editor.size(each) for each in shape_of(dropout.args[0])]
-            ones = editor.call(dropout, aten.full.default, size, 1, dtype=like.meta["val"].dtype, device=device)
-            dropout.replace_input_with(like, ones)
-            return editor.result(dropout, 1)
+            return self._eager_mask(tensor.replaces)
         if isinstance(tensor.meta["val"], Tensor):
             return tensor
         kind = NUMBER_TYPES[type(tensor.meta["val"])]
         return editor.call(
             self._region.candidate.quotient, aten.scalar_tensor.default, tensor, dtype=kind, device=device
         )
+
+    def _eager_mask(self, dropout: Any) -> fx.Node:
+        """Lets ``dropout`` draw its mask for a vector of ones, in place of the probabilities.
+
+        The mask depends on the layout of the input, and Inductor would pad the strides of any other shape.
+        """
+        editor, like = self._editor, dropout.args[0].meta["val"]
+        ones = editor.call(
+            dropout, aten.full.default, [editor.size(like.numel())], 1, dtype=like.dtype, device=like.device
+        )
+        dropout.update_arg(0, ones)
+        dropout.meta["val"] = tuple(each.new_empty(like.numel()) for each in dropout.meta["val"])
+        return editor.call(dropout, operator.getitem, dropout, 1)
 
 
 def _unmerged(term: Term) -> Term:

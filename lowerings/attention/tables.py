@@ -1,8 +1,8 @@
 """Computes the gradient of the table behind a gathered bias, with no atomics.
 
 Stock adds the gradient of each element of the bias to its row of the table with an atomic. The order of those varies,
-and they queue up: T5 sends millions of them to a few hundred numbers. ATen's gradient of an embedding sorts the indices
-instead. It adds up each row in one thread, so each chunk of the indices gets a table of its own, and a sum joins those.
+and they queue up: T5 sends millions of them to a few hundred numbers. We sort the indices, and add up each run of equal
+ones. One thread adds a whole run, so each chunk of the indices gets a table of its own, and a sum joins those tables.
 """
 
 import functools
@@ -10,36 +10,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch._inductor.lowering import fallback_handler
 
 from inductor_ext._core.nodes import packet_of
 from inductor_ext.lowerings.attention.axes import is_same, shape_of
 from inductor_ext.lowerings.attention.editor import Editor
 from inductor_ext.lowerings.attention.region import is_zeros
 from inductor_ext.lowerings.attention.search import keeps_size
-from inductor_ext.lowerings.common.family import define_op
 from inductor_ext.lowerings.common.provenance import dtype_of
 
 aten = torch.ops.aten
 
-_SHORTEST_CHUNK = 1024
-_NO_OPTIONS = (-1, False)  # The embedding has no row for padding, and does not scale by frequency.
-
-
-def _in_aten(values: Tensor, indices: Tensor, rows: int) -> Tensor:
-    return aten.embedding_dense_backward(values, indices, rows, *_NO_OPTIONS)
-
-
-def _lower(*args: Any) -> Any:
-    return fallback_handler(aten.embedding_dense_backward.default, add_to_fallback_set=False)(*args, *_NO_OPTIONS)
-
-
-sum_by_index = define_op(
-    "sum_by_index(Tensor values, Tensor indices, SymInt rows) -> Tensor",
-    eager=_in_aten,
-    fake=lambda values, indices, rows: values.new_empty(rows, values.shape[1]),
-    lowering=_lower,
-)
+_SHORTEST_CHUNK = 256
 
 
 class _Scatter(NamedTuple):
@@ -88,5 +69,8 @@ def _gradient(dim: int, table: Tensor, indices: Tensor, values: Tensor, mask: Te
     own_rows = indices.flatten() % rows + torch.arange(count, device=indices.device) // chunk * rows
     values = values.reshape(*table.shape[:dim], count, *table.shape[dim + 1 :]).movedim(dim, 0)
     wide = values.reshape(count, -1).to(torch.promote_types(table.dtype, torch.float32))
-    total = sum_by_index(wide, own_rows, chunks * rows).view(chunks, rows, *values.shape[1:]).sum(0)
+    in_order, places = own_rows.sort(stable=True)
+    starts = torch.searchsorted(in_order, torch.arange(chunks * rows + 1, device=indices.device))
+    sums = torch.segment_reduce(wide[places], "sum", offsets=starts, unsafe=True, initial=0)
+    total = sums.view(chunks, rows, *values.shape[1:]).sum(0)
     return [total.movedim(0, dim).to(table.dtype).contiguous()]

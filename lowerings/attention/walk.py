@@ -13,7 +13,7 @@ from inductor_ext.codegen.common.attention import DELTA, GRADIENT, PROBABILITY, 
 from inductor_ext.codegen.common.formula import Dim, Term, apply, cast, load, scaled
 from inductor_ext.lowerings.attention import sinks
 from inductor_ext.lowerings.attention.algebra import polynomial, ratio
-from inductor_ext.lowerings.attention.axes import Axes, is_same, rearranges, shape_of
+from inductor_ext.lowerings.attention.axes import Axes, flat, is_same, rearranges, shape_of
 from inductor_ext.lowerings.attention.exits import RegionWithExits
 from inductor_ext.lowerings.attention.operands import reduced_dims
 from inductor_ext.lowerings.attention.pointwise import is_translatable, translate
@@ -139,7 +139,7 @@ class _Walk(RegionWithExits):
         source, number = node.args
         if packet_of(source) is not aten.native_dropout:
             return Value(whole.dims, UNKNOWN if number else whole.term)
-        mask = load(EagerMask(source), whole.dims, torch.bool)
+        mask = load(EagerMask(source), (flat(whole.dims),), torch.bool)
         kept = apply("mul", cast(whole.term, torch.float32), cast(mask, torch.float32))
         return Value(
             whole.dims, mask if number else scaled(kept, 1 / (1 - source.args[1]) if source.args[1] < 1 else 0)
