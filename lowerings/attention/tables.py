@@ -64,7 +64,7 @@ def _as_scatter(node: Any) -> _Scatter | None:
 def _gradient(dim: int, table: Tensor, indices: Tensor, values: Tensor, mask: Tensor | None = None) -> list[Tensor]:
     values = values if mask is None else values.where(mask, 0)
     rows, count = table.shape[dim], indices.numel()
-    chunk = torch.sym_max(rows, _SHORTEST_CHUNK)
+    chunk: Any = torch.sym_max(rows, _SHORTEST_CHUNK)
     chunks = (count + chunk - 1) // chunk
     own_rows = indices.flatten() % rows + torch.arange(count, device=indices.device) // chunk * rows
     values = values.reshape(*table.shape[:dim], count, *table.shape[dim + 1 :]).movedim(dim, 0)

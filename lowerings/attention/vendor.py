@@ -79,7 +79,7 @@ def _laid_out_like(output: Tensor, gradient: Tensor) -> Tensor:
 
 def _in_order(value: Tensor, order: Sequence[int]) -> Tensor:
     """Returns a dense tensor whose dimensions lie in memory in ``order``, from the slowest to the fastest."""
-    return value.permute(order).contiguous().permute([order.index(dim) for dim in range(value.dim())])
+    return value.permute(tuple(order)).contiguous().permute([order.index(dim) for dim in range(value.dim())])
 
 
 def _times(value: Tensor, factor: float) -> Tensor:
