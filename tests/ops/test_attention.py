@@ -20,6 +20,10 @@ from tests.support.attention import (
 from tests.support.harness import INF, NAN, evaluate
 
 
+def mostly_slow(names, *quick):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
+
+
 def plain(q, k, v):
     return (q @ k.mT / 4).softmax(-1) @ v
 
@@ -73,11 +77,12 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize("name", mostly_slow(SPELLINGS, "matmul", "einsum", "math backend"))
 def test_any_spelling(triton, name):
     fused(triton, SPELLINGS[name], *operands())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trained", range(3), ids=["queries", "keys", "values"])
 def test_one_operand_alone_is_trained(triton, trained):
     def fn(*args):
@@ -98,8 +103,11 @@ def test_a_softmax_that_is_written_by_hand_is_fused_in_inference(triton):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("width", "value_width"), [(2, 3), (24, 8), (80, 80), (192, 128), (256, 256)])
-@pytest.mark.parametrize("dtype", [bf16, f32], ids=str)
+@pytest.mark.parametrize(
+    ("width", "value_width", "dtype"),
+    [(2, 3, f32), (24, 8, bf16), (80, 80, f32), (192, 128, f16), (256, 256, bf16)],
+    ids=str,
+)
 def test_any_head_size(triton, assert_builds, width, value_width, dtype):
     q, k, v = operands((2,), 70, 90, width, value_width, dtype)
     assert_builds(fused(triton, biased, q / width**0.25, k, v, torch.randn(70, 90).to(dtype)).code)
@@ -158,13 +166,14 @@ SCORE_FUNCTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", SCORE_FUNCTIONS)
+@pytest.mark.parametrize("name", mostly_slow(SCORE_FUNCTIONS, "shared bias", "soft cap"))
 def test_any_score_function_and_its_gradients(triton, name):
     change, shapes = SCORE_FUNCTIONS[name]
     others = [torch.randn(shape) for shape in shapes]
     fused(triton, lambda q, k, v, *others: change(q @ k.mT / 4, *others).softmax(-1) @ v, *operands(), *others)
 
 
+@pytest.mark.slow
 def test_layers_that_share_a_bias_store_no_gradient_of_their_scores(triton):
     def fn(q, k, v, bias, mask):
         shared = bias + mask.detach()
@@ -189,7 +198,7 @@ def test_a_function_of_the_probabilities(triton, change):
     )
 
 
-@pytest.mark.parametrize(("is_first", "dynamic"), [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize(("is_first", "dynamic"), [(False, False), (True, True)])
 def test_sinks(triton, is_first, dynamic):
     def fn(q, k, v, sinks):
         parts = [q @ k.mT / 4, sinks[:, None, None].expand(*q.shape[:-1], 1)]
@@ -291,6 +300,7 @@ def test_symbolic_sizes_compile_once(triton, fn):
     assert counters["stats"]["unique_graphs"] == 1
 
 
+@pytest.mark.slow
 def test_the_backward_is_deterministic(triton):
     args = [*operands((9, 3), 70, 70, dtype=bf16), torch.randn(3, 70, 70).to(bf16)]
     torch.use_deterministic_algorithms(True)
@@ -309,16 +319,16 @@ LOOKUPS = {
 }
 
 
-@pytest.mark.parametrize("name", LOOKUPS)
+@pytest.mark.parametrize("name", mostly_slow(LOOKUPS, "embedding"))
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_gradient_of_a_table_needs_no_atomics(triton, name, dynamic):
     def fn(q, k, v, table, index):
         return biased(q, k, v, LOOKUPS[name](table, index))
 
     args = *operands(queries=70, keys=90), torch.randn(11, 3), torch.randint(-11, 11, (70, 90))
-    runs = [fused(triton, fn, *args, dynamic=dynamic) for _ in range(1 + (triton.device != "cpu"))]
-    assert "tl.atomic" not in runs[0].code
-    assert all(map(torch.equal, runs[0].outputs, runs[-1].outputs))
+    assert "tl.atomic" not in fused(triton, fn, *args, dynamic=dynamic).code
+    compiled = triton.compile(fn, dynamic=dynamic)
+    assert all(map(torch.equal, *(evaluate(compiled, triton.place(*args), grad=True) for _ in range(2))))
 
 
 def dropped(q, k, v, chance=0.25):

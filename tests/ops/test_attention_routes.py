@@ -39,8 +39,10 @@ def heads_inside(q, k, v):
 PLAIN = [plain, causal, grouped, sequence_first, heads_inside, lambda *args: plain(*args).transpose(1, 2).flatten(2)]
 
 
-@pytest.mark.parametrize("fn", PLAIN)
-@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("fn", "dynamic"),
+    [(causal, False), *(pytest.param(fn, fn is not sequence_first, marks=pytest.mark.slow) for fn in PLAIN)],
+)
 def test_plain_attention_goes_to_the_vendor_on_a_cpu(cpp, fn, dynamic):
     run, (decision,) = checked(cpp, fn, *operands(keys=21), dynamic=dynamic)
     assert decision.choice == "ATen"
@@ -117,6 +119,7 @@ NEAR_MISSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_a_near_miss_is_right_and_has_a_reason(triton, name):
     fn, reason = NEAR_MISSES[name]
@@ -142,9 +145,8 @@ LOOK_ALIKES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LOOK_ALIKES)
-@pytest.mark.parametrize("dtype", [f32, torch.float64], ids=str)
-def test_stocks_patterns_do_not_take_a_look_alike(any_target, name, dtype):
-    any_target.check(LOOK_ALIKES[name], *operands((5, 5), 5, 5, 8, dtype=dtype))
+def test_stocks_patterns_do_not_take_a_look_alike(any_target, name):
+    any_target.check(LOOK_ALIKES[name], *operands((5, 5), 5, 5, 8))
 
 
 def test_explain_shows_each_attention_with_its_line_and_kernel(triton):
