@@ -10,6 +10,7 @@ from torch._inductor import ir
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
+from inductor_ext._core.nodes import graph_modules
 from inductor_ext.codegen.asserts.nodes import KeepAlive
 from inductor_ext.lowerings.common.family import define_op
 
@@ -53,7 +54,7 @@ def prepare(root: fx.GraphModule) -> None:
 
     It works on Dynamo's graph. Stack traces are in no cache key, so the line has to become part of the message.
     """
-    for module in _graph_modules(root):
+    for module in graph_modules(root):
         for node in list(module.graph.nodes):
             if _is_assert(node):
                 condition, message = condition_and_message(node)
@@ -68,10 +69,6 @@ def prepare(root: fx.GraphModule) -> None:
                     module.recompile()
 
 
-def _graph_modules(root: torch.nn.Module) -> list[fx.GraphModule]:
-    return [module for module in root.modules() if isinstance(module, fx.GraphModule)]
-
-
 def _bodies(node: fx.Node, module: fx.GraphModule) -> list[fx.GraphModule]:
     names = [str(each.target) for each in node.all_input_nodes if each.op == "get_attr"]
     return [body for name in names if isinstance(body := operator.attrgetter(name)(module), fx.GraphModule)]
@@ -82,7 +79,7 @@ def _is_assert(node: fx.Node) -> bool:
 
 
 def _may_assert(body: torch.nn.Module) -> bool:
-    return any(_is_assert(node) for module in _graph_modules(body) for node in module.graph.nodes)
+    return any(_is_assert(node) for module in graph_modules(body) for node in module.graph.nodes)
 
 
 def _use_result(node: fx.Node, bodies: Sequence[fx.GraphModule]) -> None:

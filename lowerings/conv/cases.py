@@ -122,8 +122,20 @@ class TracedBackward(TracedCall):
     filters: Sequence[Filter]
 
 
+class _LoweredCase:
+    x: ir.TensorBox  # This is the input of the convolution.
+
+    @property
+    def target(self) -> Target:
+        return target_of(self.x)
+
+    @property
+    def is_channels_last(self) -> bool:
+        return is_channels_last(self.x, 1, allow_gaps=True)
+
+
 @dataclass(frozen=True)
-class Forward:
+class Forward(_LoweredCase):
     x: ir.TensorBox
     weight: ir.TensorBox
     bias: ir.TensorBox | None
@@ -132,20 +144,12 @@ class Forward:
     size: Sequence[sympy.Expr]  # This is the size of the output.
 
     @property
-    def target(self) -> Target:
-        return target_of(self.x)
-
-    @property
     def dtype(self) -> torch.dtype:
         return self.x.get_dtype()
 
     @property
     def operands(self) -> list[ir.TensorBox]:
         return [each for each in (self.x, self.weight, self.bias) if each is not None]
-
-    @property
-    def is_channels_last(self) -> bool:
-        return is_channels_last(self.x, 1, allow_gaps=True)
 
     @property
     def fits_cpp_loop(self) -> bool:
@@ -165,19 +169,11 @@ class Forward:
 
 
 @dataclass(frozen=True)
-class WeightGradientCase:
+class WeightGradientCase(_LoweredCase):
     grad: ir.TensorBox
     x: ir.TensorBox
     conv: Filter
     channels: int  # This is the number of output channels.
-
-    @property
-    def target(self) -> Target:
-        return target_of(self.x)
-
-    @property
-    def is_channels_last(self) -> bool:
-        return is_channels_last(self.x, 1, allow_gaps=True)
 
     @property
     def size(self) -> list[sympy.Expr]:

@@ -8,7 +8,7 @@ import torch
 from inductor_ext import aoti_compile_and_package
 from inductor_ext._core.decisions import collecting_decisions
 from inductor_ext.benchmarks.attention import Attention
-from tests.support.attention import bf16, checked, f16, f32
+from tests.support.attention import bf16, checked, f16, f32, fused, operands
 
 FORMS = ["math", "padded math", "bias", "padded bias", "split bias", "cap", "sinks"]
 
@@ -24,6 +24,14 @@ def test_attention_of_realistic_size(gpu, seed):
     args = attention.inputs(shape, draw.choice([bf16, bf16, f16, f32]), torch.device("cpu"))
     _, (decision,) = checked(gpu, attention.written_out, *args, dynamic=form != "split bias" and draw.random() < 0.25)
     assert decision.choice == "Triton tile kernel" or "would be slower" in decision.reason
+
+
+@pytest.mark.parametrize(("width", "value_width"), [(2, 3), (24, 8), (80, 80), (192, 128), (256, 256)])
+@pytest.mark.parametrize("dtype", [bf16, f32], ids=str)
+def test_each_head_size_in_each_type(gpu, width, value_width, dtype):
+    q, k, v = operands((2,), 70, 90, width, value_width, dtype)
+    bias = torch.randn(70, 90).to(dtype)
+    fused(gpu, lambda q, k, v, bias: (q @ k.mT / 4 + bias).softmax(-1) @ v, q / width**0.25, k, v, bias)
 
 
 def test_a_package_holds_the_attention_kernel(gpu, tmp_path):

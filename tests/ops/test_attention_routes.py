@@ -145,8 +145,9 @@ LOOK_ALIKES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LOOK_ALIKES)
-def test_stocks_patterns_do_not_take_a_look_alike(any_target, name):
-    any_target.check(LOOK_ALIKES[name], *operands((5, 5), 5, 5, 8))
+@pytest.mark.parametrize("dtype", [f32, torch.float64], ids=str)
+def test_stocks_patterns_do_not_take_a_look_alike(target, name, dtype):
+    target.check(LOOK_ALIKES[name], *operands((5, 5), 5, 5, 8, dtype=dtype))
 
 
 def test_explain_shows_each_attention_with_its_line_and_kernel(triton):
