@@ -152,7 +152,6 @@ def decomposed(scores, by_row, by_column):
 
 # Each entry holds a function of the scores, and the shapes of its other arguments.
 SCORE_FUNCTIONS = {
-    "temperature": (lambda scores, scale: scores * scale.exp(), [()]),
     "scale of each head": (lambda scores, scale: scores / (1 + scale.abs()), [(3, 1, 1)]),
     "dense bias": (torch.add, [(2, 3, 21, 27)]),
     "shared bias": (torch.add, [(3, 21, 27)]),
@@ -171,6 +170,23 @@ def test_any_score_function_and_its_gradients(triton, name):
     change, shapes = SCORE_FUNCTIONS[name]
     others = [torch.randn(shape) for shape in shapes]
     fused(triton, lambda q, k, v, *others: change(q @ k.mT / 4, *others).softmax(-1) @ v, *operands(), *others)
+
+
+@pytest.mark.slow
+def test_the_gradient_of_a_temperature_is_as_exact_as_eagers(triton):
+    """The error of one number is luck, so the errors of many draws are compared."""
+
+    def fn(q, k, v, temperature):
+        return (q @ k.mT / 4 * temperature.exp()).softmax(-1) @ v
+
+    fused(triton, fn, *operands(), torch.tensor(0.3), grad=False)
+    compiled, draws = triton.compile(fn), [(*operands(), torch.randn(())) for _ in range(40)]
+    exact = torch.stack([evaluate(fn, [each.double() for each in args], grad=True)[-1] for args in draws])
+    ours, eagers = (
+        (torch.stack([evaluate(each, triton.place(*args), grad=True)[-1].cpu() for args in draws]) - exact).norm()
+        for each in (compiled, fn)
+    )
+    assert ours <= 2 * eagers
 
 
 @pytest.mark.slow

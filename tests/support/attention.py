@@ -60,5 +60,5 @@ def _limit(result, eagers):
     """The error of a few numbers is luck, and that of float32 depends on the order of the sums, so those get room."""
     assert eagers < 0.1, "eager itself is far from float64, so this case shows nothing"
     if result.numel() < 100:
-        return max(2 * eagers, (64 if result.dtype == f32 else 8) * torch.finfo(result.dtype).eps)
+        return max(2 * eagers, 8 * torch.finfo(result.dtype).eps)
     return eagers * (2 if result.dtype == f32 else 1.05) + 1e-12
