@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
+from inductor_ext._measure.accuracy import Difference, relative_error
 from tests.support.attention import (
     assert_as_exact_as_eager,
     bf16,
@@ -152,14 +153,12 @@ def decomposed(scores, by_row, by_column):
 
 # Each entry holds a function of the scores, and the shapes of its other arguments.
 SCORE_FUNCTIONS = {
-    "scale of each head": (lambda scores, scale: scores / (1 + scale.abs()), [(3, 1, 1)]),
     "dense bias": (torch.add, [(2, 3, 21, 27)]),
     "shared bias": (torch.add, [(3, 21, 27)]),
     "bias of each key": (torch.add, [(2, 1, 1, 27)]),
     "transposed bias": (lambda scores, bias: scores - bias.mT, [(27, 21)]),
     "decomposed bias": (decomposed, [(2, 3, 21, 3), (2, 3, 21, 9)]),
     "gathered bias": (gathered, [(11, 3)]),
-    "alibi": (alibi, [(3,)]),
     "soft cap": (lambda scores: (scores / 3).tanh() * 3, []),
     "gate": (lambda scores, gate: F.silu(scores) * gate.sigmoid(), [(21, 27)]),
 }
@@ -173,20 +172,33 @@ def test_any_score_function_and_its_gradients(triton, name):
 
 
 @pytest.mark.slow
-def test_the_gradient_of_a_temperature_is_as_exact_as_eagers(triton):
-    """The error of one number is luck, so the errors of many draws are compared."""
+@pytest.mark.parametrize(
+    ("change", "shape"),
+    [
+        pytest.param(lambda scores, temperature: scores * temperature.exp(), (), id="temperature"),
+        pytest.param(lambda scores, scale: scores / (1 + scale.abs()), (3, 1, 1), id="scale of each head"),
+        pytest.param(alibi, (3,), id="alibi"),
+    ],
+)
+def test_the_gradient_of_a_few_numbers_is_as_exact_as_eagers(triton, change, shape):
+    """The error of a few numbers is luck, so the errors of many draws are compared."""
 
-    def fn(q, k, v, temperature):
-        return (q @ k.mT / 4 * temperature.exp()).softmax(-1) @ v
+    def fn(q, k, v, numbers):
+        return change(q @ k.mT / 4, numbers).softmax(-1) @ v
 
-    fused(triton, fn, *operands(), torch.tensor(0.3), grad=False)
-    compiled, draws = triton.compile(fn), [(*operands(), torch.randn(())) for _ in range(40)]
-    exact = torch.stack([evaluate(fn, [each.double() for each in args], grad=True)[-1] for args in draws])
-    ours, eagers = (
-        (torch.stack([evaluate(each, triton.place(*args), grad=True)[-1].cpu() for args in draws]) - exact).norm()
-        for each in (compiled, fn)
-    )
-    assert ours <= 2 * eagers
+    draws = [(*operands(), torch.randn(shape)) for _ in range(30)]
+    assert "extern_kernels." not in triton.run(fn, *draws[0], grad=True).code
+    exact = [evaluate(fn, [each.double() for each in args], grad=True) for args in draws]
+
+    def errors_of(run):
+        results = [evaluate(run, triton.place(*args), grad=True) for args in draws]
+        return [
+            relative_error(Difference(torch.stack(got).cpu(), torch.stack(want)))
+            for got, want in zip(zip(*results), zip(*exact), strict=True)
+        ]
+
+    for number, (ours, eagers) in enumerate(zip(errors_of(triton.compile(fn)), errors_of(fn))):
+        assert ours <= 2 * eagers, f"output {number} is off by {ours:.2e}, and eager's by {eagers:.2e}"
 
 
 @pytest.mark.slow
