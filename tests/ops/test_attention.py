@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
-from inductor_ext._measure.accuracy import Difference, relative_error
 from tests.support.attention import (
     assert_as_exact_as_eager,
     bf16,
@@ -14,6 +13,7 @@ from tests.support.attention import (
     f16,
     f32,
     fused,
+    fused_over_draws,
     is_later,
     math_sdpa,
     operands,
@@ -186,19 +186,8 @@ def test_the_gradient_of_a_few_numbers_is_as_exact_as_eagers(triton, change, sha
     def fn(q, k, v, numbers):
         return change(q @ k.mT / 4, numbers).softmax(-1) @ v
 
-    draws = [(*operands(), torch.randn(shape)) for _ in range(30)]
-    assert "extern_kernels." not in triton.run(fn, *draws[0], grad=True).code
-    exact = [evaluate(fn, [each.double() for each in args], grad=True) for args in draws]
-
-    def errors_of(run):
-        results = [evaluate(run, triton.place(*args), grad=True) for args in draws]
-        return [
-            relative_error(Difference(torch.stack(got).cpu(), torch.stack(want)))
-            for got, want in zip(zip(*results), zip(*exact), strict=True)
-        ]
-
-    for number, (ours, eagers) in enumerate(zip(errors_of(triton.compile(fn)), errors_of(fn))):
-        assert ours <= 2 * eagers, f"output {number} is off by {ours:.2e}, and eager's by {eagers:.2e}"
+    fused(triton, fn, *operands(), torch.full(shape, 0.3), grad=False)
+    fused_over_draws(triton, fn, [(*operands(), torch.randn(shape)) for _ in range(40)])
 
 
 @pytest.mark.slow

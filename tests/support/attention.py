@@ -30,35 +30,65 @@ def is_later(scores):
 
 def checked(target, fn, *args, grad=True, **kwargs):
     """Returns the run, and the decision on each softmax that lies between two products."""
-    with collecting_decisions() as decisions:
-        run = target.run(fn, *args, grad=grad, **kwargs)
+    run, decisions = _run_with_decisions(target, fn, *args, grad=grad, **kwargs)
     assert_as_exact_as_eager(target, run.outputs, fn, args, grad)
-    return run, [each for each in decisions if str(each.op) == "inductor_ext.attention.default"]
+    return run, decisions
 
 
 def fused(target, fn, *args, grad=True, **kwargs):
     """Checks that our kernels compute all products of ``fn``, and that their results are right."""
     run, decisions = checked(target, fn, *args, grad=grad, **kwargs)
-    assert {each.choice for each in decisions} == {"Triton tile kernel"}, [each.reason for each in decisions]
-    assert "extern_kernels." not in run.code
+    _assert_fused(run, decisions)
     return run
 
 
+def fused_over_draws(target, fn, draws):
+    """Checks what ``fused`` does in float32 training, but judges each output by its error over all ``draws``."""
+    _assert_fused(*_run_with_decisions(target, fn, *draws[0], grad=True))
+    compiled = target.compile(fn)
+    results = [
+        _with_references(target, evaluate(compiled, target.place(*args), grad=True), fn, args, grad=True)
+        for args in draws
+    ]
+    stacked = [map(torch.stack, zip(*of_output)) for of_output in zip(*results)]
+    _assert_errors_within(lambda result, eagers: 2 * eagers, stacked)
+
+
 def assert_as_exact_as_eager(target, outputs, fn, args, grad):
+    _assert_errors_within(_limit, _with_references(target, outputs, fn, args, grad))
+
+
+def _run_with_decisions(target, fn, *args, **kwargs):
+    with collecting_decisions() as decisions:
+        run = target.run(fn, *args, **kwargs)
+    return run, [each for each in decisions if str(each.op) == "inductor_ext.attention.default"]
+
+
+def _assert_fused(run, decisions):
+    assert {each.choice for each in decisions} == {"Triton tile kernel"}, [each.reason for each in decisions]
+    assert "extern_kernels." not in run.code
+
+
+def _with_references(target, outputs, fn, args, grad):
+    """Returns each output with its values in float64 and in eager, after checking that it has eager's form."""
     wide = tree_map_only(
         torch.Tensor, lambda x: copy_of(x, "cpu", torch.float64 if x.is_floating_point() else None), args
     )
     exact, eager = evaluate(fn, wide, grad), evaluate(fn, target.place(*args), grad)
     assert [(each.dtype, each.shape) for each in outputs] == [(each.dtype, each.shape) for each in eager]
     assert layout_of(outputs[0]) == layout_of(eager[0])
-    for number, (got, want, rival) in enumerate(zip(outputs, exact, eager)):
+    return list(zip(outputs, exact, eager))
+
+
+def _assert_errors_within(limit, results):
+    for number, (got, want, rival) in enumerate(results):
         ours, eagers = (relative_error(Difference(each.cpu(), want)) for each in (got, rival))
-        assert ours <= _limit(got, eagers), f"output {number} is off by {ours:.2e}, and eager's by {eagers:.2e}"
+        assert eagers < 0.1, "eager itself is far from float64, so this case shows nothing"
+        assert ours <= limit(got, eagers), f"output {number} is off by {ours:.2e}, and eager's by {eagers:.2e}"
 
 
 def _limit(result, eagers):
     """The error of a few numbers is luck, and that of float32 depends on the order of the sums, so those get room."""
-    assert eagers < 0.1, "eager itself is far from float64, so this case shows nothing"
     if result.numel() < 100:
         return max(2 * eagers, 8 * torch.finfo(result.dtype).eps)
     return eagers * (2 if result.dtype == f32 else 1.05) + 1e-12
