@@ -60,7 +60,7 @@ def _fused_time(region: Region) -> float:
             ) * visible
         elif kind is Kind.SUM:
             total += time
-    return total
+    return total + region.needs_exact_delta * (_FUSED_KERNEL + of_scores(region.scores) + of_scores(region.gradients))
 
 
 def _unfused_time(region: Region) -> float:

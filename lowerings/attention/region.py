@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from inductor_ext._core.dtypes import HALF_DTYPES
 from inductor_ext._core.nodes import packet_of
-from inductor_ext.codegen.common.attention import GRADIENT, PROBABILITY, SCORE, Kind, Product, Result
+from inductor_ext.codegen.common.attention import DELTA, GRADIENT, PROBABILITY, SCORE, Kind, Product, Result
 from inductor_ext.codegen.common.formula import Dim, Dims, Term, given, load, scaled
 from inductor_ext.lowerings.attention import sinks
 from inductor_ext.lowerings.attention.axes import Axes, flat, is_same, shape_of
@@ -85,6 +85,18 @@ class Region:
     @property
     def forward(self) -> Result:
         return self.exits[0].result
+
+    @property
+    def needs_exact_delta(self) -> bool:
+        """Whether a gradient sums over all keys, as that of a scale does.
+
+        The terms of such a sum nearly cancel, so it magnifies any mismatch between them and ``DELTA``. That value then
+        has to be summed from the same tiles, since the stored output has been rounded in another way.
+        """
+        return any(
+            kind is Kind.SUM and DELTA in result.term.givens and set(self.keys).isdisjoint(flat(result.dims))
+            for _, kind, result in self.exits
+        )
 
     def _special(self, node: Any, dims: Dims) -> Term | None:
         """Gives the terms of the sides that belong to this attention's backward."""

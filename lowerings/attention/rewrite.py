@@ -48,8 +48,11 @@ class Rewrite:
 
     def run(self) -> None:
         forward, *others = self._region.exits
-        output = self._forward(forward, others)
-        if any(DELTA in each.result.term.givens for each in others):
+        needs_delta = any(DELTA in each.result.term.givens for each in others)
+        output = self._forward(forward, bool(others), needs_delta and not self._region.needs_exact_delta)
+        if self._region.needs_exact_delta:
+            self._sum_delta(others[0].node)
+        elif needs_delta:
             first = next(
                 (each for each in others if each.kind is Kind.OVER_KEYS and self._is_ready(each, others)), None
             )
@@ -60,20 +63,20 @@ class Rewrite:
             self._gradients(together)
             others = [each for each in others if not any(each is done for done in together)]
 
-    def _forward(self, exit: Exit, others: list[Exit]) -> Matrix:
-        """Returns the output in the form from which ``DELTA`` is computed."""
+    def _forward(self, exit: Exit, is_training: bool, gives_delta: bool) -> Matrix:
+        """Returns the output, in a form that is exact enough to compute ``DELTA`` from if it ``gives_delta``."""
         region, result = self._region, exit.result
         assert result.matrix and result.precision
-        results, needs_delta = [result], any(DELTA in each.result.term.givens for each in others)
-        if others:
+        results = [result]
+        if is_training:
             results += map(self._per_row, (TOP, INVERSE_TOTAL if result.precision.pieces > 2 else LOG_TOTAL))
-        if needs_delta and result.precision.pieces > 1 and result.dtype in HALF_DTYPES:
+        if gives_delta and result.precision.pieces > 1 and result.dtype in HALF_DTYPES:
             results.append(result._replace(dtype=torch.float32))  # Eager's backward is as exact as float32.
         softmax = Softmax(self._input, self._sink, region.is_safe, factors_of(result.term, PROBABILITY) is not None)
         work = self._work(Kind.FORWARD, results, exit.node)._replace(softmax=softmax, scores=region.scores)
         nodes = self._emit(ops.attention, work, region.candidate.quotient, exit.node)
         self._editor.replace(exit.node, nodes[0])
-        if others:
+        if is_training:
             top, total = (load(node, results[1].dims, torch.float32) for node in nodes[1:3])
             self._recall_probabilities(top, total, results[2].term)
         exact = 3 if len(results) > 3 else 0
@@ -103,6 +106,13 @@ class Rewrite:
         self._meanings[DELTA] = load(nodes[-1], delta.dims, torch.float32)
         if exit:
             self._editor.replace(exit.node, nodes[0])
+
+    def _sum_delta(self, anchor: fx.Node) -> None:
+        """Adds a kernel that computes ``DELTA`` from the probabilities and their gradients, as eager does."""
+        forward = self._region.forward
+        delta = self._per_row(apply("mul", GRADIENT, forward.term))._replace(scale=forward.scale)
+        (node,) = self._emit(ops.attention_gradient, self._work(Kind.SUM, [delta], anchor), anchor, anchor)
+        self._meanings[DELTA] = load(node, delta.dims, torch.float32)
 
     def _gradients(self, exits: list[Exit]) -> None:
         anchor = exits[-1].node
@@ -182,9 +192,11 @@ class Rewrite:
             )
         if isinstance(tensor, EagerMask):
             return self._eager_mask(tensor.replaces)
-        if isinstance(tensor.meta["val"], Tensor):
-            return tensor
-        kind = NUMBER_TYPES[type(tensor.meta["val"])]
+        if isinstance(value := tensor.meta["val"], Tensor):
+            # Eager mixes indices and scalars on the CPU with tensors on a GPU. Only a scalar input needs no copy.
+            is_in_reach = value.device == device or (tensor.op == "placeholder" and not value.dim())
+            return tensor if is_in_reach else editor.call(tensor, torch.ops.prims.device_put.default, tensor, device)
+        kind = NUMBER_TYPES[type(value)]
         return editor.call(
             self._region.candidate.quotient, aten.scalar_tensor.default, tensor, dtype=kind, device=device
         )

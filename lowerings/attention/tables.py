@@ -62,6 +62,7 @@ def _as_scatter(node: Any) -> _Scatter | None:
 
 
 def _gradient(dim: int, table: Tensor, indices: Tensor, values: Tensor, mask: Tensor | None = None) -> list[Tensor]:
+    indices = indices.to(values.device)  # Eager takes indices from the CPU for a table on a GPU.
     values = values if mask is None else values.where(mask, 0)
     rows, count = table.shape[dim], indices.numel()
     chunk: Any = torch.sym_max(rows, _SHORTEST_CHUNK)

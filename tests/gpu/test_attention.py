@@ -1,5 +1,6 @@
 """Attention at sizes that get the launch plans of real models."""
 
+import math
 import random
 
 import pytest
@@ -32,6 +33,27 @@ def test_each_head_size_in_each_type(gpu, width, value_width, dtype):
     q, k, v = operands((2,), 70, 90, width, value_width, dtype)
     bias = torch.randn(70, 90).to(dtype)
     fused(gpu, lambda q, k, v, bias: (q @ k.mT / 4 + bias).softmax(-1) @ v, q / width**0.25, k, v, bias)
+
+
+SHARED_INDEX, OWN_INDEX = (torch.arange(math.prod(size)).view(size) % 11 for size in [(21, 27), (2, 3, 21, 27)])
+# Each entry adds to the scores what it takes from a table on the GPU, with the help of a tensor on the CPU.
+WITH_CPU_TENSORS = {
+    "shared indices": lambda scores, table: scores + table[SHARED_INDEX],
+    "indices of each score": lambda scores, table: scores + table[OWN_INDEX],
+    "computed indices": lambda scores, table: scores + table[(torch.arange(21)[:, None] + OWN_INDEX) % 11],
+    "one number": lambda scores, table: scores * (OWN_INDEX[0, 0, 0, 3] / 4) + table[SHARED_INDEX],
+    "a view of one number": lambda scores, table: scores * OWN_INDEX[0, 0, 0, 1] + table[SHARED_INDEX],
+    "moved mask": lambda scores, table: scores.masked_fill((OWN_INDEX > 8).to(table.device), -9) + table[OWN_INDEX],
+}
+
+
+@pytest.mark.parametrize("name", WITH_CPU_TENSORS)
+def test_the_score_function_reads_tensors_on_the_cpu(gpu, name):
+    def fn(q, k, v, table):
+        return WITH_CPU_TENSORS[name](q @ k.mT / 4, table).softmax(-1) @ v
+
+    _, (decision,) = checked(gpu, fn, *operands(), torch.randn(11))
+    assert decision.choice == "Triton tile kernel"
 
 
 def test_a_package_holds_the_attention_kernel(gpu, tmp_path):

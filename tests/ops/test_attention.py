@@ -173,21 +173,34 @@ def test_any_score_function_and_its_gradients(triton, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("change", "shape"),
+    ("change", "shape", "dtype"),
     [
-        pytest.param(lambda scores, temperature: scores * temperature.exp(), (), id="temperature"),
-        pytest.param(lambda scores, scale: scores / (1 + scale.abs()), (3, 1, 1), id="scale of each head"),
-        pytest.param(alibi, (3,), id="alibi"),
+        pytest.param(lambda scores, temperature: scores * temperature.exp(), (), f32, id="temperature"),
+        pytest.param(lambda scores, temperature: scores * temperature.exp(), (), bf16, id="bfloat16 temperature"),
+        pytest.param(lambda scores, scale: scores / (1 + scale.abs()), (3, 1, 1), f32, id="scale of each head"),
+        pytest.param(alibi, (3,), f32, id="alibi"),
     ],
 )
-def test_the_gradient_of_a_few_numbers_is_as_exact_as_eagers(triton, change, shape):
+def test_the_gradient_of_a_few_numbers_is_as_exact_as_eagers(triton, change, shape, dtype):
     """The error of a few numbers is luck, so the errors of many draws are compared."""
 
     def fn(q, k, v, numbers):
         return change(q @ k.mT / 4, numbers).softmax(-1) @ v
 
-    fused(triton, fn, *operands(), torch.full(shape, 0.3), grad=False)
-    fused_over_draws(triton, fn, [(*operands(), torch.randn(shape)) for _ in range(40)])
+    fused(triton, fn, *operands(dtype=dtype), torch.full(shape, 0.3, dtype=dtype), grad=False)
+    fused_over_draws(triton, fn, [(*operands(dtype=dtype), torch.randn(shape).to(dtype)) for _ in range(40)])
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_scale_of_each_query_beside_a_sink_and_a_gate(triton, dynamic):
+    """The gradient of such a scale makes a kernel sum each row's weights, so all that changes those weights is here."""
+
+    def fn(q, k, v, scale, sinks, gate):
+        weights = torch.cat([q @ k.mT * scale / 4, sinks], -1).softmax(-1)[..., :-1]
+        return (weights * gate * 1.5) @ v / 2
+
+    others = torch.rand(2, 3, 21, 1), torch.randn(2, 3, 21, 1), torch.rand(21, 27)
+    fused(triton, fn, *operands(), *others, dynamic=dynamic)
 
 
 @pytest.mark.slow

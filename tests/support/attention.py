@@ -43,7 +43,7 @@ def fused(target, fn, *args, grad=True, **kwargs):
 
 
 def fused_over_draws(target, fn, draws):
-    """Checks what ``fused`` does in float32 training, but judges each output by its error over all ``draws``."""
+    """Checks what ``fused`` does in training, but judges each output by its error over all ``draws``."""
     _assert_fused(*_run_with_decisions(target, fn, *draws[0], grad=True))
     compiled = target.compile(fn)
     results = [
@@ -51,7 +51,7 @@ def fused_over_draws(target, fn, draws):
         for args in draws
     ]
     stacked = [map(torch.stack, zip(*of_output)) for of_output in zip(*results)]
-    _assert_errors_within(lambda result, eagers: 2 * eagers, stacked)
+    _assert_errors_within(_limit_for_many, stacked)
 
 
 def assert_as_exact_as_eager(target, outputs, fn, args, grad):
@@ -88,7 +88,12 @@ def _assert_errors_within(limit, results):
 
 
 def _limit(result, eagers):
-    """The error of a few numbers is luck, and that of float32 depends on the order of the sums, so those get room."""
+    """The error of a few numbers is luck, so those get room."""
     if result.numel() < 100:
         return max(2 * eagers, 8 * torch.finfo(result.dtype).eps)
-    return eagers * (2 if result.dtype == f32 else 1.05) + 1e-12
+    return _limit_for_many(result, eagers) + 1e-12
+
+
+def _limit_for_many(result, eagers):
+    """The error of float32 depends on the order of the sums, so that type gets room."""
+    return eagers * (2 if result.dtype == f32 else 1.05)
