@@ -142,6 +142,11 @@ def alibi(scores, slopes):
     return scores - (query[:, None] - key).abs() * slopes[:, None, None].abs()
 
 
+def sharpened(scores, log_scale):
+    """Scales by 3.5 to 5.8, so that one key dominates most rows. In a wider range, one draw would outweigh the rest."""
+    return scores * (1.5 + log_scale.tanh() / 4).exp()
+
+
 def gathered(scores, table):
     query, key = (torch.arange(length, device=scores.device) for length in scores.shape[-2:])
     return scores + table[(query[:, None] - key).clamp(-5, 5) + 5].permute(2, 0, 1)
@@ -175,8 +180,8 @@ def test_any_score_function_and_its_gradients(triton, name):
 @pytest.mark.parametrize(
     ("change", "shape", "dtype"),
     [
-        pytest.param(lambda scores, temperature: scores * temperature.exp(), (), f32, id="temperature"),
-        pytest.param(lambda scores, temperature: scores * temperature.exp(), (), bf16, id="bfloat16 temperature"),
+        pytest.param(sharpened, (), f32, id="temperature"),
+        pytest.param(sharpened, (), bf16, id="bfloat16 temperature"),
         pytest.param(lambda scores, scale: scores / (1 + scale.abs()), (3, 1, 1), f32, id="scale of each head"),
         pytest.param(alibi, (3,), f32, id="alibi"),
     ],
@@ -189,6 +194,15 @@ def test_the_gradient_of_a_few_numbers_is_as_exact_as_eagers(triton, change, sha
 
     fused(triton, fn, *operands(dtype=dtype), torch.full(shape, 0.3, dtype=dtype), grad=False)
     fused_over_draws(triton, fn, [(*operands(dtype=dtype), torch.randn(shape).to(dtype)) for _ in range(40)])
+
+
+def test_the_gradient_of_a_scale_does_not_magnify_the_rounding_of_the_output(triton):
+    def fn(q, k, v, scale):
+        return (q @ k.mT * scale).softmax(-1) @ v
+
+    args = *operands(dtype=bf16), torch.ones(2, 3, 1, 1, dtype=bf16)
+    exact = evaluate(fn, [each.double() for each in args], grad=True)
+    torch.testing.assert_close(triton.run(fn, *args, grad=True).outputs[-1].cpu(), exact[-1].to(bf16))
 
 
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
