@@ -193,7 +193,8 @@ class Rewrite:
         if isinstance(tensor, EagerMask):
             return self._eager_mask(tensor.replaces)
         if isinstance(value := tensor.meta["val"], Tensor):
-            # Eager mixes indices and scalars on the CPU with tensors on a GPU. Only a scalar input needs no copy.
+            # Eager lets an op on a GPU read indices and scalars that lie on the CPU. Inductor passes a scalar input of
+            # the graph to a kernel by value, and any other such tensor has to be copied to the GPU.
             is_in_reach = value.device == device or (tensor.op == "placeholder" and not value.dim())
             return tensor if is_in_reach else editor.call(tensor, torch.ops.prims.device_put.default, tensor, device)
         kind = NUMBER_TYPES[type(value)]

@@ -18,7 +18,7 @@ from tests.support.attention import (
     math_sdpa,
     operands,
 )
-from tests.support.harness import INF, NAN, evaluate
+from tests.support.harness import INF, NAN, evaluate, evaluate_in_float64
 
 
 def mostly_slow(names, *quick):
@@ -201,13 +201,13 @@ def test_the_gradient_of_a_scale_does_not_magnify_the_rounding_of_the_output(tri
         return (q @ k.mT * scale).softmax(-1) @ v
 
     args = *operands(dtype=bf16), torch.ones(2, 3, 1, 1, dtype=bf16)
-    exact = evaluate(fn, [each.double() for each in args], grad=True)
+    exact = evaluate_in_float64(fn, args, grad=True)
     torch.testing.assert_close(triton.run(fn, *args, grad=True).outputs[-1].cpu(), exact[-1].to(bf16))
 
 
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_scale_of_each_query_beside_a_sink_and_a_gate(triton, dynamic):
-    """The gradient of such a scale makes a kernel sum each row's weights, so all that changes those weights is here."""
+    """A scale's gradient needs a kernel that sums each row, and that sum must include the gate and the factors."""
 
     def fn(q, k, v, scale, sinks, gate):
         weights = torch.cat([q @ k.mT * scale / 4, sinks], -1).softmax(-1)[..., :-1]

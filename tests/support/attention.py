@@ -3,11 +3,10 @@
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._pytree import tree_map_only
 
 from inductor_ext._core.decisions import collecting_decisions
 from inductor_ext._measure.accuracy import Difference, relative_error
-from tests.support.harness import copy_of, evaluate, layout_of
+from tests.support.harness import evaluate, evaluate_in_float64, layout_of
 
 bf16, f16, f32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -71,10 +70,7 @@ def _assert_fused(run, decisions):
 
 def _with_references(target, outputs, fn, args, grad):
     """Returns each output with its values in float64 and in eager, after checking that it has eager's form."""
-    wide = tree_map_only(
-        torch.Tensor, lambda x: copy_of(x, "cpu", torch.float64 if x.is_floating_point() else None), args
-    )
-    exact, eager = evaluate(fn, wide, grad), evaluate(fn, target.place(*args), grad)
+    exact, eager = evaluate_in_float64(fn, args, grad), evaluate(fn, target.place(*args), grad)
     assert [(each.dtype, each.shape) for each in outputs] == [(each.dtype, each.shape) for each in eager]
     assert layout_of(outputs[0]) == layout_of(eager[0])
     return list(zip(outputs, exact, eager))

@@ -127,7 +127,7 @@ class Target:
 
 
 def compare_values(outputs, fn, args, grad=False):
-    exact = evaluate(fn, tree_map_only(torch.Tensor, _widened, args), grad)
+    exact = evaluate_in_float64(fn, args, grad)
     for number, (got, want) in enumerate(zip(outputs, exact, strict=True)):
         torch.testing.assert_close(got.cpu(), want.to(got.dtype), equal_nan=True, msg=f"output {number}: {{}}".format)
 
@@ -141,6 +141,11 @@ def evaluate(fn, args, grad):
         seeds = [(torch.arange(output.numel()) % 5 - 1).view(output.shape).to(output) for output in live]
         outputs += torch.autograd.grad(live, leaves, seeds)
     return [output.detach() for output in outputs]
+
+
+def evaluate_in_float64(fn, args, grad):
+    """The reference for ``evaluate``, which eager computes on the CPU."""
+    return evaluate(fn, tree_map_only(torch.Tensor, _widened, args), grad)
 
 
 def copy_of(x, device, dtype=None):
