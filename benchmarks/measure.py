@@ -1,5 +1,6 @@
 """Checks and times one workload."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from inductor_ext._measure.accuracy import Difference, in_float64, relative_error
 from inductor_ext._measure.timing import microseconds_per_call
 from inductor_ext.benchmarks.attention import with_backward
+from inductor_ext.benchmarks.windows import Resize
 from inductor_ext.benchmarks.workloads import Workload
 
 CONTENDERS = ("eager", "stock", "ours")
@@ -59,7 +61,7 @@ def measure(workload: Workload, device: torch.device, dynamic: bool, target: str
     if workload.has_backward:
         contenders = {name: with_backward(each) for name, each in contenders.items()}
     moved = bytes_of(args, contenders["eager"](*args))
-    wrong = (_wrong_attention if workload.attention else _wrong_contenders)(contenders, args)
+    wrong = _wrong_contenders(workload, contenders, args)
     scratch = _scratch_bytes(contenders["ours"], args) if device.type == "cuda" else None
     inputs = _input_sets(make, moved, device)
     copy_before = _copy_microseconds(moved, device)
@@ -93,23 +95,35 @@ def _scratch_bytes(fn: Callable[..., Any], args: tuple[Tensor, ...]) -> int:
     return scratch
 
 
-def _wrong_contenders(contenders: dict[str, Callable[..., Any]], args: tuple[Tensor, ...]) -> list[str]:
+def _wrong_contenders(
+    workload: Workload, contenders: dict[str, Callable[..., Any]], args: tuple[Tensor, ...]
+) -> list[str]:
     """Checks each contender against eager in float64, since some of eager's own half-precision sums are wrong."""
-    exact = tree_leaves(contenders["eager"](*in_float64(args)))
-    return [
-        name for name, contender in contenders.items() if not all(map(_agrees, tree_leaves(contender(*args)), exact))
-    ]
+    # CUDA's eager is wrong for the gradient of a padded average pool with channels last.
+    wide = [each.detach().contiguous() if workload.window else each for each in in_float64(args)]
+    exact = tree_leaves(contenders["eager"](*wide))
+    # SDPA is the floor, and computes another result.
+    names = [name for name in contenders if name != "sdpa"]
+    if workload.attention:
+        return _far_beyond_eager(contenders, names, args, exact)
+    wrong = [name for name in names if not all(map(_agrees, tree_leaves(contenders[name](*args)), exact))]
+    return _far_beyond_eager(contenders, wrong, args, exact) if isinstance(workload.window, Resize) else wrong
 
 
-def _wrong_attention(contenders: dict[str, Callable[..., Any]], args: tuple[Tensor, ...]) -> list[str]:
-    """Attention rounds several times, so a contender is wrong if it is much farther from float64 than eager is."""
-    exact = tree_leaves(contenders["eager"](*in_float64(args)))
-    errors = {
-        name: [relative_error(Difference(*pair)) for pair in zip(tree_leaves(contender(*args)), exact, strict=True)]
-        for name, contender in contenders.items()
-        if name != "sdpa"  # SDPA is the floor, and computes another result.
-    }
-    return [name for name, own in errors.items() if any(a > 2 * b for a, b in zip(own, errors["eager"]))]
+def _far_beyond_eager(
+    contenders: dict[str, Callable[..., Any]], names: list[str], args: tuple[Tensor, ...], exact: list[Tensor]
+) -> list[str]:
+    """Returns those of ``names`` that are much farther from float64 than eager is.
+
+    More than one rounding is to be expected of attention, and of a resize, whose source positions are rounded too.
+    """
+
+    def errors(name: str) -> list[float]:
+        results = tree_leaves(contenders[name](*args))
+        return [relative_error(Difference(*pair)) for pair in zip(results, exact, strict=True)]
+
+    allowed = [2 * each for each in errors("eager")]
+    return [name for name in names if any(map(operator.gt, errors(name), allowed))]
 
 
 def _agrees(got: Tensor, exact: Tensor) -> bool:

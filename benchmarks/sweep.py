@@ -7,26 +7,36 @@ from dataclasses import replace
 import torch
 
 from inductor_ext.benchmarks import workloads
-from inductor_ext.benchmarks.workloads import Conv, Workload
+from inductor_ext.benchmarks.windows import FixedPool, Resize, result_shape
+from inductor_ext.benchmarks.workloads import FIXED_POOL, RESIZE, Conv, Workload
 
 _DTYPES = [torch.bfloat16] * 4 + [torch.float16] * 3 + [torch.float32] * 4 + [torch.float64]
 _CHANNELS = [3, 24, 64, 80, 96, 160, 256, 320, 512, 768, 1024, 2048]
 
 
 def sweep(count: int, seed: int) -> list[Workload]:
-    """Draws ``count`` workloads. With the same seed, a longer sweep starts with the workloads of a shorter one."""
-    draw = random.Random(seed)
-    return [_drawn(draw, number) for number in range(count)]
+    """Draws ``count`` workloads, every second of which is a fixed pool or a resize.
+
+    With the same seed, a longer sweep starts with the workloads of a shorter one.
+    """
+    draw, of_windows = random.Random(seed), random.Random(f"windows {seed}")
+    return [_window(of_windows, each // 2) if each % 2 else _drawn(draw, each // 2) for each in range(count)]
 
 
 def _drawn(draw: random.Random, number: int) -> Workload:
     dtype = draw.choice(_DTYPES)
     one = draw.choices([_pool, _softmax, _conv], weights=[6, 2, 2])[0](draw, dtype)
-    batch = max(round(_between(draw, 8 << 20, 256 << 20) / (math.prod(one.shape) * dtype.itemsize)), 2)
+    return _with_a_batch(draw, one, math.prod(one.shape), number)
+
+
+def _with_a_batch(draw: random.Random, one: Workload, elements: int, number: int) -> Workload:
+    """Gives a batch and a full name to a workload whose largest tensor has ``elements`` for each member of a batch."""
+    batch = max(round(_between(draw, 8 << 20, 256 << 20) / (elements * one.dtype.itemsize)), 2)
     shape, is_dynamic = (batch, *one.shape), draw.random() < 0.2
     details = [f"out {_joined(one.out)}"] * bool(one.out) + ([f"taps {one.conv.taps}"] if one.conv else [])
+    details += [str(one.window)] * bool(one.window) + ["train"] * one.has_backward
     details += ["last"] * one.channels_last + ["dynamic"] * is_dynamic
-    name = " ".join([one.name, _joined(shape), str(dtype).removeprefix("torch."), *details, f"#{number}"])
+    name = " ".join([one.name, _joined(shape), str(one.dtype).removeprefix("torch."), *details, f"#{number}"])
     return replace(one, name=name, shape=shape, dynamic=is_dynamic)
 
 
@@ -68,3 +78,34 @@ def _conv(draw: random.Random, dtype: torch.dtype) -> Workload:
     conv = Conv(None, taps, stride=draw.choice([1, 1, 1, 2]), padding=taps // 2)
     shape, last = (draw.choice(_CHANNELS[2:]), length), draw.random() < 0.4
     return Workload("conv", workloads.CONV, workloads.conv1d, shape, dtype, channels_last=last, conv=conv)
+
+
+def _window(draw: random.Random, number: int) -> Workload:
+    dtype, rank = draw.choice(_DTYPES), draw.choice([1, 2, 2, 2, 2, 2, 3])
+    plane = [_between(draw, *{1: (50, 4000), 2: (10, 224), 3: (8, 48)}[rank]) for _ in range(rank)]
+    plane = [-(-extent // 8) * 8 for extent in plane] if draw.random() < 0.5 else plane
+    op = _fixed_pool(draw, plane) if draw.random() < 0.5 else _resize(draw, plane)
+    pixels = max(math.prod(plane), math.prod(result_shape(op, (1, 1, *plane))))
+    channels = draw.choice([each for each in _CHANNELS if each == 3 or each * pixels * dtype.itemsize <= 128 << 20])
+    name, group = (f"fixed_{op.kind}", FIXED_POOL) if isinstance(op, FixedPool) else (f"resize_{op.mode}", RESIZE)
+    one = Workload(name, group, workloads.windowed, (channels, *plane), dtype, window=op)
+    one = replace(one, channels_last=rank > 1 and draw.random() < 0.4, has_backward=draw.random() < 0.5)
+    return _with_a_batch(draw, one, channels * pixels, number)
+
+
+def _fixed_pool(draw: random.Random, plane: list[int]) -> FixedPool:
+    kind, sides = draw.choice(["avg", "max"]), [2, 2, 3, 3, 3, 4, 5] + [7, 8, 9, 13, 25] * (len(plane) < 3)
+    kernel = draw.choice([side for side in sides if side <= min(plane)])
+    stride, padding = draw.choice([1, 2, kernel]), draw.choice([0, (kernel - 1) // 2])
+    return FixedPool(kind, kernel, stride, padding, draw.random() < 0.2, kind == "max" or draw.random() < 0.7)
+
+
+def _resize(draw: random.Random, plane: list[int]) -> Resize:
+    smooth = {1: ["linear"] * 3, 2: ["bilinear"] * 3 + ["bicubic"], 3: ["trilinear"] * 3}[len(plane)]
+    mode = draw.choice(["nearest", "nearest-exact", *smooth])
+    factor = draw.choice([2, 2, 2, 0.5, 3, draw.uniform(0.2, 0.9), draw.uniform(1.1, 3), *[4, 8] * (len(plane) < 3)])
+    corners = draw.random() < 0.3 if mode in smooth else None
+    antialias = mode in ("bilinear", "bicubic") and factor < 1 and draw.random() < 0.5
+    if factor in (0.5, 2, 3, 4, 8) and draw.random() < 0.5:
+        return Resize(mode, None, factor, corners, antialias)
+    return Resize(mode, tuple(max(round(extent * factor), 2) for extent in plane), None, corners, antialias)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from inductor_ext.benchmarks.attention import Attention
+from inductor_ext.benchmarks.windows import FixedPool, Resize, result_shape
 
 aten = torch.ops.aten
 bf16, f16, f32 = torch.bfloat16, torch.float16, torch.float32
@@ -39,6 +40,7 @@ class Workload:
     conv: Conv | None = None
     dynamic: bool = False
     attention: Attention | None = None
+    window: FixedPool | Resize | None = None
     has_backward: bool = False  # If it is true, the last input is the output's gradient, and autograd runs too.
 
     def build(self, device: torch.device) -> Case:
@@ -51,6 +53,11 @@ class Workload:
             batch = min(max(elements // scores, 1), self.shape[0])
             # Few CPUs multiply half-precision matrices at a usable speed.
             return replace(self, shape=(batch, self.attention.group, *self.shape[2:]), dtype=f32)
+        if self.window:
+            plane = max(math.prod(each[2:]) for each in (self.shape, result_shape(self.window, self.shape)))
+            channels = min(max(elements // plane, 1), self.shape[1])
+            batch = min(max(elements // (plane * channels), 1), self.shape[0])
+            return replace(self, shape=(batch, channels, *self.shape[2:]))
         shape = list(self.shape)
         fixed = len(self.out) if self.kind is not pyramid else 2
         for dim in range(len(shape) - max(fixed, 1)):
@@ -181,6 +188,18 @@ def written_out_attention(w: Workload, device: torch.device) -> Case:
     return attention.written_out, inputs
 
 
+def windowed(w: Workload, device: torch.device) -> Case:
+    assert w.window is not None
+    shapes = [w.shape, *[result_shape(w.window, w.shape)] * w.has_backward]
+    return w.window.__call__, lambda: tuple(w.random(device, shape) for shape in shapes)
+
+
+def _window(name: str, shape: tuple[int, ...], dtype: torch.dtype, op: FixedPool | Resize, last: bool = False) -> Workload:
+    """A workload whose name ends in ``_train`` also runs the backward."""
+    group, is_trained = FIXED_POOL if isinstance(op, FixedPool) else RESIZE, name.endswith("_train")
+    return Workload(name, group, windowed, shape, dtype, channels_last=last, window=op, has_backward=is_trained)
+
+
 def _attention(
     name: str, shape: tuple[int, ...], dtype: torch.dtype, attention: Attention, is_also_trained: bool = True
 ) -> list[Workload]:
@@ -190,7 +209,7 @@ def _attention(
 
 POOL, BACKWARD, SOFTMAX, ASSERT = "pool", "pool backward", "softmax", "assert"
 CONV, DENSE, TRAINING = "conv1d", "dense conv1d", "conv1d training"
-ATTENTION = "attention"
+ATTENTION, FIXED_POOL, RESIZE = "attention", "fixed pool", "resize"
 
 WORKLOADS = [
     Workload("avg_vgg_448", POOL, avg, (128, 512, 14, 14), bf16, (7, 7)),
@@ -237,6 +256,28 @@ WORKLOADS = [
     Workload("conv_train_conformer", TRAINING, conv1d_training, (32, 512, 1000), bf16, conv=Conv(None, 31, padding=15)),
     Workload("conv_train_short", TRAINING, conv1d_training, (8, 2048, 2048), bf16, conv=Conv(None, 3, padding=1)),
     Workload("assert_finite", ASSERT, checked_gelu, (8192, 8192), bf16),
+    _window("fixed_max_resnet", (128, 64, 112, 112), bf16, FixedPool("max", 3, 2, 1), last=True),
+    _window("fixed_max_resnet_train", (128, 64, 112, 112), bf16, FixedPool("max", 3, 2, 1), last=True),
+    _window("fixed_max_resnet_nchw_train", (64, 64, 112, 112), bf16, FixedPool("max", 3, 2, 1)),
+    _window("fixed_max_yolo5", (64, 512, 20, 20), f16, FixedPool("max", 5, 1, 2)),
+    _window("fixed_max_yolo5_train", (64, 512, 20, 20), f16, FixedPool("max", 5, 1, 2)),
+    _window("fixed_max_yolo13", (64, 512, 20, 20), f16, FixedPool("max", 13, 1, 6)),
+    _window("fixed_max_i3d_train", (8, 192, 16, 28, 28), bf16, FixedPool("max", 3, 2, 1)),
+    _window("fixed_avg_inception", (64, 288, 35, 35), bf16, FixedPool("avg", 3, 1, 1), last=True),
+    _window("fixed_avg_inception_train", (64, 288, 35, 35), bf16, FixedPool("avg", 3, 1, 1), last=True),
+    _window("fixed_avg_densenet_train", (64, 128, 56, 56), bf16, FixedPool("avg", 2, 2)),
+    _window("fixed_avg_box31", (16, 8, 352, 352), f32, FixedPool("avg", 31, 1, 15)),
+    _window("fixed_avg_trend25_train", (64, 512, 744), f32, FixedPool("avg", 25, 1)),
+    _window("resize_bilinear_x2", (8, 256, 64, 128), bf16, Resize("bilinear", (128, 256))),
+    _window("resize_bilinear_x2_train", (8, 256, 64, 128), bf16, Resize("bilinear", (128, 256))),
+    _window("resize_bilinear_x2_nhwc_train", (8, 256, 64, 64), bf16, Resize("bilinear", (128, 128), align_corners=True), last=True),
+    _window("resize_bilinear_logits_x8_train", (8, 21, 65, 65), f32, Resize("bilinear", (513, 513))),
+    _window("resize_bilinear_psp_train", (8, 512, 6, 6), bf16, Resize("bilinear", (64, 64))),
+    _window("resize_bicubic_x2", (16, 64, 96, 96), f32, Resize("bicubic", (192, 192))),
+    _window("resize_bicubic_x2_train", (16, 64, 96, 96), f32, Resize("bicubic", (192, 192))),
+    _window("resize_nearest_x2_train", (8, 512, 64, 64), bf16, Resize("nearest", (128, 128)), last=True),
+    _window("resize_trilinear_x2_train", (2, 32, 48, 48, 48), bf16, Resize("trilinear", (96, 96, 96))),
+    _window("resize_antialias_down", (32, 3, 720, 1280), f32, Resize("bicubic", (224, 224), antialias=True)),
     *_attention("math_vit", (32, 12, 577, 64), bf16, Attention("math")),
     *_attention("math_causal_gqa", (2, 32, 2048, 128), bf16, Attention("math", group=4, is_causal=True)),
     *_attention("math_padded_f32", (16, 12, 512, 64), f32, Attention("padded math"), is_also_trained=False),

@@ -1,12 +1,13 @@
 """The op families. Each folder says which ATen ops a family takes over, and what each of them is lowered to."""
 
 from inductor_ext._core.families import register_ops
-from inductor_ext.lowerings import asserts, attention, conv, pool, softmax
+from inductor_ext.lowerings import asserts, attention, conv, pool, resize, softmax
 from inductor_ext.lowerings.common.family import Family
 
 # The keys are the words of ``ext.disable``.
 FAMILIES: dict[str, Family] = {
     "pool": pool.FAMILY,
+    "resize": resize.FAMILY,
     "softmax": softmax.FAMILY,
     "attention": attention.FAMILY,
     "conv1d": conv.FAMILY,

@@ -11,7 +11,7 @@ from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.virtualized import V
 
 from inductor_ext._compile.fusion import Fusion
-from inductor_ext._compile.passes import DecompositionTable, corrects_stock, graph_passes, prepare
+from inductor_ext._compile.passes import DecompositionTable, corrects_stock, graph_passes, intercepting, prepare
 from inductor_ext._core.blame import listing_suspects
 from inductor_ext._core.compat.cpp_faults import CPP_MENDS
 from inductor_ext._core.compat.ir_faults import IR_MENDS
@@ -41,7 +41,7 @@ def compile_whole(
         passes = graph_passes(settings)
         decompositions = DecompositionTable(settings)
     prepare(graph, settings)
-    with settings.in_force():
+    with settings.in_force(), intercepting(settings):
         return compile_fx(graph, example_inputs, inner_compile, {**config_patches, **passes}, decompositions)
 
 

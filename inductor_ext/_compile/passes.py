@@ -1,7 +1,8 @@
 """The decompositions and the graph passes that hand the ops of each enabled family to our lowerings."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import fx
@@ -113,6 +114,15 @@ def prepare(graph: fx.GraphModule, settings: Settings) -> None:
     for name, family in FAMILIES.items():
         if family.prepare and name not in settings.disabled:
             family.prepare(graph)
+
+
+@contextlib.contextmanager
+def intercepting(settings: Settings) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for name, family in FAMILIES.items():
+            if family.intercept:
+                stack.enter_context(family.intercept(name in settings.disabled))
+        yield
 
 
 def graph_passes(settings: Settings) -> dict[str, Any]:

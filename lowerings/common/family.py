@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -61,6 +62,9 @@ class Family:
     helper_ops: Sequence[OpOverload] = ()
     # Changes Dynamo's graph, before the caches are keyed on it.
     prepare: Callable[[fx.GraphModule], None] | None = None
+    # Takes over ops that torch decomposes above autograd. It is told whether the family is disabled, and its result is
+    # in force for the whole compile.
+    intercept: Callable[[bool], AbstractContextManager[None]] | None = None
     # Each of these replaces an ATen op while the graph is traced, ahead of stock's decomposition of that op.
     decompositions: Mapping[OpOverload, Callable[..., Any]] = field(default_factory=dict)
     # Tells which calls of those ATen ops belong to the family. Stock gets the other calls, and they are not logged.

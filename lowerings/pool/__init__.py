@@ -1,4 +1,4 @@
-"""The adaptive pooling family: average and max pools of one to three dimensions, with their gradients."""
+"""The pooling family: adaptive and fixed average and max pools of one to three dimensions, with their gradients."""
 
 from inductor_ext.lowerings.pool.ops import FAMILY
 

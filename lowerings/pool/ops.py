@@ -1,4 +1,4 @@
-"""Defines our pooling ops, and puts them in the place of ATen's while the graph is traced.
+"""Defines our adaptive pooling ops, and puts them and the fixed pools in the place of ATen's while a graph is traced.
 
 Our ops pool the last ``len(output_size)`` dimensions. ATen has already turned a 1-d pool into a 2-d one.
 """
@@ -16,7 +16,9 @@ from torch._prims_common import suggest_memory_format
 from inductor_ext._core import decisions
 from inductor_ext._core.decisions import Choice
 from inductor_ext.lowerings.common.family import Family, Probe, Stage, define_op
+from inductor_ext.lowerings.common.separable import concat
 from inductor_ext.lowerings.pool import global_pools, routes
+from inductor_ext.lowerings.pool.fixed import ops as fixed
 
 aten = torch.ops.aten
 
@@ -99,18 +101,27 @@ def _gradient_of_fixed_maxima(x: Tensor, grad: Tensor) -> Tensor:
 _IMAGE, _POOLED = (1, 2, 20, 27), (1, 2, 3, 4)
 
 FAMILY = Family(
-    ops=[avg_pool, max_pool, avg_pool_backward, max_pool_backward],
+    ops=[avg_pool, max_pool, avg_pool_backward, max_pool_backward, *fixed.OPS],
     probes={
         "adaptive average pool": Probe(avg_pool, lambda x: F.adaptive_avg_pool2d(x, (3, 4)), [_IMAGE]),
         "average pool backward": Probe(avg_pool_backward, aten._adaptive_avg_pool2d_backward, [_POOLED, _IMAGE]),
         "adaptive max pool": Probe(max_pool, lambda x: F.adaptive_max_pool2d(x, (3, 4), True), [_IMAGE]),
         "max pool backward": Probe(max_pool_backward, _gradient_of_fixed_maxima, [_IMAGE, _POOLED]),
+        **fixed.PROBES,
     },
+    helper_ops=[fixed.max_pool_indices],
     decompositions={
         **{op: functools.partial(_forward, avg_pool, rank) for rank, op in AVG.items()},
         **{op: functools.partial(_forward, max_pool, rank) for rank, op in MAX.items()},
         **{op: functools.partial(_backward, avg_pool_backward, rank) for rank, op in AVG_BACKWARD.items()},
         **{op: functools.partial(_backward, max_pool_backward, rank) for rank, op in MAX_BACKWARD.items()},
+        **fixed.DECOMPOSITIONS,
     },
-    recognisers={Stage.POST_GRAD: [functools.partial(global_pools.recognise, avg_pool, max_pool)]},
+    recognisers={
+        Stage.EARLY_JOINT: [fixed.recognise_own_indices],
+        Stage.POST_GRAD: [
+            functools.partial(global_pools.recognise, avg_pool, max_pool),
+            functools.partial(concat.recognise, lambda node: node.target in fixed.OPS),
+        ],
+    },
 )

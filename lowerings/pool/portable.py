@@ -15,7 +15,8 @@ from inductor_ext.lowerings.common.ir_builders import Index, expression, inlined
 from inductor_ext.lowerings.common.rounding import as_stored
 from inductor_ext.lowerings.pool import packed_maximum
 from inductor_ext.lowerings.pool.cases import Forward
-from inductor_ext.lowerings.pool.reductions import means, reduce_windows, winner
+from inductor_ext.lowerings.pool.reductions import means, reduce_windows
+from inductor_ext.lowerings.common.winners import winner
 from inductor_ext.lowerings.pool.windows import Windows
 
 

@@ -21,7 +21,7 @@ from inductor_ext.codegen.triton.tile.buffer import launch
 from inductor_ext.lowerings.common.ir_builders import Index, expression
 from inductor_ext.lowerings.common.layouts import alignment, freeze_layout, memory_strides, result_order, slowest_first
 from inductor_ext.lowerings.common.producers import store_if_costly
-from inductor_ext.lowerings.pool.reductions import winner
+from inductor_ext.lowerings.common.winners import winner
 
 
 def pool(

@@ -14,6 +14,7 @@ from torch.utils._sympy.functions import Min
 
 from inductor_ext.codegen.common.arithmetic import ceil_div
 from inductor_ext.codegen.common.windows import Axis
+from inductor_ext.codegen.common.windows.protocol import all_hold
 from inductor_ext.lowerings.common.ir_builders import Index, Loader
 
 
@@ -32,14 +33,10 @@ class Windows:
         return [*index[: self.batch_rank], *(start + step for start, step in zip(starts, inner))]
 
     def read(self, load: Loader, index: Index, inner: Index, padding: float) -> Any:
-        tests = [
-            ops.lt(_integer(axis, step * axis.bins), _reach(axis, each))
-            for axis, each, step in zip(self.axes, index[self.batch_rank :], map(sympy.sympify, inner))
-            if not axis.is_uniform and not (step.is_number and step < axis.narrowest)
-        ]
-        if not tests:
+        taps = map(Axis.tap, self.axes, index[self.batch_rank :], map(sympy.sympify, inner))
+        if (inside := all_hold(tap.inside for tap in taps)) is None:
             return load(self.element(index, inner))
-        return ops.masked(functools.reduce(ops.and_, tests), lambda: load(self.element(index, inner)), padding)
+        return ops.masked(inside, lambda: load(self.element(index, inner)), padding)
 
 
 class InsetWindows(Windows):
@@ -60,33 +57,17 @@ class InsetWindows(Windows):
             origin = start if fits else Min(start, axis.size - extent)
             element.append(origin + step)
             if not axis.is_uniform:
-                depth = ops.sub(_integer(axis, sympy.sympify(step)), _integer(axis, start - origin))
-                tests.append(ops.lt(ops.mul(depth, _integer(axis, axis.bins)), _reach(axis, each)))
-                tests += [] if fits else [ops.ge(depth, _integer(axis, sympy.S.Zero))]
+                depth = ops.sub(axis.integer(sympy.sympify(step)), axis.integer(start - origin))
+                tests.append(ops.lt(ops.mul(depth, axis.integer(axis.bins)), axis.computed_reach(each)))
+                tests += [] if fits else [ops.ge(depth, axis.integer(sympy.S.Zero))]
         if not tests:
             return load(element)
         return ops.where(functools.reduce(ops.and_, tests), load(element), ops.constant(padding, self._x.get_dtype()))
 
 
-def _integer(axis: Axis, value: sympy.Expr) -> Any:
-    return ops.index_expr(value, torch.int32 if axis.fits_int32 else torch.int64)
-
-
-def _reach(axis: Axis, index: sympy.Expr) -> Any:
-    """Computes ``Axis.reach``. For a static axis it uses ops, so that Inductor cannot rewrite the int32 arithmetic.
-
-    Inductor evaluates an index expression that repeats along a dimension on the flat index of the whole tensor, where
-    its products can overflow. The ops can go once Inductor bounds such products before it chooses int32.
-    """
-    if not axis.is_static:
-        return _integer(axis, axis.reach(index))
-    product, bins = _integer(axis, index * axis.size), _integer(axis, axis.bins)
-    return ops.add(ops.sub(product, ops.mul(ops.truncdiv(product, bins), bins)), _integer(axis, axis.size))
-
-
 def overlaps_previous(axis: Axis, index: sympy.Expr) -> Any:
     """Whether the first element of bin ``index`` is also the last of the bin before it."""
-    return ops.ne(_reach(axis, index), _integer(axis, axis.size))
+    return ops.ne(axis.computed_reach(index), axis.integer(axis.size))
 
 
 def area(axes: Sequence[Axis], bins: Index, dtype: torch.dtype) -> Any:
@@ -96,8 +77,8 @@ def area(axes: Sequence[Axis], bins: Index, dtype: torch.dtype) -> Any:
         if not axis.is_uniform and not axis.is_static:
             factors.append(ops.index_expr(ceil_div(axis.reach(index), axis.bins), dtype))
         elif not axis.is_uniform:
-            rounded_up = ops.add(_reach(axis, index), _integer(axis, axis.bins - 1))
-            factors.append(ops.to_dtype(ops.truncdiv(rounded_up, _integer(axis, axis.bins)), dtype))
+            rounded_up = ops.add(axis.computed_reach(index), axis.integer(axis.bins - 1))
+            factors.append(ops.to_dtype(ops.truncdiv(rounded_up, axis.integer(axis.bins)), dtype))
     return functools.reduce(ops.mul, factors)
 
 
@@ -108,7 +89,7 @@ def inverse_area(axes: Sequence[Axis], bins: Index, dtype: torch.dtype) -> Any:
     factors = [ops.constant(1 / math.prod(axis.narrowest for axis in axes if axis.is_uniform), dtype)]
     for axis, index in zip(axes, bins):
         if not axis.is_uniform:
-            is_wide = ops.gt(_reach(axis, index), _integer(axis, axis.narrowest * axis.bins))
+            is_wide = ops.gt(axis.computed_reach(index), axis.integer(axis.narrowest * axis.bins))
             wide, narrow = (ops.constant(1 / int(width), dtype) for width in (axis.widest, axis.narrowest))
             factors.append(ops.where(is_wide, wide, narrow))
     return functools.reduce(ops.mul, factors)

@@ -28,6 +28,7 @@ def install():
     _allow_bool_arguments(interpreter)
     _round_to_bfloat16(interpreter)
     _multiply_bfloat16_matrices(interpreter)
+    _round_fused_multiply_adds_once(interpreter)
     _map_libdevice(interpreter)
     _check_memory(interpreter)
     _patch_once_per_launch(interpreter)
@@ -116,6 +117,16 @@ def _multiply_bfloat16_matrices(interpreter):
         return stock_dot(self, a, b, *rest)
 
     interpreter.InterpreterBuilder.create_dot = dot
+
+
+def _round_fused_multiply_adds_once(interpreter):
+    """The interpreter's ``tl.fma`` rounds the product too, which moves the sources of a resize."""
+
+    def fma(self, a, b, c):
+        exact = a.data.astype(np.longdouble) * b.data + c.data
+        return interpreter.TensorHandle(exact.astype(c.data.dtype), c.dtype.scalar)
+
+    interpreter.InterpreterBuilder.create_fma = fma
 
 
 def _map_libdevice(interpreter):

@@ -14,6 +14,7 @@ from inductor_ext._core.dtypes import compute_dtype
 from inductor_ext.codegen.common.arithmetic import ceil_div, unravel
 from inductor_ext.codegen.common.windows import Filter
 from inductor_ext.codegen.triton.conv.plan import LONG_RUN, ConvPlan
+from inductor_ext.codegen.triton.tile.columns import packed, unpacked
 from inductor_ext.codegen.triton.tile.kernel import TileKernel, TileProgram, all_of
 from inductor_ext.codegen.triton.tile.loads import Padding
 
@@ -76,16 +77,8 @@ class _WindowProgram(TileProgram):
             masks = {column: inside, self.channel: self.has_channel} | dict.fromkeys(self.batch.free_symbols, self.live)
             value = k.read(source, [self.batch, channel, column + start], masks, Padding(inside, 0.0))
             loaded = k.let("loaded", k.broadcast(value, [self.plan.items, chunk * self.plan.channels]))
-            elements |= enumerate(self._unpacked(k, loaded, chunk), start)
+            elements |= enumerate(unpacked(k, loaded, self.plan.items, chunk), start)
         return elements
-
-    def _unpacked(self, k: TileKernel, tile: str, width: int) -> list[str]:
-        """Splits ``tile`` into its columns. If one thread holds a whole row, this only renames registers."""
-        if width == 1:
-            return [tile]
-        k.line(f"{tile}_0, {tile}_1 = tl.split(tl.reshape({tile}, [{self.plan.items}, {width // 2}, 2]))")
-        halves = [self._unpacked(k, f"{tile}_{parity}", width // 2) for parity in (0, 1)]
-        return [column for pair in zip(*halves) for column in pair]
 
     def distance(self, output: int, tap: int) -> int:
         return int(self.filter.position(output, tap))
@@ -162,7 +155,7 @@ class Conv(_WindowProgram):
             self._store_together(k, totals, position_axis=0)
             return
         if plan.chunk > 1:
-            pieces = [(k.arange(plan.run, 1, 2), k.let("result", _packed(totals, [plan.items])))]
+            pieces = [(k.arange(plan.run, 1, 2), k.let("result", packed(totals, [plan.items])))]
         else:
             pieces = [(str(output), total) for output, total in enumerate(totals)]
         for within, value in pieces:
@@ -175,7 +168,7 @@ class Conv(_WindowProgram):
         plan, width = self.plan, self.plan.items * self.plan.run
         order, shape = ([1, 0, 2], [plan.channels, width]) if position_axis else ([0, 2, 1], [width, plan.channels])
         rows = k.let(
-            "rows", f"tl.reshape(tl.permute({_packed(totals, [plan.items, plan.channels])}, {order}), {shape})"
+            "rows", f"tl.reshape(tl.permute({packed(totals, [plan.items, plan.channels])}, {order}), {shape})"
         )
         _, block, channels = self._blocks
         lanes = k.arange(plan.channels, 1 - position_axis, 2)
@@ -184,14 +177,6 @@ class Conv(_WindowProgram):
         has_channel = k.below("has_channel", channel, self.size[1], plan.channels)
         exists = k.below("exists", position, self.size[2], width)
         k.store_tile(k.offset([self.batch, channel, position]), [rows], has_channel, exists)
-
-
-def _packed(tiles: list[str], shape: list[int]) -> str:
-    """Stacks ``tiles``, which all have ``shape``, along a new last axis."""
-    if len(tiles) == 1:
-        return tiles[0]
-    joined = f"tl.join({_packed(tiles[::2], shape)}, {_packed(tiles[1::2], shape)})"
-    return f"tl.reshape({joined}, {[*shape, len(tiles)]})"
 
 
 class WeightGradient(_WindowProgram):

@@ -27,7 +27,7 @@ from inductor_ext._core.dtypes import compute_dtype
 from inductor_ext._core.settings import wants_determinism
 from inductor_ext.codegen.common.target import TritonTarget
 from inductor_ext.codegen.triton.tile.in_place import overwrite_dead_input
-from inductor_ext.codegen.triton.tile.loads import OVERHANG, Padding, is_size, only_loads_a_float, split_offset
+from inductor_ext.codegen.triton.tile.loads import OVERHANG, Padding, is_size, load_can_pad, split_offset
 
 Masks = Mapping[sympy.Symbol, str | None]
 
@@ -179,15 +179,15 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
             return str(body(index))
         # The load itself pads its masked lanes if it can. A mask that is still needed after its load holds one of seven
         # predicate registers. With many such masks, ptxas waits for each load before it starts the next.
-        self._padding = padding.value if only_loads_a_float(body) else None
+        self._padding = padding.value if load_can_pad(body, padding.value) else None
         value = body(index)
         is_padded = self._padding is not None and all(each in value.mask_vars for each in padding.inside.split(" & "))
         self._padding = None
         return str(value) if is_padded else self.let("padded", padding.applied(str(value)))
 
-    def register(self, name: str) -> OpsValue:
-        """Returns the float32 tile in the variable ``name`` as a value on which Inductor's operations can compute."""
-        return OpsValue(self.create_cse_var(name, ValueRanges.unknown(), torch.float32, _ANY_SHAPE))
+    def register(self, name: str, dtype: torch.dtype = torch.float32) -> OpsValue:
+        """Returns the tile in the variable ``name`` as a value on which Inductor's operations can compute."""
+        return OpsValue(self.create_cse_var(name, ValueRanges.unknown(), dtype, _ANY_SHAPE))
 
     def operand(self, source: ir.Pointwise, index: Sequence[sympy.Expr], masks: Masks) -> OpsValue:
         """Works like ``read``, but returns a value on which Inductor's operations can compute."""

@@ -23,11 +23,13 @@ class Padding(NamedTuple):
         return f"tl.where({self.inside}, {tile}, {constant_repr(self.value)})" if self.inside else tile
 
 
-def only_loads_a_float(body: LoopBody) -> bool:
+def load_can_pad(body: LoopBody, padding: float) -> bool:
+    """Whether ``body`` only loads one element, and casts it through types that all hold ``padding``."""
     calls = [node for node in body.get_nodes() if node.op == "call_method"]
     loads = [V.graph.get_dtype(node.args[1]) for node in calls if node.target == "load"]
     casts = [node.args[2] for node in calls if node.target == "to_dtype"]
-    return len(loads) == 1 and len(calls) == 1 + len(casts) and all(each.is_floating_point for each in loads + casts)
+    holds_padding = padding == 0 or all(each.is_floating_point for each in loads + casts)
+    return len(loads) == 1 and len(calls) == 1 + len(casts) and holds_padding
 
 
 def split_offset(index: sympy.Expr) -> tuple[sympy.Expr, list[sympy.Expr]]:

@@ -142,6 +142,10 @@ class PatchSet(Generic[State]):
                 self._put_all(lambda: True)
                 self._users = 1
 
+    def applied_to_all_threads(self) -> contextlib.ExitStack:
+        """Switches the patches on for every thread, until the result is closed."""
+        return self._put_all(lambda: True)
+
     def _put_all(self, is_on: Callable[[], bool]) -> contextlib.ExitStack:
         """Puts every patch in place, or none if torch lacks one of the functions."""
         with contextlib.ExitStack() as undo:

@@ -1,27 +1,24 @@
-"""Which inputs an output reads along one axis, for adaptive pools and for filters. Sizes may be symbolic."""
+"""The windows of an adaptive pool along one axis. Sizes may be symbolic."""
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import sympy
+import torch
+from torch._inductor.virtualized import ops
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, ModularIndexing
 
 from inductor_ext.codegen.common.arithmetic import ceil_div
+from inductor_ext.codegen.common.windows.protocol import Tap, Window
 
 
 @dataclass(frozen=True)
-class Axis:
+class Axis(Window):
     """An axis of ``size`` elements that is pooled into ``bins`` outputs.
 
     A *bin* is the window of one output. Bin ``i`` is ``[floor(i*size/bins), ceil((i+1)*size/bins))``.
     """
-
-    size: sympy.Expr
-    bins: sympy.Expr
-
-    @property
-    def is_static(self) -> bool:
-        return bool(self.size.is_number and self.bins.is_number)
 
     @property
     def is_even(self) -> bool:
@@ -88,35 +85,26 @@ class Axis:
         """
         return ModularIndexing(index * self.size, 1, self.bins) + self.size
 
+    def integer(self, value: sympy.Expr) -> Any:
+        """Returns ``value`` as a value in a kernel, in a type that holds all the arithmetic on this axis."""
+        return ops.index_expr(value, torch.int32 if self.fits_int32 else torch.int64)
+
+    def computed_reach(self, index: sympy.Expr) -> Any:
+        """Computes ``reach``. For a static axis it uses ops, so that Inductor cannot rewrite the int32 arithmetic.
+
+        Inductor evaluates an index expression that repeats along a dimension on the flat index of the whole tensor,
+        where its products can overflow. The ops can go once Inductor bounds such products before it chooses int32.
+        """
+        if not self.is_static:
+            return self.integer(self.reach(index))
+        product, bins = self.integer(index * self.size), self.integer(self.bins)
+        return ops.add(ops.sub(product, ops.mul(ops.truncdiv(product, bins), bins)), self.integer(self.size))
+
+    def tap(self, output: sympy.Expr, step: sympy.Expr) -> Tap:
+        is_safe = self.is_uniform or (step.is_number and step < self.narrowest)
+        inside = None if is_safe else ops.lt(self.integer(step * self.bins), self.computed_reach(output))
+        return Tap(self.start(output) + step, inside, number=step)
+
     def transposed(self) -> "Axis":
         """Returns the axis whose bin ``i`` lists the bins of this axis that cover element ``i``."""
         return Axis(self.bins, self.size)
-
-
-@dataclass(frozen=True)
-class Filter:
-    """The geometry of a conv1d. Output ``i`` reads the inputs ``i*stride + tap*dilation - left``, padded with zeros."""
-
-    taps: int
-    stride: int
-    left: int
-    dilation: int
-    group_inputs: int  # This many input channels form a group.
-    group_outputs: int
-
-    @property
-    def terms(self) -> int:
-        return self.taps * self.group_inputs
-
-    @property
-    def is_depthwise(self) -> bool:
-        """Whether each output channel reads one input channel, which no other output channel reads."""
-        return self.group_inputs == self.group_outputs == 1
-
-    def position(self, output: sympy.Expr | int, tap: sympy.Expr | int) -> sympy.Expr:
-        return output * self.stride + tap * self.dilation - self.left
-
-    def input_channel(self, channel: sympy.Expr, member: sympy.Expr | int, channels: sympy.Expr) -> sympy.Expr:
-        """Returns input channel ``member`` of the group of output ``channel``, which is one of ``channels`` outputs."""
-        group = 0 if channels == self.group_outputs else FloorDiv(channel, self.group_outputs)
-        return sympy.sympify(group * self.group_inputs + member)

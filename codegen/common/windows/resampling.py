@@ -1,0 +1,378 @@
+"""The windows of ``F.interpolate`` along one axis, and those of its gradient.
+
+Each output has a *source*, which is its position among the inputs as a float. Sources are computed with eager's type
+and roundings, because one unit in the last place can select another pixel, or change a weight by 1e-4.
+"""
+
+import abc
+import ctypes
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor.virtualized import ops
+from torch.utils._sympy.functions import FloorDiv, Max, Min
+
+from inductor_ext.codegen.common.windows.protocol import Period, Tap, Window, all_hold
+
+_EXACT_SOURCES = 1 << 22  # On a shorter axis, the sources of a power-of-two scale are exact in float32.
+_ROUNDING = 2.0**-20  # This bounds the relative error of a source, and of the estimate of an output from a source.
+
+
+@dataclass(frozen=True)
+class Resampling(Window):
+    """The source of output ``i`` is ``scale * (i + shift) - offset``, with one rounding."""
+
+    numerator: sympy.Expr  # The scale is the quotient of these two. They are integers, unless a factor was given.
+    denominator: sympy.Expr
+    dtype: torch.dtype  # Sources and weights have this type.
+    shift: float
+    longest: int | None  # This bounds both sizes, if a bound is known.
+
+    tap_cost = 7
+    weight_cost = 12  # A kernel spends about this many instructions on ``weight_of``.
+
+    @property
+    def offset(self) -> float:
+        return self.shift
+
+    @property
+    @abc.abstractmethod
+    def span(self) -> int:
+        """How many inputs an output reads, unless it is antialiased."""
+
+    @abc.abstractmethod
+    def weight_of(self, output: Any, position: Any) -> tuple[Any, Any]:
+        """Returns whether ``output`` reads the input at ``position``, and with which weight. Both are int32 values."""
+
+    @property
+    def widest(self) -> sympy.Expr:
+        return sympy.Integer(self.span)
+
+    @property
+    def known_scale(self) -> float | None:
+        ratio = self.numerator / self.denominator
+        return float(ratio) if ratio.is_number else None
+
+    @property
+    def period(self) -> Period | None:
+        """Only for a power of two are eager's sources exact, so that its weights repeat."""
+        scale = self.known_scale
+        if not scale or math.frexp(scale)[0] != 0.5 or not self.longest or self.longest >= _EXACT_SOURCES:
+            return None
+        return Period(round(1 / scale), 1) if scale < 1 else Period(1, round(scale))
+
+    def transposed(self) -> "Readers":
+        return Readers(self.bins, self.size, self)
+
+    def constant(self, value: float) -> Any:
+        return ops.constant(value, self.dtype)
+
+    def quotient(self, dividend: sympy.Expr, divisor: sympy.Expr) -> Any:
+        """Divides in float64, because Triton's float32 division is not correctly rounded."""
+        if (ratio := dividend / divisor).is_number:
+            exact = float(ratio.p / ratio.q if ratio.is_Rational else ratio)
+            return self.constant(exact if self.dtype == torch.float64 else _as_float32(exact))
+        wide = ops.truediv(*(ops.index_expr(each, torch.float64) for each in (dividend, divisor)))
+        return ops.to_dtype(wide, self.dtype, src_dtype=torch.float64)
+
+    def as_float(self, position: Any) -> Any:
+        return ops.to_dtype(position, self.dtype, src_dtype=torch.int32)
+
+    def source(self, output: Any, offset: float | None = None) -> Any:
+        shifted = self.as_float(output) + self.constant(self.shift)
+        scale = self.quotient(self.numerator, self.denominator)
+        return ops.fma(scale, shifted, self.constant(0.0 - (self.offset if offset is None else offset)))
+
+    def exact_source(self, output: int) -> float:
+        assert self.known_scale is not None
+        return self.known_scale * (output + self.shift) - self.offset
+
+    def clamped(self, position: Any) -> Any:
+        return ops.minimum(ops.maximum(position, _int32(0)), _int32(self.size - 1))
+
+    def as_index(self, position: Any) -> sympy.Expr:
+        return ops.indirect_indexing(position, self.size, check=False, wrap_neg=False)
+
+    def reach(self) -> Any:
+        """Returns how far before an input the source of an output that reads the input can lie."""
+        return self.constant(self.span // 2)
+
+    def readers(self) -> tuple[sympy.Expr, sympy.Expr]:
+        """Returns the length of the stretch of outputs that read one input, as a dividend and a divisor."""
+        return self.span * self.denominator, self.divisor_of_inverse
+
+    @property
+    def divisor_of_inverse(self) -> sympy.Expr:
+        """The numerator, unless that is zero. It is so only for aligned corners, if an axis has a single element."""
+        return self.numerator if self.numerator.is_positive else Max(self.numerator, 1)
+
+
+@dataclass(frozen=True)
+class Nearest(Resampling):
+    # One of eager's kernels subtracts the shift, as an interpolation does, and adds it again. That can round otherwise.
+    takes_detour: bool = False
+
+    offset = 0.0
+    span = 1
+    weight_cost = 8
+
+    def _nearest(self, output: Any) -> Any:
+        if self.takes_detour:
+            source = self.source(output, self.shift) + self.constant(self.shift)
+        else:
+            source = self.source(output)
+        single = ops.to_dtype(source, torch.float32, src_dtype=self.dtype)
+        return ops.minimum(ops.to_dtype(single, torch.int32, src_dtype=torch.float32), _int32(self.size - 1))
+
+    def tap(self, output: sympy.Expr, step: sympy.Expr) -> Tap:
+        if period := self.period:
+            return Tap(FloorDiv(output * period.inputs, period.outputs) + math.floor(self.exact_source(0)))
+        return Tap(self.as_index(self._nearest(_int32(output))))
+
+    def regular_taps(self, output: int) -> list[Tap]:
+        return [Tap(math.floor(self.exact_source(output)))]
+
+    def weight_of(self, output: Any, position: Any) -> tuple[Any, Any]:
+        return ops.eq(self._nearest(output), position), None
+
+
+@dataclass(frozen=True)
+class _Interpolation(Resampling):
+    """Reads the ``span`` inputs around the source. Their weights depend on the fraction of the source alone."""
+
+    @property
+    def repeats_edge(self) -> bool:  # type: ignore[override]
+        """Windows that do not overlap never pass an end of the axis."""
+        return self.known_scale is None or self.known_scale < self.span
+
+    @abc.abstractmethod
+    def weights(self, fraction: Any, constant: Callable[[float], Any]) -> list[Any]:
+        """Computes with floats or with values in a kernel, whichever ``constant`` makes."""
+
+    def _taps(self, output: Any) -> list[tuple[Any, Any]]:
+        source = self.source(output)
+        whole = ops.floor(source)
+        base = ops.to_dtype(whole, torch.int32, src_dtype=self.dtype)
+        weights = enumerate(self.weights(source - whole, self.constant), 1 - self.span // 2)
+        return [(self.clamped(base + _int32(distance)), weight) for distance, weight in weights]
+
+    def tap(self, output: sympy.Expr, step: sympy.Expr) -> Tap:
+        position, weight = self._taps(_int32(output))[int(step)]
+        return Tap(self.as_index(position), weight=weight)
+
+    def regular_taps(self, output: int) -> list[Tap]:
+        base, fraction = divmod(self.exact_source(output), 1)
+        weights = enumerate(self.weights(fraction, float), int(base) + 1 - self.span // 2)
+        return [Tap(position, weight=weight) for position, weight in weights]
+
+    def weight_of(self, output: Any, position: Any) -> tuple[Any, Any]:
+        hits = [(ops.eq(each, position), weight) for each, weight in self._taps(output)]
+        terms = [ops.where(hit, weight, self.constant(0)) for hit, weight in hits]
+        return functools.reduce(ops.or_, [hit for hit, _ in hits]), functools.reduce(ops.add, terms)
+
+
+@dataclass(frozen=True)
+class Linear(_Interpolation):
+    span = 2
+    weight_cost = 14
+
+    def weights(self, fraction: Any, constant: Callable[[float], Any]) -> list[Any]:
+        return [constant(1) - fraction, fraction]
+
+    def source(self, output: Any, offset: float | None = None) -> Any:
+        source, zero = super().source(output, offset), self.constant(0)
+        return ops.where(ops.lt(source, zero), zero, source) if self.shift else source
+
+    def weight_of(self, output: Any, position: Any) -> tuple[Any, Any]:
+        """A triangle around the source gives the same weights as the taps do, with half the instructions."""
+        source, last, one = self.source(output), self.as_float(_int32(self.size - 1)), self.constant(1)
+        distance = ops.where(ops.gt(source, last), last, source) - self.as_float(position)
+        return ops.and_(ops.ge(distance, -one), ops.lt(distance, one)), one - ops.abs(distance)
+
+    def corrected_at_edges(self, output: sympy.Expr, taps: list[Tap]) -> list[Tap]:
+        """Where eager raises a negative source to zero, it reads input 1 with a weight of 0, which passes a NaN on."""
+        if taps[0].position >= 0:
+            return taps
+        is_raised = _is_at(output, int(output.as_coeff_Add()[0]))
+        return [*taps, Tap(1, is_raised, 0.0)]
+
+
+@dataclass(frozen=True)
+class Cubic(_Interpolation):
+    span = 4
+    tap_cost = 9
+    weight_cost = 40
+
+    def weights(self, fraction: Any, constant: Callable[[float], Any]) -> list[Any]:
+        near, far = cubic_pieces(-0.75, constant)
+        one = constant(1)
+        return [far(fraction + one), near(fraction), near(one - fraction), far(one - fraction + one)]
+
+
+def cubic_pieces(a: float, constant: Callable[[float], Any]) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
+    """Returns Keys' cubic filter with the parameter ``a``, for distances up to 1 and for those from 1 to 2."""
+    return (
+        lambda x: (constant(a + 2) * x - constant(a + 3)) * x * x + constant(1),
+        lambda x: ((constant(a) * x - constant(5 * a)) * x + constant(8 * a)) * x - constant(4 * a),
+    )
+
+
+@dataclass(frozen=True)
+class Antialiased(Resampling):
+    """A triangle or a cubic that is stretched by the scale when the axis shrinks. The caller normalises the weights."""
+
+    is_cubic: bool = False
+
+    offset = 0.5
+    period = None
+    tap_cost = 16
+    weight_cost = 30
+
+    @property
+    def span(self) -> int:
+        return 4 if self.is_cubic else 2
+
+    @property
+    def widest(self) -> sympy.Expr:
+        if (scale := self.known_scale) is not None and self.longest:
+            taps = math.floor(self.span * max(scale, 1) + 2 * _ROUNDING * self.longest) + 1
+            return sympy.Integer(min(taps, self.longest))
+        dividend, divisor = _as_integers(self.span * self.numerator, self.denominator)
+        return Min(Max(FloorDiv(dividend, divisor), self.span) + _spare_taps(self.size), self.size)
+
+    def _stretch(self) -> Any:
+        return ops.maximum(self.quotient(self.numerator, self.denominator), self.constant(1))
+
+    def reach(self) -> Any:
+        return self._stretch() * self.constant(self.span // 2)
+
+    def readers(self) -> tuple[sympy.Expr, sympy.Expr]:
+        return self.span * Max(self.denominator, self.divisor_of_inverse), self.divisor_of_inverse
+
+    def _bounds(self, output: Any) -> tuple[Any, Any, Any]:
+        """Returns the centre of the filter, its first input and the end of its inputs."""
+        centre, half = self.source(output, 0.0), self.constant(0.5)
+        first, end = (
+            ops.to_dtype(edge + half, torch.int32, src_dtype=self.dtype)
+            for edge in (centre - self.reach(), centre + self.reach())
+        )
+        return centre, ops.maximum(first, _int32(0)), ops.minimum(end, _int32(self.size))
+
+    def _filter(self, centre: Any, position: Any) -> Any:
+        one, zero = self.constant(1), self.constant(0)
+        distance = self.as_float(position) - centre + self.constant(0.5)
+        x = ops.abs(distance * ops.truediv(one, self._stretch()))
+        if not self.is_cubic:
+            return ops.where(ops.lt(x, one), one - x, zero)
+        near, far = cubic_pieces(-0.5, self.constant)
+        return ops.where(ops.lt(x, one), near(x), ops.where(ops.lt(x, self.constant(2)), far(x), zero))
+
+    def tap(self, output: sympy.Expr, step: sympy.Expr) -> Tap:
+        centre, first, end = self._bounds(_int32(output))
+        position = first + _int32(step)
+        return Tap(self.as_index(first) + step, ops.lt(position, end), self._filter(centre, position))
+
+    def weight_of(self, output: Any, position: Any) -> tuple[Any, Any]:
+        centre, first, end = self._bounds(output)
+        return ops.and_(ops.ge(position, first), ops.lt(position, end)), self._filter(centre, position)
+
+
+@dataclass(frozen=True)
+class Readers(Window):
+    """For each input of a resize, the outputs that read it.
+
+    A window is a stretch of outputs that is a little too long. The forward's own arithmetic then tells which of them
+    read the input, so the gradient is the exact transpose of the forward.
+    """
+
+    resize: Resampling
+
+    @property
+    def tap_cost(self) -> int:  # type: ignore[override]
+        return self.resize.weight_cost
+
+    @property
+    def widest(self) -> sympy.Expr:
+        dividend, divisor = self.resize.readers()
+        if (length := dividend / divisor).is_number and self.resize.longest:
+            taps = math.floor(length + 2 * _ROUNDING * (self.resize.longest + length)) + 1
+            return sympy.Integer(min(taps, int(self.size) if self.size.is_number else taps))
+        return Min(FloorDiv(*_as_integers(dividend, divisor)) + _spare_taps(self.size), self.size)
+
+    @property
+    def period(self) -> Period | None:
+        return Period(period.inputs, period.outputs) if (period := self.resize.period) else None
+
+    def tap(self, output: sympy.Expr, step: sympy.Expr) -> Tap:
+        resize, position = self.resize, _int32(output)
+        earliest = resize.as_float(position) - resize.reach()
+        inverse = resize.quotient(resize.denominator, resize.divisor_of_inverse)
+        estimate = (earliest + resize.constant(resize.offset)) * inverse * resize.constant(1 - _ROUNDING)
+        rounded_up = ops.ceil(estimate - resize.constant(resize.shift))
+        first = ops.maximum(ops.to_dtype(rounded_up, torch.int32, src_dtype=resize.dtype), _int32(0))
+        reader = first + _int32(step)
+        reads, weight = resize.weight_of(reader, position)
+        index = ops.indirect_indexing(first, self.size, check=False, wrap_neg=False) + step
+        return Tap(index, all_hold([ops.lt(reader, _int32(self.size)), reads]), weight)
+
+    def regular_taps(self, output: int) -> list[Tap]:
+        assert self.period is not None
+        around = self.resize.span * self.period.inputs + 1
+        middle = output * self.period.inputs // self.period.outputs
+        return [
+            Tap(reader, weight=tap.weight, number=output)
+            for reader in range(middle - around, middle + around + 1)
+            for tap in self.resize.regular_taps(reader)
+            if tap.position == output
+        ]
+
+    def corrected_at_edges(self, output: sympy.Expr, taps: list[Tap]) -> list[Tap]:
+        """The first and the last input also get the weights of the taps that lie beyond them."""
+        for edge, side in ((0, -1), (self.bins - 1, 1)):
+            if not _may_be_at(output, edge):
+                continue
+            for number, tap in enumerate(taps):
+                read = self.resize.regular_taps(tap.position)
+                if extra := sum(each.weight for each in read if (each.position - tap.number) * side > 0):
+                    weight = self.resize.constant(tap.weight) if isinstance(tap.weight, float) else tap.weight
+                    weight = ops.where(_is_at(output, edge), weight + self.resize.constant(extra), weight)
+                    taps = [*taps[:number], tap._replace(weight=weight), *taps[number + 1 :]]
+        return taps
+
+    def transposed(self) -> Resampling:
+        return self.resize
+
+
+def _int32(value: sympy.Expr | int) -> Any:
+    return ops.index_expr(sympy.sympify(value), torch.int32)
+
+
+def _as_float32(value: float) -> float:
+    return ctypes.c_float(value).value
+
+
+def _is_at(index: sympy.Expr, place: sympy.Expr | int) -> Any:
+    return ops.eq(_int32(index), _int32(place))
+
+
+def _may_be_at(index: sympy.Expr, place: sympy.Expr | int) -> bool:
+    """Whether ``index``, which is a constant plus a multiple of one variable, can equal ``place``."""
+    difference = index - place
+    constant, rest = difference.as_coeff_Add()
+    return not difference.is_nonzero and (rest == 0 or constant % rest.as_coeff_Mul()[0] == 0)
+
+
+def _as_integers(dividend: sympy.Expr, divisor: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
+    """Returns two integers whose quotient, rounded down, is at least that of the arguments."""
+    ratio = dividend / divisor
+    return (sympy.Integer(math.ceil(ratio)), sympy.S.One) if ratio.is_number else (dividend, divisor)
+
+
+def _spare_taps(size: sympy.Expr) -> sympy.Expr:
+    """Bounds the taps that rounding can add to a window along an axis of ``size`` elements."""
+    return 2 + FloorDiv(size, round(1 / (8 * _ROUNDING)))

@@ -1,0 +1,1 @@
+"""The tile kernel of fixed pools, resizes and their gradients, with its planner."""

@@ -1,0 +1,121 @@
+"""Chooses which axes each tile kernel of a separable op folds, and launches those kernels."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch._inductor import ir
+from torch._inductor.virtualized import V
+
+from inductor_ext.codegen.common.arithmetic import hint
+from inductor_ext.codegen.common.target import multiprocessors_of
+from inductor_ext.codegen.triton.tile.buffer import launch
+from inductor_ext.codegen.triton.window.kernel import WindowFold
+from inductor_ext.codegen.triton.window.plan import plan_windows
+from inductor_ext.codegen.triton.window.shape import WindowPlan, WindowShape
+from inductor_ext.lowerings.common.ir_builders import inlined, stored
+from inductor_ext.lowerings.common.layouts import alignment, freeze_layout, memory_order, memory_strides, slowest_first
+from inductor_ext.lowerings.common.producers import operation_count
+from inductor_ext.lowerings.common.separable.cases import Separable
+
+_WIDEST = 16  # This many elements fill the widest load for any type.
+
+Passes = list[tuple[WindowShape, WindowPlan]]
+
+
+def fold(case: Separable) -> list[ir.TensorBox]:
+    freeze_layout(case.x)
+    order = _order(case)
+    if case.enlarges:
+        # A copy of the small operand costs less than loads that are far apart, or than a copy of the large result.
+        case = replace(case, sources=[_along(source, order) for source in case.sources])
+    for shape, plan in min(choices(case, order), key=lambda choice: choice[1])[0]:
+        part = case.first_part(list(shape.windows))
+
+        def finish(*args: Any, part: Separable = part) -> Sequence[Any]:
+            return part.finish(*args)[: len(part.dtypes)]
+
+        program = WindowFold(part.name, part.loaded(), shape, plan, finish, part.tables)
+        results = launch(program, part.result_size, order, part.dtypes)
+        case = case.rest(list(shape.windows), results)
+    return results
+
+
+def choices(case: Separable, order: Sequence[int]) -> Iterator[tuple[Passes, float]]:
+    """Yields each way to share the axes among kernels that has a plan, with its estimated time."""
+
+    @functools.cache
+    def planned(done: frozenset[int], dims: tuple[int, ...]) -> tuple[WindowShape, tuple[WindowPlan, float] | None]:
+        shape = _shape(case, order, done, dims)
+        return shape, plan_windows(shape)
+
+    def after(done: frozenset[int]) -> Iterator[tuple[Passes, float]]:
+        if not (left := sorted(set(case.windows) - done)):
+            yield [], 0.0
+        for count in range(1, len(left) + 1):
+            for dims in [tuple(left[-count:])] if case.fold.goes_inside_out else itertools.combinations(left, count):
+                shape, best = planned(done, dims)
+                if best:
+                    yield from (([(shape, best[0]), *rest], best[1] + time) for rest, time in after(done | set(dims)))
+
+    return after(frozenset())
+
+
+def _shape(case: Separable, order: Sequence[int], done: frozenset[int], dims: Sequence[int]) -> WindowShape:
+    """Describes the kernel that folds ``dims`` once the dimensions in ``done`` have been folded."""
+    size = [case.windows[dim].bins if dim in done else extent for dim, extent in enumerate(case.x.get_size())]
+    inner, is_last = order[-1], len(done) + len(dims) == len(case.windows)
+    aligned = math.gcd(int(size[inner]), _WIDEST) if size[inner].is_number else 1
+    read = case.fold.stored_dtypes
+    if not done:
+        aligned = math.gcd(aligned, *(_alignment(source, inner) for source in case.sources))
+        read = [case.x.get_dtype(), *(source.dtype for source in case.sources[1:])]
+    return WindowShape(
+        size=size,
+        windows={dim: case.windows[dim] for dim in dims},
+        fold=case.fold,
+        order=order,
+        aligned=aligned,
+        read_bytes=[dtype.itemsize for dtype in read],
+        written_bytes=[dtype.itemsize for dtype in (case.dtypes if is_last else case.fold.stored_dtypes)],
+        producer_cost=0 if done else case.sources[0].inner_fn_opcount().num_ops - 1,
+        multiprocessors=multiprocessors_of(case.x),
+    )
+
+
+def _alignment(source: ir.Pointwise, inner: int) -> int:
+    strides = memory_strides(source)
+    return _WIDEST if strides[inner] == 0 else alignment(source.get_size(), strides) if strides[inner] == 1 else 1
+
+
+def _order(case: Separable) -> list[int]:
+    """Returns the order of the result's dimensions, slowest first.
+
+    It is the operand's, unless the result is the larger of the two and is wanted in another order.
+    """
+    node, size, strides = V.graph.current_node, case.x.get_size(), memory_strides(case.x)
+    value = node.meta["val"]
+    example = value[0] if isinstance(value, tuple) else value
+    is_broadcast = any(stride == 0 and extent != 1 for stride, extent in zip(strides, size))
+    if is_broadcast or (case.enlarges and node in V.graph.user_visible_output_strides):
+        strides = V.graph.sizevars.optimization_hints(ir.convert_shape_to_inductor(example.stride()))
+        order = slowest_first(strides)
+    elif case.enlarges and len(size) == 4 and node in V.graph.nodes_prefer_channels_last:
+        order = memory_order(4, channels_last=True)
+    elif any(extent == 1 and dim in case.windows for dim, extent in enumerate(size)):
+        # The stride of an axis with one element says nothing, so the channels decide.
+        order = memory_order(len(size), strides[1] == 1 and not example.is_contiguous())
+    else:
+        order = slowest_first(strides)
+    return sorted(order, key=lambda dim: not (size[dim] == case.result_size[dim] == 1))
+
+
+def _along(source: ir.Pointwise, order: Sequence[int]) -> ir.Pointwise:
+    """Returns ``source``, or a copy of it if its memory does not run along the last dimension of ``order``."""
+    freeze_layout(source)
+    strides = memory_strides(source)
+    is_across = strides[order[-1]] > min(filter(None, strides), default=1)
+    return inlined(stored(source, order)) if is_across else source

@@ -1,0 +1,139 @@
+"""States each fixed pool and each gradient as a fold of separable windows."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch._inductor import ir
+from torch._inductor.virtualized import V, ops
+
+from inductor_ext._core.dtypes import compute_dtype
+from inductor_ext.codegen.common.folds import Maximum, MaximumWithOffset, State, Sum, SumOfWinners
+from inductor_ext.codegen.common.windows import Window
+from inductor_ext.codegen.common.windows.sliding import Sliding
+from inductor_ext.lowerings.common.ir_builders import Index, inlined
+from inductor_ext.lowerings.common.rounding import as_stored
+from inductor_ext.lowerings.common.separable.cases import Separable, scaled, traced_result_size
+from inductor_ext.lowerings.pool.fixed.geometry import Geometry
+
+_LARGE_WINDOW = 48  # From this many taps, several threads should share a window if no other window overlaps it.
+
+
+@dataclass(frozen=True)
+class Operands:
+    """An example operand of a fixed pool, from which we tell whether ATen has to compute the pool."""
+
+    x: Tensor
+    geometry: Geometry
+    is_average: bool
+
+
+@dataclass(frozen=True)
+class Forward(Separable):
+    has_own_divisor: bool = False
+
+    @property
+    def has_large_tiles(self) -> bool:
+        """Whether its windows are large, and cover the start of each axis like the even bins of an adaptive pool."""
+        is_large = self.taps >= _LARGE_WINDOW and not self.has_own_divisor
+        return is_large and all(map(_tiles_its_axis, self.windows.values()))
+
+
+@dataclass(frozen=True)
+class ForeignIndices:
+    """The gradient of a max pool for int64 indices that no pool in this graph computes."""
+
+    grad: ir.TensorBox
+    indices: ir.TensorBox
+    windows: Mapping[int, Sliding]
+
+
+def _tiles_its_axis(window: Any) -> bool:
+    is_dense = window.padding == 0 and window.dilation == 1 and (window.stride == window.taps or window.bins == 1)
+    return is_dense and V.graph.sizevars.statically_known_leq(window.bins * window.taps, window.size)
+
+
+def _folded(windows: Mapping[int, Sliding]) -> dict[int, Window]:
+    return {dim: window for dim, window in windows.items() if not window.is_identity}
+
+
+def _transposed(windows: Mapping[int, Sliding]) -> dict[int, Window]:
+    return {dim: window.transposed() for dim, window in _folded(windows).items()}
+
+
+def windows_of_gradient(grad: ir.TensorBox, plane: Sequence[sympy.Expr], geometry: Geometry) -> dict[int, Sliding]:
+    return geometry.windows([*grad.get_size()[: -len(plane)], *plane], grad.get_size())
+
+
+@dataclass(frozen=True)
+class _Divisor:
+    windows: Mapping[int, Sliding]
+    counts_padding: bool
+    override: int | None
+    dtype: torch.dtype
+
+    @property
+    def is_constant(self) -> bool:
+        return bool(self.override) or all(each.counts_all_taps(self.counts_padding) for each in self.windows.values())
+
+    def inverse(self, index: Index) -> Any:
+        """Returns 1 over what the output at ``index`` is divided by."""
+        if self.is_constant:
+            return ops.constant(1 / (self.override or math.prod(each.taps for each in self.windows.values())), self.dtype)
+        counts = [window.count(sympy.sympify(index[dim]), self.counts_padding) for dim, window in self.windows.items()]
+        return ops.reciprocal(functools.reduce(ops.mul, [ops.to_dtype(count, self.dtype) for count in counts]))
+
+    def divided(self, state: State, index: Index) -> State:
+        return (state[0] * self.inverse(index),)
+
+
+def average(x: ir.TensorBox, geometry: Geometry, counts_padding: bool, override: int | None) -> Forward:
+    windows, dtype = geometry.windows(x.get_size(), traced_result_size()), x.get_dtype()
+    divisor = _Divisor(windows, counts_padding, override, compute_dtype(dtype))
+    arguments = x, [inlined(x)], _folded(windows), Sum(dtype), [dtype], divisor.divided
+    return Forward("avg_pool", *arguments, has_own_divisor=bool(override))
+
+
+def average_gradient(
+    grad: ir.TensorBox, windows: Mapping[int, Sliding], counts_padding: bool, override: int | None
+) -> Separable:
+    dtype, name = grad.get_dtype(), "avg_pool gradient"
+    divisor = _Divisor(windows, counts_padding, override, compute_dtype(dtype))
+    if divisor.is_constant:
+        return Separable(name, grad, [inlined(grad)], _transposed(windows), Sum(dtype), [dtype], divisor.divided)
+    return Separable(name, grad, [scaled(grad, divisor.inverse)], _transposed(windows), Sum(dtype), [dtype])
+
+
+def maximum(x: ir.TensorBox, geometry: Geometry, with_offsets: bool) -> Forward:
+    windows, dtype = geometry.windows(x.get_size(), traced_result_size()), x.get_dtype()
+    if not with_offsets:
+        return Forward("max_pool", x, [inlined(x)], _folded(windows), Maximum(dtype), [dtype])
+    offsets = geometry.offsets(len(x.get_size()))
+
+    def never_in_the_padding(state: State, index: Index) -> State:
+        """If a window holds only -inf, its first tap wins. Eager names its first element that is not padding."""
+        value, offset = state
+        firsts = {dim: window.first_real_tap(sympy.sympify(index[dim])) for dim, window in windows.items()}
+        fields = [first * offsets.placed(dim, 1) for dim, first in firsts.items() if first is not None]
+        if not fields:
+            return state
+        is_lowest = ops.eq(value, ops.constant(float("-inf"), compute_dtype(dtype)))
+        return value, ops.where(is_lowest, functools.reduce(ops.add, fields), offset)
+
+    fold, dtypes = MaximumWithOffset(dtype, offsets), [dtype, offsets.dtype]
+    return Forward("max_pool with offsets", x, [as_stored(x)], _folded(windows), fold, dtypes, never_in_the_padding)
+
+
+def maximum_gradient(
+    grad: ir.TensorBox, winners: ir.TensorBox, windows: Mapping[int, Sliding], geometry: Geometry
+) -> Separable | ForeignIndices:
+    if winners.get_dtype() == torch.int64:
+        return ForeignIndices(grad, winners, windows)
+    dtype = grad.get_dtype()
+    fold = SumOfWinners(dtype, geometry.offsets(len(grad.get_size())))
+    return Separable("max_pool gradient", grad, [inlined(grad), inlined(winners)], _transposed(windows), fold, [dtype])
