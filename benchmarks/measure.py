@@ -101,13 +101,17 @@ def _wrong_contenders(
     """Checks each contender against eager in float64, since some of eager's own half-precision sums are wrong."""
     # CUDA's eager is wrong for the gradient of a padded average pool with channels last.
     wide = [each.detach().contiguous() if workload.window else each for each in in_float64(args)]
-    exact = tree_leaves(contenders["eager"](*wide))
+    reference = contenders["eager"]
+    if isinstance(workload.window, Resize):
+        reference = with_backward(workload.window.reference) if workload.has_backward else workload.window.reference
+    exact = tree_leaves(reference(*wide))
     # SDPA is the floor, and computes another result.
     names = [name for name in contenders if name != "sdpa"]
     if workload.attention:
         return _far_beyond_eager(contenders, names, args, exact)
     wrong = [name for name in names if not all(map(_agrees, tree_leaves(contenders[name](*args)), exact))]
-    return _far_beyond_eager(contenders, wrong, args, exact) if isinstance(workload.window, Resize) else wrong
+    has_weights = isinstance(workload.window, Resize) and not workload.window.mode.startswith("nearest")
+    return _far_beyond_eager(contenders, wrong, args, exact) if has_weights else wrong
 
 
 def _far_beyond_eager(

@@ -39,6 +39,13 @@ class Resize:
     def __call__(self, x: Tensor) -> Tensor:
         return F.interpolate(x, self.size, self.factor, self.mode, self.align_corners, antialias=self.antialias)
 
+    def reference(self, x: Tensor) -> Tensor:
+        """Picks the pixels that eager picks. CUDA's own nearest gradient disagrees with its forward for some sizes."""
+        if not self.mode.startswith("nearest"):
+            return self(x)
+        pixels = torch.arange(x[0, 0].numel(), dtype=torch.float32, device=x.device).view(1, 1, *x.shape[2:])
+        return x.flatten(2)[:, :, self(pixels)[0, 0].long()]
+
     def __str__(self) -> str:
         target = "to " + "x".join(map(str, self.size)) if self.size else f"by {self.factor}"
         return " ".join([target, *["corners"] * bool(self.align_corners), *["antialias"] * self.antialias])

@@ -194,7 +194,9 @@ def windowed(w: Workload, device: torch.device) -> Case:
     return w.window.__call__, lambda: tuple(w.random(device, shape) for shape in shapes)
 
 
-def _window(name: str, shape: tuple[int, ...], dtype: torch.dtype, op: FixedPool | Resize, last: bool = False) -> Workload:
+def _window(
+    name: str, shape: tuple[int, ...], dtype: torch.dtype, op: FixedPool | Resize, last: bool = False
+) -> Workload:
     """A workload whose name ends in ``_train`` also runs the backward."""
     group, is_trained = FIXED_POOL if isinstance(op, FixedPool) else RESIZE, name.endswith("_train")
     return Workload(name, group, windowed, shape, dtype, channels_last=last, window=op, has_backward=is_trained)
@@ -270,7 +272,13 @@ WORKLOADS = [
     _window("fixed_avg_trend25_train", (64, 512, 744), f32, FixedPool("avg", 25, 1)),
     _window("resize_bilinear_x2", (8, 256, 64, 128), bf16, Resize("bilinear", (128, 256))),
     _window("resize_bilinear_x2_train", (8, 256, 64, 128), bf16, Resize("bilinear", (128, 256))),
-    _window("resize_bilinear_x2_nhwc_train", (8, 256, 64, 64), bf16, Resize("bilinear", (128, 128), align_corners=True), last=True),
+    _window(
+        "resize_bilinear_x2_nhwc_train",
+        (8, 256, 64, 64),
+        bf16,
+        Resize("bilinear", (128, 128), align_corners=True),
+        last=True,
+    ),
     _window("resize_bilinear_logits_x8_train", (8, 21, 65, 65), f32, Resize("bilinear", (513, 513))),
     _window("resize_bilinear_psp_train", (8, 512, 6, 6), bf16, Resize("bilinear", (64, 64))),
     _window("resize_bicubic_x2", (16, 64, 96, 96), f32, Resize("bicubic", (192, 192))),

@@ -131,13 +131,14 @@ void dense_max_gradient(const Shape& shape, int threads, int64_t block, const T*
   }
 }
 
-// One thread scatters all the bins of a channel, so every run adds them in the same order.
-template <typename T>
+// One thread scatters all the bins of a channel, so every run adds them in the same order. The sizes tell whether the
+// bins of an adaptive pool overlap. For a fixed pool, the caller says so.
+template <bool windows_overlap = false, typename T>
 void max_gradient(const Shape& shape, int threads, const T* grad, const int64_t* indices, T* out) {
   if (shape.is_empty()) return;
   constexpr int64_t cached_sums = 1 << 18;
   const int64_t channels = shape.channels, elements = shape.elements(), bins = shape.bins();
-  const auto overlaps = [](Axis axis) { return axis.size % axis.bins != 0; };
+  const auto overlaps = [](Axis axis) { return windows_overlap || axis.size % axis.bins != 0; };
   const bool keeps_sums = sizeof(T) == 2 && (overlaps(shape.depth) || overlaps(shape.height) || overlaps(shape.width));
   const int64_t widest = shape.planes >= 4 * threads ? channels : std::min<int64_t>(channels, 64);
   const int64_t block = keeps_sums ? std::clamp<int64_t>(cached_sums / elements, 1, widest) : widest;

@@ -3,14 +3,20 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from inductor_ext.lowerings.common.separable.cases import has_channels_last
 from inductor_ext.lowerings.pool import ops as pool
+from inductor_ext.lowerings.pool.fixed import ops as fixed
 from inductor_ext.lowerings.pool.routes import why_aten as why_no_pool
+from inductor_ext.lowerings.resize import ops as resize
+from inductor_ext.lowerings.resize.cases import Operands as ResizeOperands
+from inductor_ext.lowerings.resize.modes import BACKWARD, Method
+from inductor_ext.lowerings.resize.routes import ROUTES as RESIZE_ROUTES
 from inductor_ext.lowerings.softmax.ops import safe_softmax
 from inductor_ext.lowerings.softmax.routes import why_aten as why_no_softmax
 
@@ -66,8 +72,8 @@ def _planes(position: int, tensor: Tensor, rank: int, channels_last: bool) -> Op
     return Operand(position, tensor.dtype, (*batch, *tensor.shape[-rank:]))
 
 
-def _layout(channels_last: bool) -> torch.memory_format:
-    return torch.channels_last if channels_last else torch.contiguous_format
+def _layout(channels_last: bool, rank: int = 2) -> torch.memory_format:
+    return {2: torch.channels_last, 3: torch.channels_last_3d}[rank] if channels_last else torch.contiguous_format
 
 
 def _pool(op: OpOverload, rank: int, x: Tensor, bins: Sequence[int]) -> Call | str:
@@ -86,6 +92,43 @@ def _pool_backward(op: OpOverload, rank: int, grad: Tensor, x: Tensor, *indices:
     return Call(op, operands, _layout(last), x.shape[-rank:], (last,), _size_class(x.numel(), grad.numel()), x.shape)
 
 
+def _fixed_pool_backward(op: OpOverload, grad: Tensor, x: Tensor, args: Sequence[Any], *indices: Tensor) -> Call | str:
+    rank = len(args[0])
+    if reason := fixed.why_aten(x, args) or fixed.why_not_its_gradient(grad, x, args, *indices):
+        return reason
+    last = has_channels_last(x, rank)
+    operands = [_planes(position, each, rank, last) for position, each in zip((0, 7), (grad, *indices))]
+    size_class = _size_class(x.numel(), x.numel() // x.shape[-1])
+    return Call(op, operands, _layout(last, rank), x.shape[-rank:], (last, *args), size_class, x.shape)
+
+
+def _fixed_average_backward(rank: int, grad: Tensor, x: Tensor, *args: Any) -> Call | str:
+    return _fixed_pool_backward(fixed.avg_pool_backward, grad, x, fixed.average_arguments(rank, *args))
+
+
+def _fixed_maximum_backward(grad: Tensor, x: Tensor, *args: Any) -> Call | str:
+    return _fixed_pool_backward(fixed.max_pool_backward, grad, x, fixed.maximum_arguments(3, *args[:-1]), args[-1])
+
+
+def _resize_backward(
+    mode: str, rank: int, grad: Tensor, resized: Sequence[int], size: Sequence[int], *args: Any
+) -> Call | str:
+    method = Method.from_aten(mode, rank, args)
+    if reason := resize.why_not_its_gradient(rank, grad, resized, size):
+        return reason
+    if reason := RESIZE_ROUTES.reason(ResizeOperands(grad, size[2:], resized, method)):
+        return reason
+    last = has_channels_last(grad, rank)
+    shape = tuple(grad.shape) if last else (1, size[0] * size[1], *resized)
+    size_class = (
+        grad.numel() >= _LARGE,
+        *((bins // extent).bit_length() // 2 for extent, bins in zip(size[2:], resized)),
+    )
+    return Call(
+        resize.resize_backward, [Operand(0, grad.dtype, shape)], _layout(last, rank), size[2:], method, size_class, size
+    )
+
+
 # Each of these functions returns the call of our op, or the reason to leave the call to ATen.
 RESTATED: dict[OpOverload, Callable[..., Call | str]] = {
     aten._safe_softmax.default: _softmax,
@@ -99,4 +142,8 @@ RESTATED: dict[OpOverload, Callable[..., Call | str]] = {
         )
         for rank, op in by_rank.items()
     },
+    # Of the fixed pools and the resizes, we take the gradients for which CUDA's kernels use atomics or are wrong.
+    **{op: functools.partial(_fixed_average_backward, rank) for rank, op in fixed.AVG_BACKWARD.items()},
+    fixed.MAX_BACKWARD[3]: _fixed_maximum_backward,
+    **{op: functools.partial(_resize_backward, *key) for key, op in BACKWARD.items() if "nearest" not in key[0]},
 }

@@ -1,5 +1,6 @@
 """Puts our kernels into the dispatcher, below autograd, and takes them out again."""
 
+import contextlib
 import functools
 import threading
 import warnings
@@ -12,6 +13,7 @@ from torch._guards import TracingContext
 from torch._ops import OpOverload
 
 from inductor_ext._core import decisions
+from inductor_ext._core.compat.resizes import EAGER_RESIZES
 from inductor_ext._core.decisions import FAMILY_IS_DISABLED, Choice
 from inductor_ext._core.families import family_of
 from inductor_ext._core.settings import Settings
@@ -31,7 +33,7 @@ class Router:
         self._dispatch_keys = dispatch_keys
         self._options = options
         self._graphs: dict[Settings, Graphs] = {}
-        self._library: torch.library.Library | None = None
+        self._installed = contextlib.ExitStack()
         self._users = 0
         self._lock = threading.Lock()
 
@@ -47,21 +49,23 @@ class Router:
     def release(self) -> None:
         with self._lock:
             self._users -= 1
-            if not self._users and self._library:
-                self._library._destroy()
-                self._library = None
+            if not self._users:
+                self._installed.close()
 
     def _install(self, settings: Settings) -> None:
         if not self._dispatch_keys:
             decisions.log.info("eager_kernels() changes nothing, since torch sees no GPU")
         graphs = self._graphs.setdefault(settings, Graphs(settings, self._options))
-        self._library = torch.library.Library("aten", "IMPL")
+        library = torch.library.Library("aten", "IMPL")
+        self._installed.callback(library._destroy)
+        if self._dispatch_keys and "resize" not in settings.disabled:
+            self._installed.enter_context(EAGER_RESIZES.applied_to_all_threads())
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for key in self._dispatch_keys:
                 for op in RESTATED:
                     kernel = _Kernel(op, torch.library.get_kernel(op, key), graphs, settings.disabled)
-                    self._library.impl(op, kernel, key, with_keyset=True, allow_override=True)
+                    library.impl(op, kernel, key, with_keyset=True, allow_override=True)
 
 
 class _Kernel:
@@ -134,6 +138,6 @@ def gpu_router() -> Router:
 def eager_kernels() -> EagerKernels:
     """From this call on, eager safe softmax and adaptive pooling on a GPU run our kernels, on every thread.
 
-    That lasts until the result is closed, or its ``with`` block ends.
+    So do the gradients of fixed pools and resizes that ATen cannot compute deterministically. That lasts until the result is closed, or its ``with`` block ends.
     """
     return EagerKernels(gpu_router())

@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from torch._meta_registrations import pooling_output_shape
+
 
 class Cost(NamedTuple):
     flops: int
@@ -122,6 +124,48 @@ def _global_pool(args: Arguments) -> Cost | None:
     return _pool(len(dims), False, {**args, "output_size": [1]})
 
 
+def _fixed_windows(rank: int, args: Arguments) -> tuple[int, int]:
+    """Returns the number of a fixed pool's outputs, and that of the taps which do not lie in the padding."""
+    x = args["self"]
+    kernel, padding, dilation = (
+        _per_axis(args.get(name, [1]), rank) for name in ("kernel_size", "padding", "dilation")
+    )
+    outputs = taps = math.prod(x[:-rank])
+    for size, side, step, pad, gap in zip(
+        x[-rank:], kernel, _per_axis(args["stride"] or kernel, rank), padding, dilation
+    ):
+        bins = pooling_output_shape(size, side, pad, step, gap, args["ceil_mode"])
+        # Each tap is real for the outputs from the first that reaches the input to the last that has not left it.
+        firsts = [tap * gap - pad for tap in range(side)]
+        outputs *= bins
+        taps *= sum(max(min(-((at - size) // step), bins) - max(-(at // step), 0), 0) for at in firsts)
+    return outputs, taps
+
+
+def _fixed_pool(rank: int, has_indices: bool, args: Arguments) -> Cost:
+    outputs, taps = _fixed_windows(rank, args)
+    return Cost(taps, outputs, outputs * has_indices)
+
+
+def _fixed_average_backward(rank: int, args: Arguments) -> Cost:
+    return Cost(_fixed_windows(rank, args)[1], math.prod(args["self"]))
+
+
+def _resize(span: int, is_antialiased: bool, args: Arguments) -> Cost | None:
+    """Each output takes a multiply-add for each tap of its window, which has ``span`` taps along each axis.
+
+    A nearest resize only copies, and its gradient adds once for each output.
+    """
+    if "scale_factors" in args:  # This overload only works out the size, and calls the other.
+        return None
+    is_gradient, resized = "input_size" in args, args["output_size"]
+    x = args["input_size" if is_gradient else "self"]
+    outputs = math.prod([*x[:2], *resized])
+    sides = [max(-(-span * size // bins), span) if is_antialiased else span for size, bins in zip(x[2:], resized)]
+    flops = 2 * math.prod(sides) if span > 1 else int(is_gradient)
+    return Cost(flops * outputs, math.prod(x) if is_gradient else outputs)
+
+
 def _each(formula: Formula, names: str) -> dict[str, Formula]:
     return {name if "::" in name else f"aten::{name}": formula for name in names.split()}
 
@@ -159,6 +203,15 @@ _ATTENTIONS = [
     )
 ]
 
+_RESIZES = {
+    (1, False): """upsample_nearest1d upsample_nearest2d upsample_nearest3d
+        _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d""",
+    (2, False): "upsample_linear1d upsample_bilinear2d upsample_trilinear3d",
+    (4, False): "upsample_bicubic2d",
+    (2, True): "_upsample_bilinear2d_aa",
+    (4, True): "_upsample_bicubic2d_aa",
+}
+
 FORMULAS = {
     **CONVOLUTIONS,
     **_each(functools.partial(_matrix_product, "self", "mat2"), "mm bmm _scaled_mm"),
@@ -179,4 +232,16 @@ FORMULAS = {
     ),
     **_each(functools.partial(_average_pool_backward, 3), "_adaptive_avg_pool3d_backward adaptive_avg_pool3d_backward"),
     **_each(_max_pool_backward, "adaptive_max_pool2d_backward adaptive_max_pool3d_backward"),
+    **{f"aten::avg_pool{rank}d": functools.partial(_fixed_pool, rank, False) for rank in (2, 3)},
+    **{f"aten::avg_pool{rank}d_backward": functools.partial(_fixed_average_backward, rank) for rank in (2, 3)},
+    **{f"aten::max_pool{rank}d_with_indices": functools.partial(_fixed_pool, rank, True) for rank in (2, 3)},
+    **_each(_max_pool_backward, "max_pool2d_with_indices_backward max_pool3d_with_indices_backward"),
+    # On a CPU, this op has a kernel of its own for an input that needs no gradient.
+    **_each(functools.partial(_fixed_pool, 1, False), "max_pool1d"),
+    **{
+        f"aten::{name}{suffix}": functools.partial(_resize, *window)
+        for window, names in _RESIZES.items()
+        for name in names.split()
+        for suffix in ("", "_backward")
+    },
 }

@@ -10,7 +10,7 @@ from torch._inductor.utils import sympy_product
 from inductor_ext.codegen.common.windows import Axis
 from inductor_ext.codegen.cpp.loop_buffer import Loop, launch_loop
 from inductor_ext.codegen.triton.pool.kernels import AvgPool, MaxPool, MaxPoolWithIndices
-from inductor_ext.lowerings.common.layouts import memory_order
+from inductor_ext.lowerings.common.layouts import freeze_layout, is_channels_last, memory_order
 from inductor_ext.lowerings.pool.cases import Forward, Gradient
 
 # These are the values of the enum ``Fold`` in ``pool.hpp``.
@@ -32,6 +32,17 @@ def gradient(case: Gradient) -> ir.TensorBox:
     size = [*grad.get_size()[: -len(axes)], *(axis.size for axis in axes)]
     loop, order = _loop("pool_backward.hpp", function, size, axes, case.writes_channels_last)
     return launch_loop(loop, inputs, size, order, [grad.get_dtype()])[0]
+
+
+def fixed_max_gradient(
+    grad: ir.TensorBox, indices: ir.TensorBox, plane: Sequence[sympy.Expr], overlaps: bool
+) -> ir.TensorBox:
+    """The loop of the adaptive gradient only follows the indices, and so serves a fixed pool too."""
+    freeze_layout(grad)
+    size, axes = [*grad.get_size()[: -len(plane)], *plane], list(map(Axis, plane, grad.get_size()[-len(plane) :]))
+    function, is_last = f"max_gradient<{str(overlaps).lower()}>", is_channels_last(grad, len(plane))
+    loop, order = _loop("pool_backward.hpp", function, size, axes, is_last)
+    return launch_loop(loop, [grad, indices], size, order, [grad.get_dtype()])[0]
 
 
 def _loop(

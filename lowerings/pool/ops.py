@@ -121,7 +121,7 @@ FAMILY = Family(
         Stage.EARLY_JOINT: [fixed.recognise_own_indices],
         Stage.POST_GRAD: [
             functools.partial(global_pools.recognise, avg_pool, max_pool),
-            functools.partial(concat.recognise, lambda node: node.target in fixed.OPS),
+            functools.partial(concat.recognise, fixed.OPS),
         ],
     },
 )

@@ -13,10 +13,10 @@ from inductor_ext.codegen.common.windows import Axis
 from inductor_ext.codegen.triton.pool.kernels import AvgPool
 from inductor_ext.lowerings.common.ir_builders import Index, expression, inlined, realized
 from inductor_ext.lowerings.common.rounding import as_stored
+from inductor_ext.lowerings.common.winners import winner
 from inductor_ext.lowerings.pool import packed_maximum
 from inductor_ext.lowerings.pool.cases import Forward
 from inductor_ext.lowerings.pool.reductions import means, reduce_windows
-from inductor_ext.lowerings.common.winners import winner
 from inductor_ext.lowerings.pool.windows import Windows
 
 

@@ -1,9 +1,8 @@
 """Sums and maxima over the windows of an adaptive pool, as Inductor IR."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch._inductor import ir
 from torch._inductor.utils import sympy_product
@@ -13,7 +12,7 @@ from inductor_ext.codegen.common.arithmetic import hint
 from inductor_ext.codegen.common.target import target_of
 from inductor_ext.codegen.common.windows import Axis
 from inductor_ext.codegen.cpp.loop_buffer import is_worth_a_loop
-from inductor_ext.lowerings.common.ir_builders import Index, expression, inlined, realized, reduce, tensor
+from inductor_ext.lowerings.common.ir_builders import Index, expression, inlined, reduce, tensor
 from inductor_ext.lowerings.common.layouts import freeze_layout, is_channels_last, memory_strides
 from inductor_ext.lowerings.common.producers import operation_count
 from inductor_ext.lowerings.pool.windows import InsetWindows, Windows, area

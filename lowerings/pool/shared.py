@@ -25,10 +25,10 @@ from inductor_ext.codegen.triton.pool.kernels import AvgPool, MaxPool, MaxPoolWi
 from inductor_ext.codegen.triton.pool.shared_kernels import PieceSums, pieces
 from inductor_ext.lowerings.common.ir_builders import Index, inlined, realized, reduce, tensor
 from inductor_ext.lowerings.common.rounding import as_stored
+from inductor_ext.lowerings.common.winners import winner
 from inductor_ext.lowerings.pool import triton
 from inductor_ext.lowerings.pool.cases import Forward
 from inductor_ext.lowerings.pool.reductions import means
-from inductor_ext.lowerings.common.winners import winner
 from inductor_ext.lowerings.pool.windows import overlaps_previous
 
 _LARGE = 1 << 23  # Reading fewer bytes than this again takes no longer than launching another kernel.

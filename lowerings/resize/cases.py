@@ -11,6 +11,7 @@ from torch._inductor import ir
 from torch._inductor.virtualized import V, ops
 
 from inductor_ext.codegen.common.folds import Sum
+from inductor_ext.codegen.common.target import target_of
 from inductor_ext.codegen.common.windows.resampling import Resampling
 from inductor_ext.lowerings.common.ir_builders import Index, expression, inlined, reduce, stored
 from inductor_ext.lowerings.common.separable.cases import Separable, scaled
@@ -26,6 +27,20 @@ class Operands:
     plane: Sequence[Any]  # This is the size of the resized dimensions before the resize.
     resized: Sequence[Any]
     method: Method
+
+
+@dataclass(frozen=True)
+class Rivalry:
+    """A resize that we could compile, and for which we ask whether ATen is faster."""
+
+    x: Tensor
+    method: Method
+    is_gradient: bool
+
+    @property
+    def is_in_cpp(self) -> bool:
+        """A package from AOTInductor does not count, since it cannot call our ops."""
+        return target_of(self.x.device).has_explicit_vectors and not V.aot_compilation
 
 
 def _windows(plane: Sequence[Any], resized: Sequence[Any], method: Method, is_gradient: bool) -> dict[int, Resampling]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx
+from torch import Tensor
 from torch._dispatch.python import no_python_dispatcher
 from torch._inductor.virtualized import V
 from torch.autograd import forward_ad
@@ -24,6 +24,7 @@ from inductor_ext.lowerings.common.family import LEAVE_TO_STOCK, Family, Probe, 
 from inductor_ext.lowerings.common.separable import concat
 from inductor_ext.lowerings.common.separable.cases import empty_with_plane, has_channels_last
 from inductor_ext.lowerings.resize import cases
+from inductor_ext.lowerings.resize.cases import Operands, Rivalry
 from inductor_ext.lowerings.resize.modes import BACKWARD, FORWARD, Method
 from inductor_ext.lowerings.resize.routes import ROUTES
 
@@ -31,14 +32,15 @@ _METHOD = "str mode, bool align_corners, float[] factors"
 
 
 def _with_plane(x: Tensor, plane: Sequence[Any], *method: Any) -> Tensor:
-    return empty_with_plane(x, [torch.sym_max(each, 0) if isinstance(each, int) else each for each in plane], has_channels_last(x, len(plane)))
+    """A negative size counts as zero here, so that ATen is the one to reject it."""
+    sizes = [max(each, 0) if isinstance(each, int) else each for each in plane]
+    return empty_with_plane(x, sizes, has_channels_last(x, len(plane)))
 
 
 def _laid_out(result: Tensor, operand: Tensor, plane: Sequence[int]) -> Tensor:
-    is_last = has_channels_last(operand, len(plane))
-    if result.stride() == empty_with_plane(operand.to("meta"), plane, is_last).stride():
-        return result
-    return empty_with_plane(operand, plane, is_last).copy_(result)
+    """Gives ATen's result the strides that tracing has promised."""
+    promised = _with_plane(operand, plane)
+    return result if result.stride() == promised.stride() else promised.copy_(result)
 
 
 def _eager(x: Tensor, size: Sequence[int], *args: Any) -> Tensor:
@@ -53,12 +55,14 @@ def _eager_gradient(grad: Tensor, plane: Sequence[int], *args: Any) -> Tensor:
     return _laid_out(result, grad, plane)
 
 
-def why_aten(x: Tensor, size: Sequence[Any], *args: Any) -> str | None:
-    return ROUTES.reason(cases.Operands(x, x.shape[2:], size, Method(*args)))
+def _why_aten(x: Tensor, size: Sequence[Any], *args: Any) -> str | None:
+    method = Method(*args)
+    return ROUTES.reason(Operands(x, x.shape[2:], size, method)) or ROUTES.reason(Rivalry(x, method, False))
 
 
-def why_aten_for_gradient(grad: Tensor, plane: Sequence[Any], *args: Any) -> str | None:
-    return ROUTES.reason(cases.Operands(grad, plane, grad.shape[2:], Method(*args)))
+def _why_aten_for_gradient(grad: Tensor, plane: Sequence[Any], *args: Any) -> str | None:
+    method = Method(*args)
+    return ROUTES.reason(Operands(grad, plane, grad.shape[2:], method)) or ROUTES.reason(Rivalry(grad, method, True))
 
 
 resize = define_op(
@@ -66,14 +70,14 @@ resize = define_op(
     eager=_eager,
     fake=_with_plane,
     lowering=lambda x, size, *args: ROUTES.lower(cases.forward(x, size, Method(*args)))[0],
-    why_aten=why_aten,
+    why_aten=_why_aten,
 )
 resize_backward = define_op(
     f"resize_backward(Tensor grad, SymInt[] plane, {_METHOD}) -> Tensor",
     eager=_eager_gradient,
     fake=_with_plane,
     lowering=lambda grad, plane, *args: ROUTES.lower(cases.gradient(grad, plane, Method(*args)))[0],
-    why_aten=why_aten_for_gradient,
+    why_aten=_why_aten_for_gradient,
 )
 
 
@@ -96,7 +100,7 @@ def _why_stock(x: Tensor, size: Sequence[Any], method: Method) -> str | None:
         return "it runs under a torch.func transform or forward-mode AD, for which our op has no rules"
     if is_traceable_wrapper_subclass(x):
         return f"its input is a {type(x).__name__}, which does not know our op"
-    return why_aten(x, size, *method) if V.aot_compilation else None  # A package cannot call our ops.
+    return _why_aten(x, size, *method) if V.aot_compilation else None  # A package cannot call our ops.
 
 
 def _above_autograd(is_disabled: bool, x: Tensor, size: Sequence[Any], *args: Any) -> Tensor | None:
@@ -116,20 +120,16 @@ def _antialiased(mode: str, rank: int, x: Tensor, size: Sequence[Any], *args: An
     return LEAVE_TO_STOCK if result is None else result
 
 
-def why_not_its_gradient(grad: Tensor, resized: Sequence[Any], size: Sequence[Any]) -> str | None:
-    fits = list(grad.shape) == [*size[:2], *resized] and len(size) == grad.dim()
+def why_not_its_gradient(rank: int, grad: Tensor, resized: Sequence[Any], size: Sequence[Any]) -> str | None:
+    fits = list(grad.shape) == [*size[:2], *resized] and len(size) == grad.dim() == rank + 2
     return None if fits else "the gradient does not fit the sizes"
 
 
 def _gradient(mode: str, rank: int, grad: Tensor, resized: Sequence[Any], size: Sequence[Any], *args: Any) -> Any:
-    if reason := why_not_its_gradient(grad, resized, size):
+    if reason := why_not_its_gradient(rank, grad, resized, size):
         decisions.record(resize_backward, grad, Choice.ATEN, reason)
         return NotImplemented
     return resize_backward(grad, size[2:], *Method.from_aten(mode, rank, args))
-
-
-def _gets_tile_kernel(node: fx.Node) -> bool:
-    return node.target is resize_backward or (node.target is resize and not str(node.args[2]).startswith("nearest"))
 
 
 def _bilinear_gradient(grad: Tensor) -> Tensor:
@@ -148,5 +148,5 @@ FAMILY = Family(
         **{op: functools.partial(_antialiased, *key) for key, op in FORWARD.items() if "antialiased" in key[0]},
         **{op: functools.partial(_gradient, *key) for key, op in BACKWARD.items()},
     },
-    recognisers={Stage.POST_GRAD: [functools.partial(concat.recognise, _gets_tile_kernel)]},
+    recognisers={Stage.POST_GRAD: [functools.partial(concat.recognise, [resize, resize_backward])]},
 )

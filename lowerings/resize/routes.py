@@ -4,13 +4,15 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from inductor_ext._core.decisions import Choice
-from inductor_ext._core.dtypes import FLOAT_DTYPES
+from inductor_ext._core.dtypes import FLOAT_DTYPES, HALF_DTYPES
+from inductor_ext.codegen.common.arithmetic import traced_hint
 from inductor_ext.lowerings.common.routes import Route, RouteTable
 from inductor_ext.lowerings.common.separable import routes as separable
-from inductor_ext.lowerings.common.separable.cases import Separable, is_half_on_a_cpu
-from inductor_ext.lowerings.resize.cases import Operands
+from inductor_ext.lowerings.common.separable.cases import Separable, has_channels_last, is_half_on_a_cpu
+from inductor_ext.lowerings.resize.cases import Operands, Rivalry
 
 _LONGEST_AXIS = 1 << 24
+_MANY_CHANNELS = 32
 
 
 def _has_unfit_type(case: Operands) -> bool:
@@ -25,6 +27,11 @@ def _contradicts_factor(case: Operands) -> bool:
     )
 
 
+def _is_vectorised_by_aten(case: Rivalry) -> bool:
+    has_vectors = has_channels_last(case.x, case.method.rank) and traced_hint(case.x.shape[1]) >= _MANY_CHANNELS
+    return has_vectors and case.method.mode != "cubic" and case.x.dtype not in HALF_DTYPES
+
+
 ROUTES = RouteTable(
     {
         # ATen answers the calls that are errors or have nothing to compute, which keeps its exact behaviour.
@@ -33,7 +40,9 @@ ROUTES = RouteTable(
             Route(
                 Choice.ATEN,
                 "the input or the output is empty",
-                when=lambda case: any(guard_or_false(size <= 0) for size in (*case.x.shape, *case.plane, *case.resized)),
+                when=lambda case: any(
+                    guard_or_false(size <= 0) for size in (*case.x.shape, *case.plane, *case.resized)
+                ),
             ),
             Route(
                 Choice.ATEN,
@@ -46,6 +55,18 @@ ROUTES = RouteTable(
                 when=lambda case: any(guard_or_false(size > _LONGEST_AXIS) for size in (*case.plane, *case.resized)),
             ),
             Route(Choice.ATEN, "the size of the output does not follow from its factor", when=_contradicts_factor),
+        ],
+        Rivalry: [
+            Route(
+                Choice.ATEN,
+                "on a CPU, ATen's antialiased resize is faster than generated loops",
+                when=lambda case: case.is_in_cpp and case.method.is_antialiased,
+            ),
+            Route(
+                Choice.ATEN,
+                "on a CPU, ATen's gradient with channels last is faster than generated loops, and repeats as exactly",
+                when=lambda case: case.is_in_cpp and case.is_gradient and _is_vectorised_by_aten(case),
+            ),
         ],
         Separable: separable.ROUTES,
     }

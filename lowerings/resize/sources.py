@@ -42,7 +42,11 @@ class Sources:
     def windows(self) -> dict[int, Resampling]:
         """Returns the forward's windows along each dimension that is not simply copied."""
         found = {axis + 2: self._window(axis) for axis in range(self.method.rank)}
-        return {dim: each for dim, each in found.items() if not (each.known_scale == 1 and _holds(sympy.Eq(each.size, each.bins)))}
+        return {
+            dim: each
+            for dim, each in found.items()
+            if not (each.known_scale == 1 and _holds(sympy.Eq(each.size, each.bins)))
+        }
 
     def _window(self, axis: int) -> Resampling:
         size, bins, mode = self.plane[axis], self.resized[axis], self.method.mode

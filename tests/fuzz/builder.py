@@ -109,6 +109,11 @@ class Builder:
             raise Unfit from rejection
         self.statements.append(statement)
 
+    def peek(self, name):
+        """The values of a variable that the last statement has set. That statement is left out of the program."""
+        self.statements.pop()
+        return self._value(name).examples
+
     def attempt(self, step, operand):
         """The result of ``step``. If the step is unfit, the result is None and the program stays as it was."""
         lists = self.inputs, self.statements, self.values

@@ -4,16 +4,10 @@ import functools
 import math
 
 from inductor_ext.lowerings import FAMILIES
-from tests.fuzz import attention
+from tests.fuzz import attention, windows
 from tests.fuzz.builder import Unfit
 from tests.fuzz.program import FLOATS
-
-
-def _pool_rank(b, v):
-    ranks = [rank for rank in (1, 2, 3) if v.rank - rank in (1, 2)]
-    if not ranks:
-        raise Unfit
-    return b.pick(ranks[0], *ranks)
+from tests.fuzz.windows import pool_rank
 
 
 def _bins(b, v, rank):
@@ -24,13 +18,13 @@ def _bins(b, v, rank):
 
 
 def average_pool(b, v):
-    rank = _pool_rank(b, v)
+    rank = pool_rank(b, v)
     halved = f"[(size + 1) // 2 for size in {v}.shape[-{rank}:]]"
     return f"F.adaptive_avg_pool{rank}d({v}, {halved if rank > 1 and b.chance(0.15) else _bins(b, v, rank)})"
 
 
 def max_pool(b, v):
-    rank = _pool_rank(b, v)
+    rank = pool_rank(b, v)
     call = f"F.adaptive_max_pool{rank}d({v}, {_bins(b, v, rank)}"
     if b.chance(0.5):
         return f"{call})"
@@ -43,7 +37,7 @@ def max_pool(b, v):
 
 
 def pools_of_one_input(b, v):
-    rank = _pool_rank(b, v)
+    rank = pool_rank(b, v)
     for bins in b.random.sample([1, 2, 2, 3, 4, 6], b.pick(2, 3)):
         result = b.let(f"F.adaptive_{b.pick('avg', 'avg', 'max')}_pool{rank}d({v}, {bins})")
     return result
@@ -140,7 +134,9 @@ def steps_from_probes(family):
 
 
 _OWN_STEPS = {
-    "pool": [average_pool, average_pool, max_pool, max_pool, pools_of_one_input, global_pool],
+    "pool": [average_pool, average_pool, max_pool, max_pool, pools_of_one_input, global_pool]
+    + [windows.average_pool, windows.max_pool] * 3,
+    "resize": [windows.resize],
     "softmax": [softmax, softmax, softmax, softmax, sharp_softmax, attention.math_backend],
     "attention": [*[attention.written_out] * 4, attention.math_backend],
     "conv1d": [conv1d],

@@ -163,7 +163,7 @@ def product(b, v):
 
 
 def window(b, v):
-    """Stock's own window ops, of which a convolution may change the layout of all that is near it."""
+    """Common window ops, of which a convolution may change the layout of all that is near it."""
     if b.chance(0.5):
         channels = v.fixed_size(-3)
         weight = b.like(v, lambda shape: [3, channels, 3, 3], scale=0.1)

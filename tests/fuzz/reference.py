@@ -33,6 +33,9 @@ class _OtherRounding(TorchDispatchMode):
         if op.is_view or op._schema.is_mutable or not any(map(_is_float, tree_leaves(args))):
             return results
         wide_args, wide_kwargs = tree_map(self._widened, (args, kwargs or {}))
+        if "upsample" in op.name() and args[0].dtype != torch.float64:
+            # A resize computes its source positions in float32, and that is one of its roundings.
+            wide_args = (wide_args[0].float(), *wide_args[1:])
         operands = [each for each in tree_leaves(args) if torch.is_tensor(each)]
         for result, wide in zip(tree_leaves(results), tree_leaves(op(*wide_args, **wide_kwargs))):
             if torch.is_tensor(result) and not any(torch._C._is_alias_of(result, each) for each in operands):

@@ -13,8 +13,9 @@ import torch.nn.functional as F
 import inductor_ext
 from inductor_ext._core import compat
 from inductor_ext._core.compat.patches import PATCHES, PatchSet
+from inductor_ext._core.compat.resizes import EAGER_RESIZES
 from tests.ops.test_odd_neighbours import foreach_between_reductions
-from tests.support.harness import ROOT, avg_pool, conv_operands, python, safe_softmax
+from tests.support.harness import ROOT, avg_pool, conv_operands, deterministic_mode, python, safe_softmax
 
 for module in pkgutil.iter_modules(compat.__path__):
     importlib.import_module(f"{compat.__name__}.{module.name}")
@@ -71,6 +72,18 @@ def exported_graph(tmp_path):
         inductor_ext.aoti_compile_and_package(program, package_path=tmp_path / "model.pt2")
 
 
+def traced_resizes(tmp_path):
+    def fn(x):
+        return [F.interpolate(x, scale_factor=2, mode=mode) for mode in ("nearest", "bilinear", "bicubic")]
+
+    inductor_ext.generated_code(fn, torch.randn(1, 2, 3, 4))
+
+
+def deterministic_resize_in_eager(tmp_path):
+    with deterministic_mode(), EAGER_RESIZES.applied_to_all_threads():  # Torch takes this path on all but a CPU.
+        F.interpolate(torch.empty(1, 2, 3, 4, device="meta"), scale_factor=2, mode="bilinear")
+
+
 def in_a_new_process(program, tmp_path, **variables):
     """Runs patches that stay in place for good, and adds their calls to the counts of this process."""
     program = f"""{program}
@@ -124,6 +137,8 @@ REACHED_BY = {
     explained_graph: "watched_module watched_node watched_launch",
     counted_cond: "counted_control_flow",
     exported_graph: "compile_with_our_decompositions",
+    traced_resizes: "traced_nearest traced_linear traced_cubic",
+    deterministic_resize_in_eager: "eager_linear",
     triton_build: """first_stage_that_notices_marks ptx_without_packed_instructions second_try_without_the_layout_pass
         optional_layout_pass""",
     precompiled_graph: """wrapper_with_an_owner key_with_its_owner code_reserved_for_its_owner loaded_code_that_is_kept

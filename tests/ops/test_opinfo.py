@@ -1,12 +1,21 @@
 """PyTorch's own samples and error inputs for our ops."""
 
 import functools
+import random
 
 import pytest
 import torch
 
+from tests.support.harness import evaluate
+
 NAMES = [f"nn.functional.adaptive_{kind}_pool{rank}d" for kind in ("avg", "max") for rank in (1, 2, 3)]
 NAMES.append("torch.ops.aten._safe_softmax.default")
+FIXED_POOLS = [f"nn.functional.{kind}_pool{rank}d" for kind in ("avg", "max") for rank in (1, 2, 3)]
+RESIZES = [
+    *(f"nn.functional.interpolate.{mode}" for mode in ("nearest", "nearest-exact", "linear", "bilinear", "bicubic")),
+    "nn.functional.interpolate.trilinear",
+    "_upsample_bilinear2d_aa",
+]
 
 
 @functools.cache
@@ -15,7 +24,7 @@ def opinfo(name):
     with torch.backends.__allow_nonbracketed_mutation():
         from torch.testing._internal.common_methods_invocations import op_db
 
-    return next(info for info in op_db if info.name == name)
+    return next(info for info in op_db if name in (info.name, info.full_name))
 
 
 @pytest.mark.slow
@@ -46,7 +55,33 @@ def test_conv1d_samples(any_target):
     any_target.check(all_samples, *([sample.input, *sample.args] for sample in samples), grad=True)
 
 
-@pytest.mark.parametrize("name", NAMES[:-1])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FIXED_POOLS + RESIZES)
+@pytest.mark.sampled(cpp="avg_pool2d|max_pool3d|bilinear$|exact", sycl="avg_pool1d|bicubic$", interpreter="2d|bi|near")
+def test_window_samples(any_target, name, request):
+    """A max pool has thousands of samples, so an even selection of them runs. With --thorough it is larger."""
+    info = opinfo(name)
+    op, samples = info.op, list(info.sample_inputs("cpu", torch.float32))
+    most = 240 if request.config.getoption("thorough") else 24
+    samples = random.Random(0).sample(samples, min(len(samples), most))
+    assert samples
+    for start in range(0, len(samples), 24):
+        calls = [(sample.args, sample.kwargs) for sample in samples[start : start + 24]]
+
+        def all_samples(*inputs, calls=calls):
+            return [op(x, *args, **kwargs) for x, (args, kwargs) in zip(inputs, calls)]
+
+        inputs = [sample.input for sample in samples[start : start + 24]]
+        if name in FIXED_POOLS:
+            any_target.check(all_samples, *inputs, grad=True)
+            continue
+        # The samples have factors that keep a size, for which each device's own forward is the reference.
+        outputs = any_target.run(all_samples, *inputs, grad=True).outputs
+        expected = evaluate(all_samples, any_target.place(*inputs), grad=True)
+        torch.testing.assert_close(outputs, expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", NAMES[:-1] + FIXED_POOLS)
 def test_error_inputs(target, name):
     info = opinfo(name)
     errors = list(info.error_inputs(target.device))

@@ -1,5 +1,6 @@
 """Compiles a function for one code generator, and compares it with eager in float64."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -190,6 +191,15 @@ def with_specials(x, share=0.05):
     """``x`` with ties everywhere, and some NaN and infinite elements."""
     specials = torch.tensor([NAN, INF, -INF, -INF], dtype=x.dtype)[torch.randint(4, x.shape)]
     return x.copy_(torch.where(torch.rand(x.shape) < share, specials, x.round()))
+
+
+@contextlib.contextmanager
+def deterministic_mode():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def python(*args, cwd=ROOT, check=True, **variables):

@@ -5,6 +5,7 @@ import logging
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.profiler import ProfilerActivity, profile
 
 from inductor_ext import eager_kernels
@@ -14,6 +15,7 @@ from tests.support.harness import (
     INF,
     avg_pool,
     channels_last,
+    deterministic_mode,
     evaluate,
     indexed_max_pool,
     safe_softmax,
@@ -61,6 +63,27 @@ def test_pools_and_their_gradients(triton, router, launches, pool, make, size):
     assert list(launches.values()) == [1, 1]
 
 
+WINDOWS = {
+    "avg_pool1d": (lambda x: F.avg_pool1d(x, 4, 3, 1, ceil_mode=True), (2, 3, 20)),
+    "avg_pool2d": (lambda x: F.avg_pool2d(channels_last(x), 3, 1, 1), (2, 4, 6, 7)),
+    "avg_pool3d": (lambda x: F.avg_pool3d(x, 3, 2, 1, count_include_pad=False), (2, 5, 6, 7)),
+    "max_pool3d": (lambda x: F.max_pool3d(channels_last(x), 3, 2, 1), (1, 2, 5, 6, 7)),
+    "linear": (lambda x: F.interpolate(x, scale_factor=0.5, mode="linear"), (2, 3, 21)),
+    "bilinear": (lambda x: F.interpolate(channels_last(x), (8, 16), mode="bilinear"), (2, 4, 6, 7)),
+    "bicubic": (lambda x: F.interpolate(x, (9, 5), mode="bicubic", align_corners=True), (1, 2, 6, 7)),
+    "trilinear": (lambda x: F.interpolate(x, scale_factor=2, mode="trilinear"), (1, 2, 3, 4, 5)),
+    "antialiased": (lambda x: F.interpolate(x, (4, 2), mode="bilinear", antialias=True), (1, 2, 10, 9)),
+}
+
+
+@pytest.mark.parametrize("name", WINDOWS)
+def test_gradients_of_fixed_pools_and_resizes_are_ours_in_deterministic_mode(triton, router, launches, name):
+    fn, size = WINDOWS[name]
+    with deterministic_mode():
+        check(triton, fn, torch.randn(size), grad=True)
+    assert list(launches.values()) == [1]
+
+
 @pytest.mark.parametrize(("dim", "dtype"), [(-1, None), (1, torch.float64)])
 def test_softmax_and_its_gradient(triton, router, launches, dim, dtype):
     """On CUDA, autograd's own formula rejects the gradient of a softmax that casts."""
@@ -95,6 +118,11 @@ def test_a_result_is_an_ordinary_tensor(triton, router):
     [
         (lambda x: avg_pool(x.long(), (2, 2)), "not a floating-point type"),
         (lambda x: indexed_max_pool(x[None], (2, 2)), "a rank that eager rejects"),
+        (
+            lambda x: torch.ops.aten.avg_pool2d_backward(x, x, [2], [2], [0], False, True, None),
+            "does not fit the input",
+        ),
+        (lambda x: torch.ops.aten.upsample_bilinear2d_backward(x, [4, 4], x.shape, False), "does not fit the sizes"),
         (lambda x: safe_softmax(x, 4), "lacks that dimension"),
         (lambda x: torch.ops.aten._adaptive_avg_pool2d_backward(x.double(), x), "does not fit the input"),
     ],
@@ -142,11 +170,7 @@ def test_on_a_gpu_softmax_is_one_kernel(gpu):
 @pytest.mark.parametrize(("shape", "size"), [((8, 64, 65, 65), (6, 6)), ((4, 16, 15, 28, 28), (4, 6, 5))], ids=str)
 def test_on_a_gpu_gradients_are_allowed_in_deterministic_mode_and_repeat(gpu, pool, shape, size):
     x = torch.randn(shape)
-    torch.use_deterministic_algorithms(True)
-    try:
-        with eager_kernels():
-            first, second = (evaluate(lambda x: pool(x, size), gpu.place(x), grad=True) for _ in range(2))
-    finally:
-        torch.use_deterministic_algorithms(False)
+    with deterministic_mode(), eager_kernels():
+        first, second = (evaluate(lambda x: pool(x, size), gpu.place(x), grad=True) for _ in range(2))
     assert all(map(torch.equal, first, second))
     gpu.compare(first, lambda x: pool(x, size), (x,), grad=True)

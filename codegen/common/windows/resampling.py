@@ -130,8 +130,6 @@ class Nearest(Resampling):
         return ops.minimum(ops.to_dtype(single, torch.int32, src_dtype=torch.float32), _int32(self.size - 1))
 
     def tap(self, output: sympy.Expr, step: sympy.Expr) -> Tap:
-        if period := self.period:
-            return Tap(FloorDiv(output * period.inputs, period.outputs) + math.floor(self.exact_source(0)))
         return Tap(self.as_index(self._nearest(_int32(output))))
 
     def regular_taps(self, output: int) -> list[Tap]:

@@ -167,9 +167,7 @@ class Conv(_WindowProgram):
         """Stores all the runs as one tile, whose other axis is the channels."""
         plan, width = self.plan, self.plan.items * self.plan.run
         order, shape = ([1, 0, 2], [plan.channels, width]) if position_axis else ([0, 2, 1], [width, plan.channels])
-        rows = k.let(
-            "rows", f"tl.reshape(tl.permute({packed(totals, [plan.items, plan.channels])}, {order}), {shape})"
-        )
+        rows = k.let("rows", f"tl.reshape(tl.permute({packed(totals, [plan.items, plan.channels])}, {order}), {shape})")
         _, block, channels = self._blocks
         lanes = k.arange(plan.channels, 1 - position_axis, 2)
         channel = k.index("channel", f"{k.text(channels * plan.channels)} + {lanes}")

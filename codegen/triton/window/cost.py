@@ -1,4 +1,4 @@
-"""Estimates how long a launch of the window kernel takes, in microseconds. The rates were fitted on an H100."""
+"""Estimates how long a launch of the window kernel takes, in microseconds. The rates were fitted on Hopper GPUs."""
 
 import math
 from collections.abc import Sequence
@@ -6,18 +6,18 @@ from typing import NamedTuple
 
 from inductor_ext.codegen.common.arithmetic import hint
 from inductor_ext.codegen.common.folds import shares_partial_results
-from inductor_ext.codegen.common.target import WARP
+from inductor_ext.codegen.common.target import SECTOR_BYTES, WARP
 from inductor_ext.codegen.triton.tile.build_cost import BuildCost
 from inductor_ext.codegen.triton.window.runs import Run
 from inductor_ext.codegen.triton.window.shape import WindowPlan, WindowShape
 
 _LAUNCH = 2.0
-_LATENCY = 0.7  # A thread waits this long for its loads.
-# In one microsecond, one multiprocessor moves this many bytes of memory or of the L2 cache, runs this many of a
-# thread's instructions, and takes this many lines of its L1 cache.
-_MEMORY_RATE, _L2_RATE, _INSTRUCTION_RATE, _LINE_RATE = 22_000, 38_000, 170_000, 1_700
+_LATENCY = 0.25  # A thread waits this long for its loads.
+# In one microsecond, one multiprocessor moves this many bytes of memory, runs this many of its threads' instructions,
+# and takes this many lines of its L1 cache.
+_MEMORY_RATE, _INSTRUCTION_RATE, _LINE_RATE = 23_000, 195_000, 2_600
 _LINE_BYTES = 128
-_THREAD_RATE = 400  # One thread on its own runs this many instructions in a microsecond.
+_THREAD_RATE = 750  # One thread on its own runs this many instructions in a microsecond.
 _REGISTERS, _MOST_RESIDENT_THREADS = 65_536, 2048  # These are the limits of one multiprocessor.
 _MOST_REGISTERS = 200
 
@@ -46,7 +46,7 @@ def work_of(run: Run, is_folded: bool, is_associative: bool, chunk: int) -> Work
         return Work(items, 1, taps, taps, advance, taps, 1, position + taps * window.tap_cost, math.ceil(widest / taps))
     windows = [run.existing(window.regular_taps(output)) for output in run.outputs]
     positions = {tap.position for taps in windows for tap in taps}
-    adds, held = sum(map(len, windows)), max(map(len, windows))
+    adds, held = sum(map(len, windows)), min(max(map(len, windows)), len(windows) + 1)
     if windows[0] and windows[0][0].weight is None:
         adds -= len(windows)
     if is_associative and shares_partial_results(windows):
@@ -61,7 +61,6 @@ class Estimate(NamedTuple):
     instructions: float  # Each thread runs this many.
     lines: float  # Each warp takes this many lines of the L1 cache.
     memory_bytes: float
-    l2_bytes: float
     registers: float
     waits: int  # Each thread waits for its loads this many times.
     build: BuildCost
@@ -75,13 +74,16 @@ class Estimate(NamedTuple):
         alone = self.waits * _LATENCY + self.instructions / _THREAD_RATE
         limits = (
             self.memory_bytes / multiprocessors / _MEMORY_RATE,
-            self.l2_bytes / multiprocessors / _L2_RATE,
             threads * self.instructions / _INSTRUCTION_RATE,
             threads / WARP * self.lines / _LINE_RATE,
             threads / min(_REGISTERS / self.registers, _MOST_RESIDENT_THREADS) * alone,
         )
-        # The limits overlap, but not perfectly.
-        return _LAUNCH + alone + sum(each**3 for each in limits) ** (1 / 3)
+        # The limits overlap, but not perfectly. The kernel is also slow while its first and last threads run.
+        return _LAUNCH + 1.5 * alone + sum(each**3 for each in limits) ** (1 / 3)
+
+
+def copy_microseconds(memory_bytes: float, multiprocessors: int) -> float:
+    return _LAUNCH + memory_bytes / multiprocessors / _MEMORY_RATE
 
 
 def estimate(shape: WindowShape, plan: WindowPlan, work: Sequence[Work], elements: tuple[int, int]) -> Estimate:
@@ -102,7 +104,9 @@ def estimate(shape: WindowShape, plan: WindowPlan, work: Sequence[Work], element
     per_output = len(shape.written_bytes) * (1 if is_aligned else 5)
     setup = sum(each.setup for each in work)
     body = setup + loads * len(shape.read_bytes) * per_access + lanes * (inputs * per_input + adds * shape.fold.cost)
-    instructions = 15 + iterations * body + stores * len(shape.written_bytes) * per_access + lanes * outputs * per_output
+    instructions = (
+        15 + iterations * body + stores * len(shape.written_bytes) * per_access + lanes * outputs * per_output
+    )
 
     def lines(itemsize: int, width: int, distance: float) -> float:
         """A warp's access takes every line between its first and last thread, and a line for each row that it meets."""
@@ -116,26 +120,22 @@ def estimate(shape: WindowShape, plan: WindowPlan, work: Sequence[Work], element
         instructions=instructions,
         lines=iterations * loads * sum(lines(size, plan.chunk, inner.advance * lanes) for size in shape.read_bytes)
         + stores * sum(2 * lines(size, plan.store, inner.outputs * lanes) for size in shape.written_bytes),
-        memory_bytes=elements[0] * sum(shape.read_bytes) + elements[1] * sum(shape.written_bytes),
-        l2_bytes=elements[0] * sum(shape.read_bytes) * _rereads(shape, plan, work)
-        + elements[1] * sum(shape.written_bytes) * (inner.outputs / plan.store if plan.store < inner.outputs else 1),
+        memory_bytes=elements[0] * sum(shape.read_bytes)
+        + elements[1] * sum(size * _partial_sectors(shape, plan, size) for size in shape.written_bytes),
         registers=30 + words * (min(inputs, outputs) / 2 + held) + (0 if is_static else 2 * loads**0.5),
         waits=iterations * math.ceil(loads * len(shape.read_bytes) / 24),
         build=BuildCost(
             loads * len(shape.read_bytes) + stores * len(shape.written_bytes),
-            setup + 3 * loads + inputs * (parts + shape.producer_cost) + adds * shape.fold.cost + 2 * outputs,
+            setup + 3 * loads + inputs * (parts + shape.producer_cost) + adds * parts**2 + 2 * outputs,
         ),
     )
 
 
-def _rereads(shape: WindowShape, plan: WindowPlan, work: Sequence[Work]) -> float:
-    """Returns how many programs read each input. Threads of one program find each other's inputs in the L1 cache."""
-    threads, rereads = plan.warps * WARP * plan.lanes, 1.0
+def _partial_sectors(shape: WindowShape, plan: WindowPlan, itemsize: int) -> float:
+    """Returns how much longer the stores take because a warp writes stretches that end within a sector."""
+    stretch = itemsize
     for dim in reversed(shape.order):
-        each = work[dim]
-        together = min(max(threads, 1), each.items)
-        if together < each.items:
-            reach = (together - 1) * each.advance + each.inputs * each.iterations
-            rereads *= max(reach / (together * each.advance), 1)
-        threads /= each.items
-    return rereads
+        if plan.patch[dim] > (plan.store if dim == shape.order[-1] else 1):
+            return 1 + SECTOR_BYTES / max(stretch, SECTOR_BYTES) if stretch % SECTOR_BYTES else 1
+        stretch *= hint(shape.result_size[dim])
+    return 1

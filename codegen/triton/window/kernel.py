@@ -25,7 +25,6 @@ from inductor_ext.codegen.common.windows import Tap
 from inductor_ext.codegen.triton.tile.columns import packed, unpacked
 from inductor_ext.codegen.triton.tile.kernel import TileKernel, TileProgram, all_of
 from inductor_ext.codegen.triton.tile.loads import Padding
-
 from inductor_ext.codegen.triton.window.runs import Run
 from inductor_ext.codegen.triton.window.shape import WindowPlan, WindowShape
 
@@ -97,7 +96,9 @@ class _Cursor:
         if position == 0 or not (inside := self._inside(position)):
             return compute(position)
         neighbour = self._with_repeated_edge(position + (1 if position < 0 else -1), compute)
-        return tuple(ops.where(self._k.register(inside, torch.bool), *pair) for pair in zip(compute(position), neighbour))
+        return tuple(
+            ops.where(self._k.register(inside, torch.bool), *pair) for pair in zip(compute(position), neighbour)
+        )
 
 
 class WindowFold(TileProgram):
@@ -180,7 +181,9 @@ class WindowFold(TileProgram):
     def _read(self, k: TileKernel, fold: Fold, cursors: Sequence[_Cursor], place: Place) -> list[State]:
         """Loads the chunk at ``place`` from each source, and returns the states of its elements."""
         inputs = [cursor.input(position) for cursor, position in zip(cursors, place)]
-        masks = {name: mask for cursor, each in zip(cursors, inputs) for name, mask in cursor.masks(each.inside).items()}
+        masks = {
+            name: mask for cursor, each in zip(cursors, inputs) for name, mask in cursor.masks(each.inside).items()
+        }
         inside, chunk, loaded = all_of(*masks.values()), self.plan.chunk, []
         for source, identity, dtype in zip(self._inputs, fold.identity, fold.computed_dtypes):
             tile = k.read(source, [each.index for each in inputs], masks, Padding(inside, identity))
@@ -197,13 +200,17 @@ class WindowFold(TileProgram):
     def _folded_in_a_loop(self, k: TileKernel, fold: Fold, cursors: Sequence[_Cursor]) -> dict[Place, State]:
         """Folds the one dimension of a kernel whose windows are too long to unroll, or have a symbolic length."""
         (dim,), shape, types = self._shape.folded_dims, [self._rows, self.plan.lanes], fold.computed_dtypes
-        starts = [f"tl.full({shape}, float('{value}'), {triton_type(dtype)})" for value, dtype in zip(fold.identity, types)]
+        starts = [
+            f"tl.full({shape}, float('{value}'), {triton_type(dtype)})" for value, dtype in zip(fold.identity, types)
+        ]
         totals = {
             place: tuple(k.register(k.let("total", start), dtype) for start, dtype in zip(starts, types))
             for place in self._places()
         }
         with k.loop(0, self._runs[dim].window.widest, self.plan.unroll) as counter:
-            patch = self._patch(k, fold, cursors, k.index("first_step", f"{counter} + tl.zeros([1, 1], {k.index_dtype})"))
+            patch = self._patch(
+                k, fold, cursors, k.index("first_step", f"{counter} + tl.zeros([1, 1], {k.index_dtype})")
+            )
             results = {place: patch.result(place, total) for place, total in totals.items()}
             for place, result in results.items():
                 for total, value, dtype in zip(totals[place], result, types):

@@ -37,7 +37,9 @@ def candidates(shape: WindowShape) -> Iterator[tuple[WindowPlan, Estimate]]:
         return work_of(run, dim in shape.windows, shape.fold.is_associative, chunk)
 
     for plan in _plans(shape):
-        parts = [work(dim, length, plan.unroll, plan.chunk if dim == inner else 1) for dim, length in enumerate(plan.patch)]
+        parts = [
+            work(dim, length, plan.unroll, plan.chunk if dim == inner else 1) for dim, length in enumerate(plan.patch)
+        ]
         estimated = estimate(shape, plan, parts, elements)
         # The smallest loop is always allowed, so that every single dimension has a plan.
         if estimated.is_feasible or (plan.unroll == _LOOP_UNROLLS[0] and max(plan.patch) == plan.lanes == 1):

@@ -18,6 +18,7 @@ from inductor_ext.codegen.common.folds import Fold, State
 from inductor_ext.codegen.common.target import Target, target_of
 from inductor_ext.codegen.common.windows import Window
 from inductor_ext.codegen.triton.window.kernel import Finish
+from inductor_ext.lowerings.common.graph_queries import all_readers_fuse
 from inductor_ext.lowerings.common.ir_builders import Index, expression, inlined
 
 
@@ -53,6 +54,14 @@ class Separable:
     @property
     def enlarges(self) -> bool:
         return math.prod(hint(each.bins) / max(hint(each.size), 1) for each in self.windows.values()) > 1
+
+    @property
+    def suits_its_consumers(self) -> bool:
+        """Whether the kernels that read the result can compute it in place of a load.
+
+        With symbolic sizes they should not, because they would divide by those sizes at every element.
+        """
+        return all(size.is_number for size in self.x.get_size()[1:]) and all_readers_fuse(V.graph.current_node)
 
     def loaded(self) -> list[ir.Pointwise]:
         """Returns the sources in the types in which the fold computes."""

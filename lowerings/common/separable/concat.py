@@ -4,12 +4,13 @@ On a GPU, stock turns most ``cat``s into one pointwise kernel, which would read 
 that its parts fill, a ``cat`` gets a copy of each part, and that copy fuses with the tile kernel.
 """
 
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import fx
 from torch._inductor import ir
+from torch._ops import OpOverload
 
 from inductor_ext.codegen.common.target import target_of
 from inductor_ext.lowerings.common.family import Call, define_op
@@ -24,7 +25,7 @@ cat_in_place = define_op(
 )
 
 
-def recognise(gets_tile_kernel: Callable[[fx.Node], bool], node: fx.Node) -> Call | None:
+def recognise(ours: Collection[OpOverload], node: fx.Node) -> Call | None:
     """A ``cat`` that only pointwise ops read stays stock's, since it then needs no buffer at all."""
     if node.target is not torch.ops.aten.cat.default or all(map(is_pointwise, readers(node))):
         return None
@@ -36,4 +37,4 @@ def recognise(gets_tile_kernel: Callable[[fx.Node], bool], node: fx.Node) -> Cal
         return None
     fused = ancestors(parts, through=lambda each: is_pointwise(each) or is_view(each))
     producers = [*parts, *(operand for each in fused for operand in each.all_input_nodes)]
-    return Call(cat_in_place, (parts, dim % result.dim())) if any(map(gets_tile_kernel, producers)) else None
+    return Call(cat_in_place, (parts, dim % result.dim())) if any(each.target in ours for each in producers) else None

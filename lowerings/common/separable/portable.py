@@ -34,7 +34,9 @@ def fold(case: Separable) -> list[ir.TensorBox]:
 
 def _read(case: Separable, index: Index, inside: Any) -> State:
     def load(source: ir.Pointwise, identity: float) -> Any:
-        return source.inner_fn(index) if inside is None else ops.masked(inside, lambda: source.inner_fn(index), identity)
+        return (
+            source.inner_fn(index) if inside is None else ops.masked(inside, lambda: source.inner_fn(index), identity)
+        )
 
     return case.fold.completed(list(map(load, case.loaded(), case.fold.identity)))
 
@@ -76,7 +78,9 @@ def _reduced(case: Separable) -> list[ir.TensorBox]:
 
     def term(part: int, index: Index, inner: Index) -> Any:
         tap = window.tap(sympy.sympify(index[dim]), sympy.sympify(inner[0]))
-        return case.fold.add(None, _read(case, [*index[:dim], tap.position, *index[dim + 1 :]], tap.inside), dim, tap)[part]
+        return case.fold.add(None, _read(case, [*index[:dim], tap.position, *index[dim + 1 :]], tap.inside), dim, tap)[
+            part
+        ]
 
     terms, dtypes = [functools.partial(term, part) for part in range(2)], case.fold.computed_dtypes
     if case.fold.reductions:
@@ -89,6 +93,7 @@ def _reduced(case: Separable) -> list[ir.TensorBox]:
     return _results(
         case,
         lambda index: tuple(
-            ops.to_dtype(load(index), dtype, src_dtype=each.get_dtype()) for load, each, dtype in zip(loaders, state, dtypes)
+            ops.to_dtype(load(index), dtype, src_dtype=each.get_dtype())
+            for load, each, dtype in zip(loaders, state, dtypes)
         ),
     )

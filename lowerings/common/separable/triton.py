@@ -7,27 +7,33 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch._inductor import ir
-from torch._inductor.virtualized import V
+from torch._inductor.virtualized import V, ops
 
 from inductor_ext.codegen.common.arithmetic import hint
 from inductor_ext.codegen.common.target import multiprocessors_of
 from inductor_ext.codegen.triton.tile.buffer import launch
+from inductor_ext.codegen.triton.window.cost import copy_microseconds
 from inductor_ext.codegen.triton.window.kernel import WindowFold
 from inductor_ext.codegen.triton.window.plan import plan_windows
 from inductor_ext.codegen.triton.window.shape import WindowPlan, WindowShape
-from inductor_ext.lowerings.common.ir_builders import inlined, stored
+from inductor_ext.lowerings.common.ir_builders import Index, expression, inlined, stored
 from inductor_ext.lowerings.common.layouts import alignment, freeze_layout, memory_order, memory_strides, slowest_first
 from inductor_ext.lowerings.common.producers import operation_count
 from inductor_ext.lowerings.common.separable.cases import Separable
 
 _WIDEST = 16  # This many elements fill the widest load for any type.
 
+_NEAR_A_COPY = 1.25
+
 Passes = list[tuple[WindowShape, WindowPlan]]
 
 
 def fold(case: Separable) -> list[ir.TensorBox]:
     freeze_layout(case.x)
+    if _repeats_a_costly_producer(case):
+        case = replace(case, sources=[inlined(stored(case.sources[0], _order(case))), *case.sources[1:]])
     order = _order(case)
     if case.enlarges:
         # A copy of the small operand costs less than loads that are far apart, or than a copy of the large result.
@@ -42,6 +48,28 @@ def fold(case: Separable) -> list[ir.TensorBox]:
         results = launch(program, part.result_size, order, part.dtypes)
         case = case.rest(list(shape.windows), results)
     return results
+
+
+def _repeats_a_costly_producer(case: Separable) -> bool:
+    """Whether storing the operand takes less time than computing it again in each thread that reads it."""
+    if not operation_count(case.x):
+        return False
+    source, order = case.sources[0], _order(case)
+    as_a_load = replace(case, sources=[expression(source, source.get_size(), _zero, source.dtype), *case.sources[1:]])
+    moved = 2 * math.prod(map(hint, source.get_size())) * source.dtype.itemsize
+    fused, apart = (min(time for _, time in choices(each, order)) for each in (case, as_a_load))
+    return apart + copy_microseconds(moved, multiprocessors_of(case.x)) < fused
+
+
+def _zero(index: Index) -> Any:
+    return ops.constant(0, torch.float32)
+
+
+def is_near_a_copy(case: Separable) -> bool:
+    """Whether the kernels should take little longer than reading the operand once. Its layout must be frozen."""
+    moved = math.prod(map(hint, case.x.get_size())) * case.x.get_dtype().itemsize
+    fastest = min(time for _, time in choices(case, _order(case)))
+    return fastest <= _NEAR_A_COPY * copy_microseconds(moved, multiprocessors_of(case.x))
 
 
 def choices(case: Separable, order: Sequence[int]) -> Iterator[tuple[Passes, float]]:

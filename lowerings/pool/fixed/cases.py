@@ -13,7 +13,7 @@ from torch._inductor import ir
 from torch._inductor.virtualized import V, ops
 
 from inductor_ext._core.dtypes import compute_dtype
-from inductor_ext.codegen.common.folds import Maximum, MaximumWithOffset, State, Sum, SumOfWinners
+from inductor_ext.codegen.common.folds import Maximum, MaximumWithOffset, OffsetFormat, State, Sum, SumOfWinners
 from inductor_ext.codegen.common.windows import Window
 from inductor_ext.codegen.common.windows.sliding import Sliding
 from inductor_ext.lowerings.common.ir_builders import Index, inlined
@@ -44,13 +44,21 @@ class Forward(Separable):
         return is_large and all(map(_tiles_its_axis, self.windows.values()))
 
 
-@dataclass(frozen=True)
-class ForeignIndices:
-    """The gradient of a max pool for int64 indices that no pool in this graph computes."""
+@dataclass(frozen=True, kw_only=True)
+class MaxGradient(Separable):
+    """Here ``x`` is the gradient of the pool's output."""
 
-    grad: ir.TensorBox
-    indices: ir.TensorBox
-    windows: Mapping[int, Sliding]
+    winners: ir.TensorBox  # It holds offsets or, if no pool in this graph computes them, int64 indices.
+    pool: Mapping[int, Sliding]  # These are the forward's windows along all pooled dimensions.
+    offsets: OffsetFormat
+
+    @property
+    def has_foreign_indices(self) -> bool:
+        return self.winners.get_dtype() == torch.int64
+
+    @property
+    def plane(self) -> list[sympy.Expr]:
+        return [window.size for window in self.pool.values()]
 
 
 def _tiles_its_axis(window: Any) -> bool:
@@ -84,7 +92,9 @@ class _Divisor:
     def inverse(self, index: Index) -> Any:
         """Returns 1 over what the output at ``index`` is divided by."""
         if self.is_constant:
-            return ops.constant(1 / (self.override or math.prod(each.taps for each in self.windows.values())), self.dtype)
+            return ops.constant(
+                1 / (self.override or math.prod(each.taps for each in self.windows.values())), self.dtype
+            )
         counts = [window.count(sympy.sympify(index[dim]), self.counts_padding) for dim, window in self.windows.items()]
         return ops.reciprocal(functools.reduce(ops.mul, [ops.to_dtype(count, self.dtype) for count in counts]))
 
@@ -131,9 +141,7 @@ def maximum(x: ir.TensorBox, geometry: Geometry, with_offsets: bool) -> Forward:
 
 def maximum_gradient(
     grad: ir.TensorBox, winners: ir.TensorBox, windows: Mapping[int, Sliding], geometry: Geometry
-) -> Separable | ForeignIndices:
-    if winners.get_dtype() == torch.int64:
-        return ForeignIndices(grad, winners, windows)
-    dtype = grad.get_dtype()
-    fold = SumOfWinners(dtype, geometry.offsets(len(grad.get_size())))
-    return Separable("max_pool gradient", grad, [inlined(grad), inlined(winners)], _transposed(windows), fold, [dtype])
+) -> MaxGradient:
+    dtype, offsets = grad.get_dtype(), geometry.offsets(len(grad.get_size()))
+    arguments = grad, [inlined(grad), inlined(winners)], _transposed(windows), SumOfWinners(dtype, offsets), [dtype]
+    return MaxGradient("max_pool gradient", *arguments, winners=winners, pool=windows, offsets=offsets)

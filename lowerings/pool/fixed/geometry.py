@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch import Tensor
+from torch._meta_registrations import pooling_output_shape
 
 from inductor_ext.codegen.common.folds import OffsetFormat
 from inductor_ext.codegen.common.windows.sliding import Sliding
@@ -34,6 +35,19 @@ class Geometry(NamedTuple):
     @property
     def rank(self) -> int:
         return len(self.kernel)
+
+    @property
+    def is_valid(self) -> bool:
+        *positive, padding = self.kernel, self.stride, self.dilation, self.padding
+        has_one_rank = all(len(each) == self.rank for each in (*positive, padding))
+        return (
+            has_one_rank and min(map(min, positive)) > 0 and all(0 <= 2 * a <= b for a, b in zip(padding, self.kernel))
+        )
+
+    def pooled(self, plane: Sequence[int]) -> list[int]:
+        """Returns the sizes of the output along the pooled dimensions."""
+        axes = zip(plane, self.kernel, self.padding, self.stride, self.dilation)
+        return [pooling_output_shape(*each, self.ceil_mode) for each in axes]
 
     def windows(self, size: Sequence[sympy.Expr], pooled_size: Sequence[sympy.Expr]) -> dict[int, Sliding]:
         """Returns the windows along each pooled dimension, given the whole sizes of the input and the output."""

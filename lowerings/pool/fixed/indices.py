@@ -15,7 +15,8 @@ from inductor_ext.codegen.common.folds import OffsetFormat
 from inductor_ext.codegen.common.windows.protocol import all_hold
 from inductor_ext.codegen.common.windows.sliding import Sliding
 from inductor_ext.lowerings.common.ir_builders import Index, expression, reduce, tensor
-from inductor_ext.lowerings.pool.fixed.cases import ForeignIndices
+from inductor_ext.lowerings.pool import cpp
+from inductor_ext.lowerings.pool.fixed.cases import MaxGradient
 
 
 def from_offsets(offsets: ir.TensorBox, windows: Mapping[int, Sliding], form: OffsetFormat) -> ir.TensorBox:
@@ -34,12 +35,16 @@ def from_offsets(offsets: ir.TensorBox, windows: Mapping[int, Sliding], form: Of
     return tensor(expression(offsets, offsets.get_size(), element, torch.int64))
 
 
-def gradient(case: ForeignIndices) -> ir.TensorBox:
+def scattered(case: MaxGradient) -> list[ir.TensorBox]:
+    indices = case.winners if case.has_foreign_indices else from_offsets(case.winners, case.pool, case.offsets)
+    return [cpp.fixed_max_gradient(case.x, indices, case.plane, overlaps=case.taps > 1)]
+
+
+def gathered(case: MaxGradient) -> list[ir.TensorBox]:
     """Sums over all the windows that cover each element, since arbitrary indices cannot be followed axis by axis."""
-    grad, rank, dtype = case.grad, len(case.windows), case.grad.get_dtype()
-    covering, wide = [window.transposed() for window in case.windows.values()], compute_dtype(dtype)
-    plane = [window.size for window in case.windows.values()]
-    load, load_index = grad.make_loader(), case.indices.make_loader()
+    grad, rank, dtype = case.x, len(case.pool), case.x.get_dtype()
+    covering, wide = [window.transposed() for window in case.pool.values()], compute_dtype(dtype)
+    plane, load, load_index = case.plane, grad.make_loader(), case.winners.make_loader()
 
     def term(index: Index, inner: Index) -> Any:
         taps = [window.tap(*map(sympy.sympify, at)) for window, *at in zip(covering, index[-rank:], inner)]
@@ -52,7 +57,7 @@ def gradient(case: ForeignIndices) -> ir.TensorBox:
         return ops.masked(all_hold(tap.inside for tap in taps), share, 0.0)
 
     size = [*grad.get_size()[:-rank], *plane]
-    return stock.to_dtype(reduce(grad, "sum", wide, size, [window.widest for window in covering], term), dtype)
+    return [stock.to_dtype(reduce(grad, "sum", wide, size, [window.widest for window in covering], term), dtype)]
 
 
 def _int64(value: sympy.Expr) -> Any:

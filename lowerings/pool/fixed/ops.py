@@ -47,7 +47,7 @@ def _of_an_average(args: Sequence[Any]) -> list[Any]:
     return [geometry.kernel, geometry.stride, geometry.padding, geometry.ceil_mode, *divisor]
 
 
-def _why_aten(x: Tensor, args: Sequence[Any]) -> str | None:
+def why_aten(x: Tensor, args: Sequence[Any]) -> str | None:
     geometry, divisor = _split(args)
     return ROUTES.reason(cases.Operands(x, geometry, is_average=bool(divisor)))
 
@@ -116,21 +116,21 @@ avg_pool = define_op(
     eager=_eager_average,
     fake=_eager_average,
     lowering=_lower_average,
-    why_aten=lambda x, *args: _why_aten(x, args),
+    why_aten=lambda x, *args: why_aten(x, args),
 )
 avg_pool_backward = define_op(
     f"avg_pool_backward(Tensor grad, {_INPUT}, {_GEOMETRY}, {_DIVISOR}) -> Tensor",
     eager=_eager_average_gradient,
     fake=lambda grad, plane, channels_last, *args: empty_with_plane(grad, plane, channels_last),
     lowering=_lower_average_gradient,
-    why_aten=lambda grad, plane, channels_last, *args: _why_aten(grad, args),
+    why_aten=lambda grad, plane, channels_last, *args: why_aten(grad, args),
 )
 max_pool = define_op(
     f"max_pool(Tensor x, {_GEOMETRY}) -> (Tensor, Tensor)",
     eager=_eager_maximum,
     fake=_fake_maximum,
     lowering=_lower_maximum,
-    why_aten=lambda x, *args: _why_aten(x, args),
+    why_aten=lambda x, *args: why_aten(x, args),
 )
 max_pool_indices = define_op(
     f"max_pool_indices(Tensor offsets, SymInt[] plane, {_GEOMETRY}) -> Tensor",
@@ -144,7 +144,7 @@ max_pool_backward = define_op(
     eager=_eager_maximum_gradient,
     fake=lambda grad, winners, plane, channels_last, *args: empty_with_plane(grad, plane, channels_last),
     lowering=_lower_maximum_gradient,
-    why_aten=lambda grad, winners, plane, channels_last, *args: _why_aten(grad, args),
+    why_aten=lambda grad, winners, plane, channels_last, *args: why_aten(grad, args),
 )
 
 
@@ -166,8 +166,19 @@ def maximum_arguments(
     return Geometry.of(rank, kernel, stride, padding, dilation, ceil_mode)
 
 
+def why_not_its_gradient(grad: Tensor, x: Tensor, args: Sequence[Any], *winners: Tensor) -> str | None:
+    """Tracing has checked the sizes of a compiled call. Nothing has checked those of a call in eager mode."""
+    geometry = _split(args)[0]
+    if not geometry.is_valid or x.dim() - geometry.rank not in (1, 2):
+        return "the window or the input is one that eager rejects"
+    size = (*x.shape[: -geometry.rank], *geometry.pooled(x.shape[-geometry.rank :]))
+    expected = [(size, dtype, x.device) for dtype in (x.dtype, torch.int64)]
+    fits = all((each.shape, each.dtype, each.device) == like for each, like in zip((grad, *winners), expected))
+    return None if fits and grad.numel() else "the gradient does not fit the input"
+
+
 def _is_left_to_stock(op: OpOverload, x: Tensor, args: Sequence[Any]) -> bool:
-    reason = _why_aten(x, args) if V.aot_compilation else None  # A package cannot call our ops.
+    reason = why_aten(x, args) if V.aot_compilation else None  # A package cannot call our ops.
     if _split(args)[0].offsets(x.dim()).total_bits > _MOST_OFFSET_BITS:
         reason = "its window is too large for an offset of 32 bits"
     if reason:

@@ -4,11 +4,13 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from inductor_ext._core.decisions import Choice
 from inductor_ext._core.dtypes import FLOAT_DTYPES
+from inductor_ext.codegen.cpp.loop_buffer import is_worth_a_loop
 from inductor_ext.lowerings.common.routes import Route, RouteTable
 from inductor_ext.lowerings.common.separable import routes as separable
 from inductor_ext.lowerings.common.separable.cases import Separable, is_half_on_a_cpu
+from inductor_ext.lowerings.common.separable.triton import is_near_a_copy
 from inductor_ext.lowerings.pool.fixed import indices, tiles
-from inductor_ext.lowerings.pool.fixed.cases import ForeignIndices, Forward, Operands
+from inductor_ext.lowerings.pool.fixed.cases import Forward, MaxGradient, Operands
 
 ROUTES = RouteTable(
     {
@@ -34,18 +36,26 @@ ROUTES = RouteTable(
             Route(
                 Choice.TILE_KERNEL,
                 "its windows are large and do not overlap, so several threads share each, as in an adaptive pool",
-                when=lambda case: case.target.has_tile_kernels and case.has_large_tiles,
+                when=lambda case: case.target.has_tile_kernels and case.has_large_tiles and not is_near_a_copy(case),
                 lower=tiles.pool,
             ),
             *separable.ROUTES,
         ],
-        Separable: separable.ROUTES,
-        ForeignIndices: [
+        MaxGradient: [
+            Route(
+                Choice.CPP_LOOP,
+                "on a CPU, our loop's scatter is faster than a gather, and repeats as exactly",
+                when=lambda case: is_worth_a_loop(case.target, case.result_size),
+                lower=indices.scattered,
+            ),
             Route(
                 Choice.INDUCTOR_IR,
                 "its indices come from outside the graph, so each element compares those of all windows over it",
-                lower=lambda case: [indices.gradient(case)],
-            )
+                when=lambda case: case.has_foreign_indices,
+                lower=indices.gathered,
+            ),
+            *separable.ROUTES,
         ],
+        Separable: separable.ROUTES,
     }
 )

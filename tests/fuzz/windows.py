@@ -1,0 +1,80 @@
+"""The steps that use fixed pools and resizes."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from tests.fuzz.builder import Unfit
+from tests.support.harness import channels_last
+
+_FACTORS = (2.0, 1.0, 0.7, 1.5, 2.6, 0.3)
+_WIDE_TYPES = (torch.float32, torch.float64)
+
+
+def pool_rank(b, v):
+    ranks = [rank for rank in (1, 2, 3) if v.rank - rank in (1, 2)]
+    if not ranks:
+        raise Unfit
+    return b.pick(ranks[0], *ranks)
+
+
+def _fixed_window(b, rank):
+    """The kernel, stride and padding of a fixed pool."""
+    kernel = [b.pick(1, 2, 2, 3, 3, 3, 4, 5, *[7, 8, 13, 70][: 7 - 2 * rank]) for _ in range(rank)]
+    kernel = kernel[:1] * rank if b.chance(0.5) else kernel
+    stride = b.pick(kernel, [1] * rank, [2] * rank, [b.pick(1, 2, 3, 5) for _ in kernel])
+    return f"{kernel}, {stride}, {[b.pick(0, side // 2, min(side // 2, 1)) for side in kernel]}"
+
+
+def average_pool(b, v):
+    rank = pool_rank(b, v)
+    divisor = b.pick(*[""] * 4, ", 3") if rank > 1 else ""
+    return f"F.avg_pool{rank}d({v}, {_fixed_window(b, rank)}, {b.chance(0.3)}, {b.chance(0.6)}{divisor})"
+
+
+def max_pool(b, v):
+    rank = pool_rank(b, v)
+    call = f"F.max_pool{rank}d({v}, {_fixed_window(b, rank)}, {b.pick(1, 1, 1, 2, 3)}, {b.chance(0.3)}"
+    # With dilation, a window can miss the input altogether. Eager's index is then out of bounds, and so is its gradient.
+    b.run(f"top, where = {call.replace(f'({v},', f'({v}.detach(),')}, True)")
+    if any((each == -math.inf).any() for each in b.peek("top")):
+        raise Unfit
+    if b.chance(0.6):
+        return f"{call})"
+    b.run(f"top, where = {call}, return_indices=True)")
+    b.let(b.pick("where", "where % 5"))
+    return "top"
+
+
+def resize(b, v):
+    rank = v.rank - 2
+    if rank not in (1, 2, 3):
+        raise Unfit
+    smooth = {1: ["linear"], 2: ["bilinear", "bilinear", "bicubic"], 3: ["trilinear"]}[rank]
+    mode = b.pick("nearest", "nearest-exact", *smooth, *smooth)
+    sizes = [b.pick(1, 2, 7, 33, extent, 2 * extent, 2 * extent + 1, 4 * extent) for extent in v.examples[0].shape[2:]]
+    factor = b.pick(
+        *[None] * 5, *([each] * rank for each in (2, 2, 0.5, 4, 3, 0.25)), [b.pick(*_FACTORS) for _ in sizes]
+    )
+    relative = f"[{b.pick('2 * size', '2 * size - 1', '(size + 1) // 2')} for size in {v}.shape[2:]]"
+    options = f"scale_factor={factor}" if factor else f"size={b.pick(sizes, relative)}"
+    is_antialiased = mode in ("bilinear", "bicubic") and b.chance(0.3)
+    options += f", align_corners={b.chance(0.4)}, antialias={is_antialiased}" if mode in smooth else ""
+    result = b.let(f"F.interpolate({v}, {options}, mode={mode!r})")
+    for before, after in zip(v.examples, result.examples):
+        axes = zip(before.shape[2:], after.shape[2:], factor or [None] * rank)
+        if mode not in smooth and any(_kernels_disagree(mode, *each) for each in axes):
+            raise Unfit
+        if is_antialiased and after.shape[-1] == 1:  # On a CPU, eager then gives every row the values of the first.
+            raise Unfit
+    return b.pick(*[result] * 4, f"torch.cat([{result}, {b.like(result, list)}], {b.pick(1, 1, 0, -1)})")
+
+
+def _kernels_disagree(mode, size, resized, factor):
+    """Whether eager's nearest pixels along an axis depend on the type or the kernel, so that there is no reference."""
+    row = torch.arange(size).expand(1, 4, 2, size)
+    image = channels_last(row.float())
+    by_pixel = F.interpolate(image, None if factor else (2, resized), factor and (1, factor), mode)[:, :, 0]
+    rows = [F.interpolate(row[:, :, 0].to(dtype), None if factor else resized, factor, mode) for dtype in _WIDE_TYPES]
+    return any((each != by_pixel).any() for each in rows)
