@@ -209,7 +209,7 @@ class Patch:
     def _from_partial_results(
         self, key: Hashable, line: Line, taps: Sequence[Tap], at: Callable[[int], State]
     ) -> State:
-        """Cuts the axis into blocks as long as a window, so that each window is the end of one and the start of the next.
+        """Cuts the axis into blocks as long as a window. Each window is the end of one block and the start of the next.
 
         This is the method of van Herk, Gil and Werman. It takes three steps for each output however long the window is.
         Unlike a running sum it never subtracts, so a NaN or an infinity stays inside its own windows.

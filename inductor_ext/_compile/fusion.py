@@ -6,10 +6,13 @@ from torch._inductor import ir
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.scheduler import BaseSchedulerNode, Scheduler
 
+from inductor_ext._core.compat.single_objects import PART_OF_A_CAT
+from inductor_ext._core.nodes import storage_of
 from inductor_ext.codegen.asserts.nodes import Check, KernelEffect, Trap
 from inductor_ext.codegen.cpp.loop_buffer import LoopBuffer
 from inductor_ext.codegen.triton.tile.buffer import TileBuffer
 from inductor_ext.codegen.triton.tile.build_cost import ACCESS, BuildCost
+from inductor_ext.codegen.triton.window.kernel import WindowFold
 
 _OWN_STEP = BuildCost(3, 20)  # A tile kernel's own code costs about this much for each of its stores.
 
@@ -28,6 +31,8 @@ class Fusion:
             return False
         tile = first.get_template_node()
         if isinstance(tile, LoopBuffer):
+            return False
+        if tile is not None and not _is_window_kernel(tile) and any(map(_fills_part_of_a_cat, second.get_nodes())):
             return False
         if isinstance(tile, TileBuffer):
             if second.is_foreach():
@@ -50,6 +55,24 @@ class Fusion:
         self, scheduler: Scheduler, first: BaseSchedulerNode, second: BaseSchedulerNode, score: int
     ) -> bool:
         return _checks_input(first, second) or self._stock.can_fuse_horizontal(scheduler, first, second, score)
+
+
+def let_window_kernels_fill_cats(nodes: list[BaseSchedulerNode]) -> list[BaseSchedulerNode]:
+    """Lets the node that copies a window kernel's result into a ``cat`` fuse with that kernel."""
+    results = {name for node in nodes if _is_window_kernel(node.node) for name in node.get_buffer_names()}
+    for node in nodes:
+        if _fills_part_of_a_cat(node) and any(dep.name in results for dep in node.read_writes.reads):
+            PART_OF_A_CAT.put((node, "has_aliasing_or_mutation"), lambda stock: False)
+    return nodes
+
+
+def _is_window_kernel(node: ir.Operation | None) -> bool:
+    return isinstance(node, TileBuffer) and isinstance(node.program, WindowFold)
+
+
+def _fills_part_of_a_cat(node: BaseSchedulerNode) -> bool:
+    layout = node.node.layout if isinstance(node.node, ir.ComputedBuffer) else None
+    return isinstance(layout, ir.NonOwningLayout) and isinstance(storage_of(layout.view), ir.ConcatKernel)
 
 
 def _builds_quickly(stores: int, *fused: BaseSchedulerNode) -> bool:

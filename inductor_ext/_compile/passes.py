@@ -13,6 +13,7 @@ from torch.fx.traceback import get_current_meta
 from torch.utils._pytree import tree_leaves
 
 from inductor_ext._compile.cache_key import pass_key
+from inductor_ext._compile.fusion import let_window_kernels_fill_cats
 from inductor_ext._core import decisions
 from inductor_ext._core.blame import blaming
 from inductor_ext._core.compat import versions
@@ -90,14 +91,14 @@ class Retarget(versions.GraphPass):
 
 
 class BeforeFusion(versions.SchedulerPass):
-    """Orders the asserts, runs the user's pass so that it sees that order, and then hands nodes to SYCL."""
+    """Orders the asserts and prepares ``cat``s, runs the user's pass on the result, and then hands nodes to SYCL."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._user_passes = versions.custom_passes(config._pre_fusion_custom_pass)
 
     def __call__(self, nodes: list[BaseSchedulerNode]) -> list[BaseSchedulerNode]:
-        for each in (order_asserts, *self._user_passes):
+        for each in (order_asserts, let_window_kernels_fill_cats, *self._user_passes):
             nodes = each(nodes)
         return claim_nodes(nodes) if self._settings.target == "sycl" else nodes
 

@@ -212,7 +212,7 @@ _RESIZES = {
     (4, True): "_upsample_bicubic2d_aa",
 }
 
-FORMULAS = {
+FORMULAS: dict[str, Formula] = {
     **CONVOLUTIONS,
     **_each(functools.partial(_matrix_product, "self", "mat2"), "mm bmm _scaled_mm"),
     **_each(functools.partial(_matrix_product, "mat1", "mat2"), "addmm addmm_ _addmm_activation"),

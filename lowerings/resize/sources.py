@@ -20,8 +20,8 @@ from inductor_ext.lowerings.common.separable.cases import has_channels_last
 from inductor_ext.lowerings.resize.modes import Method
 
 _SHORT_AXIS = 1 << 16  # A guard that symbolic sizes stay below this lets a kernel know how long its windows are.
-# On a CPU, a 2-d nearest resize goes pixel by pixel if the sides of its result add up to no more than this, or if it has
-# channels last and more than so many of them.
+# On a CPU, a 2-d nearest resize goes pixel by pixel if the sides of its result add up to no more than this, or if it
+# has channels last and more than so many of them.
 _SMALL_RESULT, _FEW_CHANNELS = 128, 3
 
 

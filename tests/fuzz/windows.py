@@ -36,7 +36,7 @@ def average_pool(b, v):
 def max_pool(b, v):
     rank = pool_rank(b, v)
     call = f"F.max_pool{rank}d({v}, {_fixed_window(b, rank)}, {b.pick(1, 1, 1, 2, 3)}, {b.chance(0.3)}"
-    # With dilation, a window can miss the input altogether. Eager's index is then out of bounds, and so is its gradient.
+    # With dilation, a window can miss the input altogether. Eager's index and gradient are then out of bounds.
     b.run(f"top, where = {call.replace(f'({v},', f'({v}.detach(),')}, True)")
     if any((each == -math.inf).any() for each in b.peek("top")):
         raise Unfit

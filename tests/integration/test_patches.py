@@ -74,7 +74,7 @@ def exported_graph(tmp_path):
 
 def traced_resizes(tmp_path):
     def fn(x):
-        return [F.interpolate(x, scale_factor=2, mode=mode) for mode in ("nearest", "bilinear", "bicubic")]
+        return torch.cat([F.interpolate(x, scale_factor=2, mode=mode) for mode in ("nearest", "bilinear", "bicubic")])
 
     inductor_ext.generated_code(fn, torch.randn(1, 2, 3, 4))
 
@@ -137,7 +137,7 @@ REACHED_BY = {
     explained_graph: "watched_module watched_node watched_launch",
     counted_cond: "counted_control_flow",
     exported_graph: "compile_with_our_decompositions",
-    traced_resizes: "traced_nearest traced_linear traced_cubic",
+    traced_resizes: "traced_nearest traced_linear traced_cubic part_of_a_cat",
     deterministic_resize_in_eager: "eager_linear",
     triton_build: """first_stage_that_notices_marks ptx_without_packed_instructions second_try_without_the_layout_pass
         optional_layout_pass""",

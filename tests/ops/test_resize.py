@@ -198,7 +198,7 @@ def test_bytes_in_a_nearest_kernel(triton):
     [
         lambda x: F.interpolate(x.int(), (5, 7), mode="bilinear"),
         lambda x: F.interpolate(x.long(), (5, 7)),
-        lambda x: F.interpolate(x, (0, 7), mode="bilinear"),
+        lambda x: F.interpolate(x, (0, 7), mode="bilinear", align_corners=True),
         lambda x: F.interpolate(x, scale_factor=0.1),
         lambda x: F.interpolate(x[:, :0], (5, 7), mode="bicubic"),
     ],

@@ -187,3 +187,34 @@ def test_it_is_a_drop_in_that_changes_no_registry():
     custom = counted(lambda: model[0](ones(2, 3, 8, 8)), custom_mapping={aten.convolution: lambda *args, **kwargs: 7})
     assert custom.get_total_flops() == 7
     assert flop_counter.flop_registry == before
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("ceil_mode", [False, True])
+def test_fixed_pools_count_the_elements_in_their_windows(rank, ceil_mode):
+    size, window = (2, 3, *[9, 8, 7][:rank]), ([3, 4, 2][:rank], [2, 3, 1][:rank], [1, 2, 0][:rank])
+    avg, top = (getattr(F, f"{kind}_pool{rank}d") for kind in ("avg", "max"))
+    in_3d = [[*each, *[fill] * (3 - rank)] for each, fill in zip(window, (1, 1, 0))]
+    sums = F.avg_pool3d(torch.ones(*size, *[1] * (3 - rank)), *in_3d, ceil_mode, divisor_override=1)
+    elements = int(sums.sum())
+    assert flops(lambda: avg(ones(*size), *window, ceil_mode).sum().backward()) == 2 * elements
+    assert flops(lambda: top(ones(*size), *window, ceil_mode=ceil_mode).sum().backward()) == elements + sums.numel()
+    assert flops(lambda: top(torch.ones(size), *window, ceil_mode=ceil_mode)) == elements
+
+
+@pytest.mark.parametrize(
+    ("options", "forward", "backward"),
+    [
+        ({"mode": "nearest"}, 0, 1),
+        ({"mode": "bilinear"}, 8, 8),
+        ({"mode": "bicubic"}, 32, 32),
+        ({"mode": "bilinear", "antialias": True}, 2 * 8 * 2, 2 * 8 * 2),
+    ],
+)
+def test_resizes_count_a_multiply_add_for_each_tap(options, forward, backward):
+    def resized():
+        return F.interpolate(ones(2, 3, 16, 5), scale_factor=(0.25, 2), **options)
+
+    outputs = resized().numel()
+    assert (flops(resized), counted(resized).get_uncounted()) == (forward * outputs, {})
+    assert flops(lambda: resized().sum().backward()) == (forward + backward) * outputs

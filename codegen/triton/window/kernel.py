@@ -89,7 +89,8 @@ class _Cursor:
         k, widest = self._k, self.run.window.widest
         tap = self.run.window.tap(self._item, step)
         inside = None if tap.inside is None else k.let("inside", str(tap.inside))
-        self._found[tap.position] = all_of(inside, self.run.unroll and k.below("counts", step, widest, self.run.unroll))
+        counts = k.below("counts", step, widest, self.run.unroll) if self.run.unroll else None
+        self._found[tap.position] = all_of(inside, counts)
         return tap._replace(inside=None)
 
     def _with_repeated_edge(self, position: int, compute: Callable[[int], State]) -> State:

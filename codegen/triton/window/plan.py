@@ -55,8 +55,8 @@ def _plans(shape: WindowShape) -> Iterator[WindowPlan]:
         lengths = [[1]] * len(shape.size)
         for dim, window in shape.windows.items():
             lengths[dim] = [1] if unroll else _run_lengths(window)
-        if (dim := _dim_of_planes(shape)) is not None:
-            lengths[dim] = [each for each in _PLANES if each <= hint(shape.size[dim])] or [1]
+        if (planes := _dim_of_planes(shape)) is not None:
+            lengths[planes] = [each for each in _PLANES if each <= hint(shape.size[planes])] or [1]
         widths = {each: list(_widths(shape, each, unroll)) for each in lengths[shape.order[-1]]}
         for patch in itertools.product(*lengths):
             for lanes, chunk, store in widths[patch[shape.order[-1]]]:

@@ -15,6 +15,11 @@ KERNEL_METADATA = Patch(
     avoids="With assert_indirect_indexing off, Inductor would build a kernel without the device assert of our trap.",
     until="a kernel can ask for device asserts apart from that option",
 )
+PART_OF_A_CAT = Patch(
+    "part_of_a_cat",
+    avoids="The node that fills one part of a cat counts as an alias, and so would not fuse with our window kernel.",
+    until="the scheduler lets such a node be the epilogue of a template",
+)
 COUNTED_CONTROL_FLOW = Patch(
     "counted_control_flow",
     avoids="Torch's FLOP counter raises for every higher-order op other than cond and Triton kernels.",

@@ -129,8 +129,7 @@ def _order(case: Separable) -> list[int]:
     example = value[0] if isinstance(value, tuple) else value
     is_broadcast = any(stride == 0 and extent != 1 for stride, extent in zip(strides, size))
     if is_broadcast or (case.enlarges and node in V.graph.user_visible_output_strides):
-        strides = V.graph.sizevars.optimization_hints(ir.convert_shape_to_inductor(example.stride()))
-        order = slowest_first(strides)
+        order = slowest_first(V.graph.sizevars.optimization_hints(ir.convert_shape_to_inductor(example.stride())))
     elif case.enlarges and len(size) == 4 and node in V.graph.nodes_prefer_channels_last:
         order = memory_order(4, channels_last=True)
     elif any(extent == 1 and dim in case.windows for dim, extent in enumerate(size)):
