@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from inductor_ext._core.decisions import Choice, collecting_decisions
 from inductor_ext.benchmarks.sweep import sweep
 from inductor_ext.benchmarks.workloads import WORKLOADS
 from tests.support.harness import channels_last, deterministic_mode, evaluate, with_specials
@@ -68,8 +69,9 @@ def test_segformer_trains_to_the_same_bits_twice_and_follows_eager(gpu):
 
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         expected, _ = train(lambda model: model)
-        with deterministic_mode():
-            (losses, first), (_, second) = (train(gpu.compile) for _ in range(2))
+        with deterministic_mode(), collecting_decisions() as decisions:
+            (losses, first), (_, second) = (train(torch.compile(backend="inductor_ext")) for _ in range(2))
+    assert (torch.ops.inductor_ext.resize.default, Choice.TILE_KERNEL) in {(each.op, each.choice) for each in decisions}
     assert all(map(torch.equal, first, second))
     assert losses == pytest.approx(expected, rel=1e-3)
     assert losses[-1] < 0.9 * losses[0]

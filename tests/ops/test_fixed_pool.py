@@ -133,11 +133,13 @@ def test_a_large_gradient_on_a_cpu_is_scattered_and_summed_in_float32(cpp, layou
 @pytest.mark.sampled(cpp="max", sycl="avg")
 @pytest.mark.parametrize("kind", ["avg", "max"])
 def test_one_graph_serves_other_sizes(any_target, kind):
+    """The sizes keep their remainders by the stride, on which torch 2.11 itself guards."""
+
     def fn(x):
         return getattr(F, f"{kind}_pool2d")(x, 3, 2, 1)
 
     compiled = any_target.compile(fn, dynamic=True)
-    for number, size in enumerate([(2, 3, 9, 12), (4, 5, 30, 7), (3, 2, 4, 41)]):
+    for number, size in enumerate([(2, 3, 9, 12), (4, 5, 31, 6), (3, 2, 5, 42)]):
         x = torch.randn(size)
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
             any_target.compare(evaluate(compiled, any_target.place(x), grad=True), fn, (x,), grad=True)

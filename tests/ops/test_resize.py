@@ -26,7 +26,7 @@ RESIZES = {
     "nearest_x2": ((2, 4, 4, 8), {"scale_factor": 2}),
     "nearest_odd": ((1, 4, 26, 2), {"size": (22, 82)}),
     "exact_quarter": ((1, 2, 9, 16), {"scale_factor": 0.25, "mode": "nearest-exact"}),
-    "exact_odd": ((1, 4, 14, 2), {"size": (23, 141), "mode": "nearest-exact"}),
+    "exact_odd": ((1, 4, 13, 3), {"size": (24, 140), "mode": "nearest-exact"}),
     "linear": ((2, 3, 17), {"size": 40, "mode": "linear"}),
     "nearest_1d": ((2, 3, 10), {"scale_factor": 3}),
     "trilinear_x2": ((1, 2, 3, 4, 4), {"scale_factor": 2, "mode": "trilinear"}),

@@ -79,8 +79,10 @@ WINDOWS = {
 @pytest.mark.parametrize("name", WINDOWS)
 def test_gradients_of_fixed_pools_and_resizes_are_ours_in_deterministic_mode(triton, router, launches, name):
     fn, size = WINDOWS[name]
-    with deterministic_mode():
-        check(triton, fn, torch.randn(size), grad=True)
+    x = torch.randn(size)
+    with deterministic_mode(), eager_kernels():
+        outputs = evaluate(fn, triton.place(x), grad=True)
+    triton.compare(outputs, fn, (x,), grad=True)
     assert list(launches.values()) == [1]
 
 

@@ -237,17 +237,16 @@ class Antialiased(Resampling):
 
     @property
     def widest(self) -> sympy.Expr:
-        if (scale := self.known_scale) is not None and self.longest:
-            taps = math.floor(self.span * max(scale, 1) + 2 * _ROUNDING * self.longest) + 1
-            return sympy.Integer(min(taps, self.longest))
-        dividend, divisor = _as_integers(self.span * self.numerator, self.denominator)
-        return Min(Max(FloorDiv(dividend, divisor), self.span) + _spare_taps(self.size), self.size)
+        taps = _most_taps(self.span * self._stretched, self.denominator, self)
+        return _at_most(taps, self.size)
 
-    def _stretch(self) -> Any:
-        return ops.maximum(self.quotient(self.numerator, self.denominator), self.constant(1))
+    @property
+    def _stretched(self) -> sympy.Expr:
+        """The filter is stretched by this over the ``denominator``."""
+        return Max(self.numerator, self.denominator)
 
     def reach(self) -> Any:
-        return self._stretch() * self.constant(self.span // 2)
+        return self.quotient(self._stretched, self.denominator) * self.constant(self.span // 2)
 
     def readers(self) -> tuple[sympy.Expr, sympy.Expr]:
         return self.span * Max(self.denominator, self.divisor_of_inverse), self.divisor_of_inverse
@@ -264,7 +263,7 @@ class Antialiased(Resampling):
     def _filter(self, centre: Any, position: Any) -> Any:
         one, zero = self.constant(1), self.constant(0)
         distance = self.as_float(position) - centre + self.constant(0.5)
-        x = ops.abs(distance * ops.truediv(one, self._stretch()))
+        x = ops.abs(distance * self.quotient(self.denominator, self._stretched))
         if not self.is_cubic:
             return ops.where(ops.lt(x, one), one - x, zero)
         near, far = cubic_pieces(-0.5, self.constant)
@@ -296,11 +295,7 @@ class Readers(Window):
 
     @property
     def widest(self) -> sympy.Expr:
-        dividend, divisor = self.resize.readers()
-        if (length := dividend / divisor).is_number and self.resize.longest:
-            taps = math.floor(length + 2 * _ROUNDING * (self.resize.longest + length)) + 1
-            return sympy.Integer(min(taps, int(self.size) if self.size.is_number else taps))
-        return Min(FloorDiv(*_as_integers(dividend, divisor)) + _spare_taps(self.size), self.size)
+        return _at_most(_most_taps(*self.resize.readers(), self.resize), self.size)
 
     @property
     def period(self) -> Period | None:
@@ -365,12 +360,19 @@ def _may_be_at(index: sympy.Expr, place: sympy.Expr | int) -> bool:
     return not difference.is_nonzero and (rest == 0 or constant % rest.as_coeff_Mul()[0] == 0)
 
 
-def _as_integers(dividend: sympy.Expr, divisor: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
-    """Returns two integers whose quotient, rounded down, is at least that of the arguments."""
-    ratio = dividend / divisor
-    return (sympy.Integer(math.ceil(ratio)), sympy.S.One) if ratio.is_number else (dividend, divisor)
+def _most_taps(dividend: sympy.Expr, divisor: sympy.Expr, resize: Resampling) -> sympy.Expr:
+    """Bounds the number of integers in a stretch of ``dividend / divisor``, whose ends rounding may have moved."""
+    length = dividend / divisor
+    if length.is_number and resize.longest:
+        return sympy.Integer(math.floor(length + 2 * _ROUNDING * (resize.longest + length)) + 1)
+    if length.is_number:
+        dividend, divisor = sympy.Integer(math.ceil(length)), sympy.S.One
+    # Rounding adds less than one eighth of a tap for each of these blocks of the axis.
+    block = round(1 / (64 * _ROUNDING))
+    eighths = FloorDiv(8 * dividend, divisor) + FloorDiv(resize.size + resize.bins, block) + 1
+    return FloorDiv(eighths, 8) + 1
 
 
-def _spare_taps(size: sympy.Expr) -> sympy.Expr:
-    """Bounds the taps that rounding can add to a window along an axis of ``size`` elements."""
-    return 2 + FloorDiv(size, round(1 / (8 * _ROUNDING)))
+def _at_most(taps: sympy.Expr, size: sympy.Expr) -> sympy.Expr:
+    """A known number of taps stays known, even if the axis is symbolic and may be shorter."""
+    return taps if taps.is_number and not size.is_number else Min(taps, size)

@@ -17,6 +17,7 @@ _LATENCY = 0.25  # A thread waits this long for its loads.
 # and takes this many lines of its L1 cache.
 _MEMORY_RATE, _INSTRUCTION_RATE, _LINE_RATE = 23_000, 195_000, 2_600
 _LINE_BYTES = 128
+_LOOP_COST = 4  # Each iteration of a loop takes this many instructions besides its taps.
 _THREAD_RATE = 750  # One thread on its own runs this many instructions in a microsecond.
 _REGISTERS, _MOST_RESIDENT_THREADS = 65_536, 2048  # These are the limits of one multiprocessor.
 _MOST_REGISTERS = 200
@@ -32,7 +33,8 @@ class Work(NamedTuple):
     advance: float  # The next thread's inputs lie this far on.
     adds: int
     held: int  # It needs this many inputs at a time.
-    setup: int  # It spends this many instructions on its position and on finding its taps.
+    position: int  # It spends this many instructions on finding its place, once.
+    setup: int  # It spends this many on finding its taps.
     iterations: int = 1
 
 
@@ -43,7 +45,8 @@ def work_of(run: Run, is_folded: bool, is_associative: bool, chunk: int) -> Work
         widest = max(hint(window.widest), 1)
         taps = run.unroll or widest
         advance = hint(window.size) / max(hint(window.bins), 1)
-        return Work(items, 1, taps, taps, advance, taps, 1, position + taps * window.tap_cost, math.ceil(widest / taps))
+        setup, iterations = taps * window.tap_cost + _LOOP_COST * bool(run.unroll), math.ceil(widest / taps)
+        return Work(items, 1, taps, taps, advance, taps, 1, position, setup, iterations)
     windows = [run.existing(window.regular_taps(output)) for output in run.outputs]
     positions = {tap.position for taps in windows for tap in taps}
     adds, held = sum(map(len, windows)), min(max(map(len, windows)), len(windows) + 1)
@@ -52,8 +55,10 @@ def work_of(run: Run, is_folded: bool, is_associative: bool, chunk: int) -> Work
     if is_associative and shares_partial_results(windows):
         adds = min(adds, len(positions) + 2 * len(windows) - 3)
     loads = len({each // chunk for each in positions})
-    setup = position + (loads if is_folded and items > 1 else 0)
-    return Work(items, len(windows), max(len(positions), 1), max(loads, 1), run.advance, max(adds, 0), held, setup)
+    setup = loads if is_folded and items > 1 else 0
+    return Work(
+        items, len(windows), max(len(positions), 1), max(loads, 1), run.advance, max(adds, 0), held, position, setup
+    )
 
 
 class Estimate(NamedTuple):
@@ -105,7 +110,11 @@ def estimate(shape: WindowShape, plan: WindowPlan, work: Sequence[Work], element
     setup = sum(each.setup for each in work)
     body = setup + loads * len(shape.read_bytes) * per_access + lanes * (inputs * per_input + adds * shape.fold.cost)
     instructions = (
-        15 + iterations * body + stores * len(shape.written_bytes) * per_access + lanes * outputs * per_output
+        15
+        + sum(each.position for each in work)
+        + iterations * body
+        + stores * len(shape.written_bytes) * per_access
+        + lanes * outputs * per_output
     )
 
     def lines(itemsize: int, width: int, distance: float) -> float:

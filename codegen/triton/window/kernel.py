@@ -6,6 +6,7 @@ dimension has no windows, as with channels last, the columns of a tile are a vec
 chunks of that dimension and takes them apart, and joins its results again to store them.
 """
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -74,7 +75,7 @@ class _Cursor:
         tests += [f"({self._origin} < {k.text(self.run.window.size - start)})"] * self.run.may_pass_end(start)
         return k.condition("inside", " & ".join(tests)) if tests else None
 
-    def line(self, first_step: sympy.Expr = sympy.S.Zero) -> Line:
+    def line(self, first_step: sympy.Expr) -> Line:
         run, window = self.run, self.run.window
         if not run.is_regular:
             steps = range(run.unroll or int(window.widest))
@@ -146,7 +147,7 @@ class WindowFold(TileProgram):
             for dim, (run, item) in enumerate(zip(self._runs, unravel(thread, self._items, self._shape.order)))
         ]
         fold = replace(self._shape.fold, maximum=functools.partial(self._maximum, k))
-        states = (self._folded_in_a_loop if plan.unroll else self._folded)(k, fold, cursors)
+        states = (self._folded_in_loops if plan.unroll else self._folded)(k, fold, cursors)
         k.mask_operations({})
         results = {
             place: self._finish(state, [cursor.first + output for cursor, output in zip(cursors, place)])
@@ -165,9 +166,9 @@ class WindowFold(TileProgram):
     def _stored_places(self) -> Iterator[Place]:
         return (place for place in self._places() if place[self._inner] % self.plan.store == 0)
 
-    def _patch(self, k: TileKernel, fold: Fold, cursors: Sequence[_Cursor], first_step: sympy.Expr) -> Patch:
+    def _patch(self, k: TileKernel, fold: Fold, cursors: Sequence[_Cursor], first_steps: Sequence[sympy.Expr]) -> Patch:
         k.mask_operations({})
-        lines = [cursors[dim].line(first_step) for dim in self._shape.folded_dims]
+        lines = [cursors[dim].line(step) for dim, step in zip(self._shape.folded_dims, first_steps)]
         chunks: dict[Place, list[State]] = {}
 
         def load(place: Place) -> State:
@@ -195,12 +196,12 @@ class WindowFold(TileProgram):
         return list(map(fold.completed, zip(*loaded)))
 
     def _folded(self, k: TileKernel, fold: Fold, cursors: Sequence[_Cursor]) -> dict[Place, State]:
-        patch = self._patch(k, fold, cursors, sympy.S.Zero)
+        patch = self._patch(k, fold, cursors, [sympy.S.Zero] * len(self._shape.windows))
         return {place: patch.result(place) for place in self._places()}
 
-    def _folded_in_a_loop(self, k: TileKernel, fold: Fold, cursors: Sequence[_Cursor]) -> dict[Place, State]:
-        """Folds the one dimension of a kernel whose windows are too long to unroll, or have a symbolic length."""
-        (dim,), shape, types = self._shape.folded_dims, [self._rows, self.plan.lanes], fold.computed_dtypes
+    def _folded_in_loops(self, k: TileKernel, fold: Fold, cursors: Sequence[_Cursor]) -> dict[Place, State]:
+        """Folds windows that are too long to unroll, or have a symbolic length, with a loop for each dimension."""
+        shape, types = [self._rows, self.plan.lanes], fold.computed_dtypes
         starts = [
             f"tl.full({shape}, float('{value}'), {triton_type(dtype)})" for value, dtype in zip(fold.identity, types)
         ]
@@ -208,10 +209,12 @@ class WindowFold(TileProgram):
             place: tuple(k.register(k.let("total", start), dtype) for start, dtype in zip(starts, types))
             for place in self._places()
         }
-        with k.loop(0, self._runs[dim].window.widest, self.plan.unroll) as counter:
-            patch = self._patch(
-                k, fold, cursors, k.index("first_step", f"{counter} + tl.zeros([1, 1], {k.index_dtype})")
-            )
+        with contextlib.ExitStack() as loops:
+            first_steps = []
+            for dim in reversed(self._shape.folded_dims):
+                counter = loops.enter_context(k.loop(0, self._runs[dim].window.widest, self.plan.unroll))
+                first_steps.append(k.index("first_step", f"{counter} + tl.zeros([1, 1], {k.index_dtype})"))
+            patch = self._patch(k, fold, cursors, first_steps[::-1])
             results = {place: patch.result(place, total) for place, total in totals.items()}
             for place, result in results.items():
                 for total, value, dtype in zip(totals[place], result, types):

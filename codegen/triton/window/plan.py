@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from inductor_ext.codegen.common.arithmetic import hint
+from inductor_ext.codegen.common.folds import Sum
 from inductor_ext.codegen.common.target import VECTOR_BYTES
 from inductor_ext.codegen.common.windows import Window
 from inductor_ext.codegen.triton.window.cost import Estimate, Work, estimate, work_of
@@ -16,7 +17,7 @@ _LONGEST_UNROLLED = 64  # A window with more taps always gets a loop.
 _SHORTEST_LOOPED = 8  # One with fewer never does, unless their number is symbolic.
 _LONGEST_RUN = 32
 _MOST_STORES = 16  # Each store repeats the code of the fused consumers.
-_LOOP_UNROLLS = (4, 8)
+_LOOP_UNROLLS, _NESTED_UNROLLS = (1, 2, 3, 4, 8), (1, 2, 3)
 _PLANES = (1, 2, 4, 8)  # A thread may use its position and its weights for this many planes.
 
 
@@ -42,7 +43,7 @@ def candidates(shape: WindowShape) -> Iterator[tuple[WindowPlan, Estimate]]:
         ]
         estimated = estimate(shape, plan, parts, elements)
         # The smallest loop is always allowed, so that every single dimension has a plan.
-        if estimated.is_feasible or (plan.unroll == _LOOP_UNROLLS[0] and max(plan.patch) == plan.lanes == 1):
+        if estimated.is_feasible or (plan.unroll == 1 and max(plan.patch) == plan.lanes == 1):
             yield plan, estimated
 
 
@@ -51,6 +52,8 @@ def _plans(shape: WindowShape) -> Iterator[WindowPlan]:
     unrolls = [0] if all(each.is_number and each <= _LONGEST_UNROLLED for each in widest) else []
     if len(widest) == 1 and not (widest[0].is_number and widest[0] < _SHORTEST_LOOPED):
         unrolls += _LOOP_UNROLLS
+    elif isinstance(shape.fold, Sum) and not any(each.is_number for each in widest):
+        unrolls += _NESTED_UNROLLS  # Nested loops take the taps out of order, which only a sum allows.
     for unroll in unrolls:
         lengths = [[1]] * len(shape.size)
         for dim, window in shape.windows.items():

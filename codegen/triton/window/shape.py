@@ -45,7 +45,7 @@ class WindowPlan:
     lanes: int = 1  # It takes a vector of this length along the innermost dimension, if that has no windows.
     chunk: int = 1  # Otherwise it loads this many elements of that dimension at a time.
     store: int = 1  # It stores this many at a time.
-    unroll: int = 0  # If it is not zero, the one folded dimension has a loop, with this many taps in each iteration.
+    unroll: int = 0  # If it is not zero, each folded dimension has a loop, with this many taps in each iteration.
     warps: int = 4
 
     def runs_of(self, shape: WindowShape) -> list[Run]:

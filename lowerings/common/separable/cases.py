@@ -96,10 +96,14 @@ def scaled(x: ir.TensorBox, factor: Any) -> ir.Pointwise:
     return expression(x, x.get_size(), lambda index: wide.inner_fn(index) * factor(index), wide.dtype)
 
 
-def traced_result_size() -> list[sympy.Expr]:
-    """Returns the size of the first result of the node that is being lowered."""
+def traced_result() -> Tensor:
+    """Returns the example of the first result of the node that is being lowered."""
     value = V.graph.current_node.meta["val"]
-    sizes = ir.convert_shape_to_inductor((value[0] if isinstance(value, tuple) else value).shape)
+    return value[0] if isinstance(value, tuple) else value
+
+
+def traced_result_size() -> list[sympy.Expr]:
+    sizes = ir.convert_shape_to_inductor(traced_result().shape)
     return [V.graph.sizevars.simplify(sympy.sympify(size)) for size in sizes]
 
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,11 +22,12 @@ from inductor_ext.codegen.triton.window.shape import WindowPlan, WindowShape
 from inductor_ext.lowerings.common.ir_builders import Index, expression, inlined, stored
 from inductor_ext.lowerings.common.layouts import alignment, freeze_layout, memory_order, memory_strides, slowest_first
 from inductor_ext.lowerings.common.producers import operation_count
-from inductor_ext.lowerings.common.separable.cases import Separable
+from inductor_ext.lowerings.common.separable.cases import Separable, traced_result
 
 _WIDEST = 16  # This many elements fill the widest load for any type.
 
 _NEAR_A_COPY = 1.25
+_MANY_THREADS = 2048  # A multiprocessor can hold this many threads.
 
 Passes = list[tuple[WindowShape, WindowPlan]]
 
@@ -66,10 +68,17 @@ def _zero(index: Index) -> Any:
 
 
 def is_near_a_copy(case: Separable) -> bool:
-    """Whether the kernels should take little longer than reading the operand once. Its layout must be frozen."""
+    """Whether a thread for each output would fill the GPU, and take little longer than reading the operand once."""
+    if math.prod(map(hint, case.result_size)) < _MANY_THREADS * multiprocessors_of(case.x):
+        return False
     moved = math.prod(map(hint, case.x.get_size())) * case.x.get_dtype().itemsize
     fastest = min(time for _, time in choices(case, _order(case)))
     return fastest <= _NEAR_A_COPY * copy_microseconds(moved, multiprocessors_of(case.x))
+
+
+def needs_a_transposed_copy(case: Separable) -> bool:
+    """Whether the result leaves the graph with another innermost dimension than the kernels would give it."""
+    return _leaves_the_graph() and _order(case)[-1] != _with_ones_first(case, _traced_order())[-1]
 
 
 def choices(case: Separable, order: Sequence[int]) -> Iterator[tuple[Passes, float]]:
@@ -124,20 +133,32 @@ def _order(case: Separable) -> list[int]:
 
     It is the operand's, unless the result is the larger of the two and is wanted in another order.
     """
-    node, size, strides = V.graph.current_node, case.x.get_size(), memory_strides(case.x)
-    value = node.meta["val"]
-    example = value[0] if isinstance(value, tuple) else value
-    is_broadcast = any(stride == 0 and extent != 1 for stride, extent in zip(strides, size))
-    if is_broadcast or (case.enlarges and node in V.graph.user_visible_output_strides):
-        order = slowest_first(V.graph.sizevars.optimization_hints(ir.convert_shape_to_inductor(example.stride())))
-    elif case.enlarges and len(size) == 4 and node in V.graph.nodes_prefer_channels_last:
+    size, strides = case.x.get_size(), memory_strides(case.x)
+    # The strides do not tell where a dimension belongs if it is broadcast, or if it has one element and will grow.
+    is_unclear = any(
+        stride == 0 and (size[dim] != 1 or case.result_size[dim] != 1) for dim, stride in enumerate(strides)
+    )
+    if case.enlarges and _leaves_the_graph():
+        order = _traced_order()
+    elif case.enlarges and len(size) == 4 and V.graph.current_node in V.graph.nodes_prefer_channels_last:
         order = memory_order(4, channels_last=True)
-    elif any(extent == 1 and dim in case.windows for dim, extent in enumerate(size)):
-        # The stride of an axis with one element says nothing, so the channels decide.
-        order = memory_order(len(size), strides[1] == 1 and not example.is_contiguous())
     else:
-        order = slowest_first(strides)
-    return sorted(order, key=lambda dim: not (size[dim] == case.result_size[dim] == 1))
+        order = _traced_order() if is_unclear else slowest_first(strides)
+    return _with_ones_first(case, order)
+
+
+def _with_ones_first(case: Separable, order: Sequence[int]) -> list[int]:
+    return sorted(order, key=lambda dim: not case.x.get_size()[dim] == case.result_size[dim] == 1)
+
+
+def _traced_order() -> list[int]:
+    return slowest_first(V.graph.sizevars.optimization_hints(ir.convert_shape_to_inductor(traced_result().stride())))
+
+
+def _leaves_the_graph() -> bool:
+    node = V.graph.current_node
+    results = [node, *(user for user in node.users if user.target is operator.getitem)]
+    return any(each in V.graph.user_visible_output_strides for each in results)
 
 
 def _along(source: ir.Pointwise, order: Sequence[int]) -> ir.Pointwise:

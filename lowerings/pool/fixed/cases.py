@@ -31,6 +31,7 @@ class Operands:
     x: Tensor
     geometry: Geometry
     is_average: bool
+    divisor_override: int | None
 
 
 @dataclass(frozen=True)

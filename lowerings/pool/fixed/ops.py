@@ -49,7 +49,7 @@ def _of_an_average(args: Sequence[Any]) -> list[Any]:
 
 def why_aten(x: Tensor, args: Sequence[Any]) -> str | None:
     geometry, divisor = _split(args)
-    return ROUTES.reason(cases.Operands(x, geometry, is_average=bool(divisor)))
+    return ROUTES.reason(cases.Operands(x, geometry, bool(divisor), divisor[-1] if divisor else None))
 
 
 def _eager_average(x: Tensor, *args: Any) -> Tensor:

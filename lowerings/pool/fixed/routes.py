@@ -26,6 +26,7 @@ ROUTES = RouteTable(
                 "the input is empty",
                 when=lambda case: any(guard_or_false(size <= 0) for size in case.x.shape),
             ),
+            Route(Choice.ATEN, "eager rejects a divisor of zero", when=lambda case: case.divisor_override == 0),
             Route(
                 Choice.ATEN,
                 "on a CPU, eager has no 3-d average of {case.x.dtype}",
