@@ -82,4 +82,6 @@ def _inverse_totals(like: ir.TensorBox, window: Resampling) -> ir.Pointwise:
         is_zero = ops.eq(total(index), window.constant(0))
         return ops.where(is_zero, window.constant(1), ops.reciprocal(total(index)))
 
-    return inlined(stored(expression(like, [window.bins], inverse, window.dtype), [0]))
+    name = stored(expression(like, [window.bins], inverse, window.dtype), [0]).get_name()
+    # The buffer's own loader would compute the totals again at each read, because they depend on no other buffer.
+    return expression(like, [window.bins], lambda index: ops.load(name, index[0]), window.dtype)

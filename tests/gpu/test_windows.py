@@ -51,7 +51,9 @@ def test_a_result_of_over_two_billion_elements(gpu):
 @pytest.mark.slow
 def test_segformer_trains_to_the_same_bits_twice_and_follows_eager(gpu):
     transformers = pytest.importorskip("transformers")
-    config = transformers.SegformerConfig(depths=[1] * 4, num_labels=19, drop_path_rate=0, classifier_dropout_prob=0)
+    config = transformers.SegformerConfig(
+        depths=[1] * 4, num_labels=19, drop_path_rate=0.0, classifier_dropout_prob=0.0
+    )
     start = transformers.SegformerForSemanticSegmentation(config).cuda().train()
     images = torch.randn(4, 3, 256, 256, device="cuda")
     labels = F.avg_pool2d(images[:, 0], 15, 1, 7).mul(60).add(9).clamp(0, 18).long()
