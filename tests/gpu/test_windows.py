@@ -72,8 +72,10 @@ def test_segformer_trains_to_the_same_bits_twice_and_follows_eager(gpu):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         expected, _ = train(lambda model: model)
         with deterministic_mode(), collecting_decisions() as decisions:
-            (losses, first), (_, second) = (train(torch.compile(backend="inductor_ext")) for _ in range(2))
+            compile = torch.compile(backend="inductor_ext", options={"compile_threads": 8})  # It has 150 kernels.
+            (losses, first), (_, second) = train(compile), train(compile)
     assert (torch.ops.inductor_ext.resize.default, Choice.TILE_KERNEL) in {(each.op, each.choice) for each in decisions}
     assert all(map(torch.equal, first, second))
     assert losses == pytest.approx(expected, rel=1e-3)
+    print(f"loss {losses[0]:.5f} to {losses[-1]:.5f}, and in eager {expected[0]:.5f} to {expected[-1]:.5f}")
     assert losses[-1] < 0.9 * losses[0]

@@ -160,6 +160,25 @@ def test_few_large_windows_go_to_the_kernel_of_the_adaptive_pools(triton, kind):
     assert run.tile_kernels[0].startswith(f"adaptive_{kind}_pool")
 
 
+@pytest.mark.parametrize("kind", ["avg", "max"])
+def test_large_windows_in_short_aligned_rows_are_one_reduction(triton, kind):
+    run = triton.check(lambda x: getattr(F, f"{kind}_pool2d")(x, 8), with_specials(torch.randn(2, 3, 17, 16), 0.002))
+    assert (run.kernels, run.tile_kernels) == ([1], [])
+
+
+def test_a_result_that_eager_lays_out_differently_needs_no_copy(triton):
+    assert triton.check(lambda x: F.avg_pool3d(x, 2, 1), channels_last(torch.randn(1, 4, 4, 5, 6))).kernels == [1]
+
+
+def test_a_costly_producer_is_computed_once(triton):
+    def fn(x):
+        for _ in range(12):
+            x = x.sin() * x.cos()
+        return F.avg_pool2d(x, 7, 1, 3)
+
+    assert triton.check(fn, torch.randn(1, 2, 12, 12)).code.count("sin(") <= 12 * 2
+
+
 def test_the_work_grows_with_the_side_of_a_window_and_not_with_its_area():
     def additions(side):
         code = generated_code(lambda x: F.avg_pool2d(x, side, 1), torch.randn(4, 8, 128, 128))

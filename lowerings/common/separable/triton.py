@@ -26,8 +26,6 @@ from inductor_ext.lowerings.common.separable.cases import Separable, traced_resu
 
 _WIDEST = 16  # This many elements fill the widest load for any type.
 
-_NEAR_A_COPY = 1.25
-_MANY_THREADS = 2048  # A multiprocessor can hold this many threads.
 
 Passes = list[tuple[WindowShape, WindowPlan]]
 
@@ -65,15 +63,6 @@ def _repeats_a_costly_producer(case: Separable) -> bool:
 
 def _zero(index: Index) -> Any:
     return ops.constant(0, torch.float32)
-
-
-def is_near_a_copy(case: Separable) -> bool:
-    """Whether a thread for each output would fill the GPU, and take little longer than reading the operand once."""
-    if math.prod(map(hint, case.result_size)) < _MANY_THREADS * multiprocessors_of(case.x):
-        return False
-    moved = math.prod(map(hint, case.x.get_size())) * case.x.get_dtype().itemsize
-    fastest = min(time for _, time in choices(case, _order(case)))
-    return fastest <= _NEAR_A_COPY * copy_microseconds(moved, multiprocessors_of(case.x))
 
 
 def needs_a_transposed_copy(case: Separable) -> bool:

@@ -16,12 +16,16 @@ from inductor_ext._core.dtypes import compute_dtype
 from inductor_ext.codegen.common.folds import Maximum, MaximumWithOffset, OffsetFormat, State, Sum, SumOfWinners
 from inductor_ext.codegen.common.windows import Window
 from inductor_ext.codegen.common.windows.sliding import Sliding
+from inductor_ext.codegen.triton.pool.plan import UNROLL
 from inductor_ext.lowerings.common.ir_builders import Index, inlined
+from inductor_ext.lowerings.common.layouts import memory_strides
+from inductor_ext.lowerings.common.producers import store_if_costly
 from inductor_ext.lowerings.common.rounding import as_stored
 from inductor_ext.lowerings.common.separable.cases import Separable, scaled, traced_result_size
 from inductor_ext.lowerings.pool.fixed.geometry import Geometry
 
 _LARGE_WINDOW = 48  # From this many taps, several threads should share a window if no other window overlaps it.
+_SHORT_ROW_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,16 @@ class Forward(Separable):
         """Whether its windows are large, and cover the start of each axis like the even bins of an adaptive pool."""
         is_large = self.taps >= _LARGE_WINDOW and not self.has_own_divisor
         return is_large and all(map(_tiles_its_axis, self.windows.values()))
+
+    @property
+    def has_short_aligned_rows(self) -> bool:
+        """Whether its rows are contiguous and short, and their windows have a width of a power of two."""
+        *_, width = size = self.x.get_size()
+        last = self.windows.get(len(size) - 1)
+        if not last or len(self.dtypes) > 1 or not all(window.is_static for window in self.windows.values()):
+            return False
+        is_aligned = int(last.widest).bit_count() == 1 and width % last.widest == 0
+        return is_aligned and width * self.dtypes[0].itemsize <= _SHORT_ROW_BYTES and memory_strides(self.x)[-1] == 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +117,13 @@ class _Divisor:
         return (state[0] * self.inverse(index),)
 
 
+def _store_costly_producer(x: ir.TensorBox, geometry: Geometry) -> None:
+    """Stores ``x`` if its producer would make a kernel slow to build. Each unrolled tap repeats the producer."""
+    store_if_costly(x, range(-geometry.rank, 0), min(math.prod(geometry.kernel), UNROLL))
+
+
 def average(x: ir.TensorBox, geometry: Geometry, counts_padding: bool, override: int | None) -> Forward:
+    _store_costly_producer(x, geometry)
     windows, dtype = geometry.windows(x.get_size(), traced_result_size()), x.get_dtype()
     divisor = _Divisor(windows, counts_padding, override, compute_dtype(dtype))
     arguments = x, [inlined(x)], _folded(windows), Sum(dtype), [dtype], divisor.divided
@@ -121,6 +141,7 @@ def average_gradient(
 
 
 def maximum(x: ir.TensorBox, geometry: Geometry, with_offsets: bool) -> Forward:
+    _store_costly_producer(x, geometry)
     windows, dtype = geometry.windows(x.get_size(), traced_result_size()), x.get_dtype()
     if not with_offsets:
         return Forward("max_pool", x, [inlined(x)], _folded(windows), Maximum(dtype), [dtype])

@@ -8,7 +8,6 @@ from inductor_ext.codegen.cpp.loop_buffer import is_worth_a_loop
 from inductor_ext.lowerings.common.routes import Route, RouteTable
 from inductor_ext.lowerings.common.separable import routes as separable
 from inductor_ext.lowerings.common.separable.cases import Separable, is_half_on_a_cpu
-from inductor_ext.lowerings.common.separable.triton import is_near_a_copy
 from inductor_ext.lowerings.pool.fixed import indices, tiles
 from inductor_ext.lowerings.pool.fixed.cases import Forward, MaxGradient, Operands
 
@@ -35,9 +34,15 @@ ROUTES = RouteTable(
         ],
         Forward: [
             Route(
+                Choice.INDUCTOR_IR,
+                "its large windows lie in short, aligned rows, which Inductor's own reduction reads in whole vectors",
+                when=lambda case: case.target.has_tile_kernels and case.has_large_tiles and case.has_short_aligned_rows,
+                lower=tiles.reduction,
+            ),
+            Route(
                 Choice.TILE_KERNEL,
                 "its windows are large and do not overlap, so several threads share each, as in an adaptive pool",
-                when=lambda case: case.target.has_tile_kernels and case.has_large_tiles and not is_near_a_copy(case),
+                when=lambda case: case.target.has_tile_kernels and case.has_large_tiles,
                 lower=tiles.pool,
             ),
             *separable.ROUTES,
