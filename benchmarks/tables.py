@@ -22,6 +22,8 @@ _MARKED_TABLE = re.compile(r"^(<!-- table: (\w+) (\S+) -->\n)(?:\|.*\n)*", re.MU
 _GROUPS = {
     workloads.POOL: "Adaptive pools",
     workloads.BACKWARD: "Their gradients",
+    workloads.FIXED_POOL: "Fixed-window pools",
+    workloads.RESIZE: "Resizes",
     workloads.SOFTMAX: "Safe softmax",
     workloads.CONV: "Depthwise conv1d and audio stems",
     workloads.DENSE: "Dense conv1d",

@@ -121,7 +121,7 @@ class MaximumWithOffset(Fold):
         value, offset = state[0], state[1] + self.offsets.placed(dim, tap.number) if tap.number else state[1]
         if not total:
             return value, offset
-        wins = ops.or_(ops.gt(value, total[0]), ops.ne(value, value))
+        wins = ops.logical_or(ops.gt(value, total[0]), ops.ne(value, value))
         return ops.where(wins, value, total[0]), ops.where(wins, offset, total[1])
 
 

@@ -95,6 +95,11 @@ def test_indices_count_in_the_logical_plane_whatever_the_strides(target):
     target.check(lambda x: F.max_pool2d(x, (6, 7), return_indices=True), torch.randn(2, 2, 21, 12).mT, grad=True)
 
 
+def test_an_input_that_is_the_same_along_its_rows(any_target):
+    """In C++, some of the taps are then vectors and others are scalars."""
+    any_target.check(lambda x: F.max_pool1d(x.expand(3, 900), 13, 13, 6, 2), torch.randn(3, 1).double(), grad=True)
+
+
 def test_elements_tie_as_eager_rounds_them(target):
     x, pool = torch.randn(2, 4, 8, 8).bfloat16(), lambda x: F.max_pool2d(x * 0.01 + 1, 3, 1, return_indices=True)[1]
     with torch._inductor.config.patch(emulate_precision_casts=True):

@@ -79,7 +79,7 @@ class Window(abc.ABC):
 def all_hold(conditions: Iterable[Any]) -> Any:
     """Joins conditions in a kernel. None stands for a condition that always holds."""
     real = [each for each in conditions if each is not None]
-    return functools.reduce(ops.and_, real) if real else None
+    return functools.reduce(ops.logical_and, real) if real else None
 
 
 def is_below(left: sympy.Expr | int, right: sympy.Expr | int) -> Any:

@@ -171,7 +171,7 @@ class _Interpolation(Resampling):
     def weight_of(self, output: Any, position: Any) -> tuple[Any, Any]:
         hits = [(ops.eq(each, position), weight) for each, weight in self._taps(output)]
         terms = [ops.where(hit, weight, self.constant(0)) for hit, weight in hits]
-        return functools.reduce(ops.or_, [hit for hit, _ in hits]), functools.reduce(ops.add, terms)
+        return functools.reduce(ops.logical_or, [hit for hit, _ in hits]), functools.reduce(ops.add, terms)
 
 
 @dataclass(frozen=True)
@@ -190,7 +190,7 @@ class Linear(_Interpolation):
         """A triangle around the source gives the same weights as the taps do, with half the instructions."""
         source, last, one = self.source(output), self.as_float(_int32(self.size - 1)), self.constant(1)
         distance = ops.where(ops.gt(source, last), last, source) - self.as_float(position)
-        return ops.and_(ops.ge(distance, -one), ops.lt(distance, one)), one - ops.abs(distance)
+        return ops.logical_and(ops.ge(distance, -one), ops.lt(distance, one)), one - ops.abs(distance)
 
     def corrected_at_edges(self, output: sympy.Expr, taps: list[Tap]) -> list[Tap]:
         """Where eager raises a negative source to zero, it reads input 1 with a weight of 0, which passes a NaN on."""
@@ -276,7 +276,7 @@ class Antialiased(Resampling):
 
     def weight_of(self, output: Any, position: Any) -> tuple[Any, Any]:
         centre, first, end = self._bounds(output)
-        return ops.and_(ops.ge(position, first), ops.lt(position, end)), self._filter(centre, position)
+        return ops.logical_and(ops.ge(position, first), ops.lt(position, end)), self._filter(centre, position)
 
 
 @dataclass(frozen=True)
