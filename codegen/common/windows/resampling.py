@@ -80,6 +80,12 @@ class Resampling(Window):
         wide = ops.truediv(*(ops.index_expr(each, torch.float64) for each in (dividend, divisor)))
         return ops.to_dtype(wide, self.dtype, src_dtype=torch.float64)
 
+    def rough_quotient(self, dividend: sympy.Expr, divisor: sympy.Expr) -> Any:
+        """Works like ``quotient``, but is cheaper and may be off by two units in the last place."""
+        if (dividend / divisor).is_number:
+            return self.quotient(dividend, divisor)
+        return ops.truediv(self.as_float(_int32(dividend)), self.as_float(_int32(divisor)))
+
     def as_float(self, position: Any) -> Any:
         return ops.to_dtype(position, self.dtype, src_dtype=torch.int32)
 
@@ -263,7 +269,7 @@ class Antialiased(Resampling):
     def _filter(self, centre: Any, position: Any) -> Any:
         one, zero = self.constant(1), self.constant(0)
         distance = self.as_float(position) - centre + self.constant(0.5)
-        x = ops.abs(distance * self.quotient(self.denominator, self._stretched))
+        x = ops.abs(distance * self.rough_quotient(self.denominator, self._stretched))
         if not self.is_cubic:
             return ops.where(ops.lt(x, one), one - x, zero)
         near, far = cubic_pieces(-0.5, self.constant)
@@ -304,7 +310,7 @@ class Readers(Window):
     def tap(self, output: sympy.Expr, step: sympy.Expr) -> Tap:
         resize, position = self.resize, _int32(output)
         earliest = resize.as_float(position) - resize.reach()
-        inverse = resize.quotient(resize.denominator, resize.divisor_of_inverse)
+        inverse = resize.rough_quotient(resize.denominator, resize.divisor_of_inverse)
         estimate = (earliest + resize.constant(resize.offset)) * inverse * resize.constant(1 - _ROUNDING)
         rounded_up = ops.ceil(estimate - resize.constant(resize.shift))
         first = ops.maximum(ops.to_dtype(rounded_up, torch.int32, src_dtype=resize.dtype), _int32(0))

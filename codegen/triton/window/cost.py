@@ -17,6 +17,7 @@ _LATENCY = 0.25  # A thread waits this long for its loads.
 # and takes this many lines of its L1 cache.
 _MEMORY_RATE, _INSTRUCTION_RATE, _LINE_RATE = 23_000, 195_000, 2_600
 _LINE_BYTES = 128
+_SYMBOLIC_SCALE_COST = 70  # Working out the scale of a resize from symbolic sizes takes this many instructions.
 _LOOP_COST = 4  # Each iteration of a loop takes this many instructions besides its taps.
 _THREAD_RATE = 750  # One thread on its own runs this many instructions in a microsecond.
 _REGISTERS, _MOST_RESIDENT_THREADS = 65_536, 2048  # These are the limits of one multiprocessor.
@@ -42,6 +43,7 @@ def work_of(run: Run, is_folded: bool, is_associative: bool, chunk: int) -> Work
     window, items = run.window, hint(run.items)
     position = 0 if run.items == 1 else 6 if run.items.is_number else 25
     if not run.is_regular:
+        position += 0 if window.is_static else _SYMBOLIC_SCALE_COST
         widest = max(hint(window.widest), 1)
         taps = run.unroll or widest
         advance = hint(window.size) / max(hint(window.bins), 1)
@@ -92,7 +94,7 @@ def copy_microseconds(memory_bytes: float, multiprocessors: int) -> float:
 
 
 def estimate(shape: WindowShape, plan: WindowPlan, work: Sequence[Work], elements: tuple[int, int]) -> Estimate:
-    """``elements`` counts those of the input and of the result."""
+    """``elements`` counts the inputs that are fetched, and the outputs."""
     inner, parts, lanes = work[shape.order[-1]], len(shape.fold.identity), plan.lanes
     iterations = math.prod(each.iterations for each in work)
     inputs, outputs = math.prod(each.inputs for each in work), math.prod(each.outputs for each in work)

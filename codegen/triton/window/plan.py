@@ -18,7 +18,8 @@ _SHORTEST_LOOPED = 8  # One with fewer never does, unless their number is symbol
 _LONGEST_RUN = 32
 _MOST_STORES = 16  # Each store repeats the code of the fused consumers.
 _LOOP_UNROLLS, _NESTED_UNROLLS = (1, 2, 3, 4, 8), (1, 2, 3)
-_PLANES = (1, 2, 4, 8)  # A thread may use its position and its weights for this many planes.
+# A thread may use its position and its weights for this many planes. With symbolic sizes, those cost it more.
+_PLANES, _PLANES_IF_SYMBOLIC = (1, 2, 4, 8), (1, 2, 4, 8, 16)
 
 
 def plan_windows(shape: WindowShape) -> tuple[WindowPlan, float] | None:
@@ -30,7 +31,12 @@ def plan_windows(shape: WindowShape) -> tuple[WindowPlan, float] | None:
 def candidates(shape: WindowShape) -> Iterator[tuple[WindowPlan, Estimate]]:
     """Yields the plans that fit a thread's registers, and that Triton builds in reasonable time."""
     inner = shape.order[-1]
-    elements = math.prod(map(hint, shape.size)), math.prod(map(hint, shape.result_size))
+    # The rows that no window reads are never fetched.
+    fetched = [
+        hint(window.size) if dim == inner else min(hint(window.size), hint(window.bins) * hint(window.widest))
+        for dim, window in enumerate(shape.all_windows)
+    ]
+    elements = math.prod(fetched), math.prod(map(hint, shape.result_size))
 
     @functools.cache
     def work(dim: int, length: int, unroll: int, chunk: int) -> Work:
@@ -59,7 +65,8 @@ def _plans(shape: WindowShape) -> Iterator[WindowPlan]:
         for dim, window in shape.windows.items():
             lengths[dim] = [1] if unroll else _run_lengths(window)
         if (planes := _dim_of_planes(shape)) is not None:
-            lengths[planes] = [each for each in _PLANES if each <= hint(shape.size[planes])] or [1]
+            counts = _PLANES if all(each.is_static for each in shape.windows.values()) else _PLANES_IF_SYMBOLIC
+            lengths[planes] = [each for each in counts if each <= hint(shape.size[planes])] or [1]
         widths = {each: list(_widths(shape, each, unroll)) for each in lengths[shape.order[-1]]}
         for patch in itertools.product(*lengths):
             for lanes, chunk, store in widths[patch[shape.order[-1]]]:

@@ -17,7 +17,7 @@ from inductor_ext.codegen.common.folds import Maximum, MaximumWithOffset, Offset
 from inductor_ext.codegen.common.windows import Window
 from inductor_ext.codegen.common.windows.sliding import Sliding
 from inductor_ext.codegen.triton.pool.plan import UNROLL
-from inductor_ext.lowerings.common.ir_builders import Index, inlined
+from inductor_ext.lowerings.common.ir_builders import UNROLL_LIMIT, Index, inlined
 from inductor_ext.lowerings.common.layouts import memory_strides
 from inductor_ext.lowerings.common.producers import store_if_costly
 from inductor_ext.lowerings.common.rounding import as_stored
@@ -47,6 +47,15 @@ class Forward(Separable):
         """Whether its windows are large, and cover the start of each axis like the even bins of an adaptive pool."""
         is_large = self.taps >= _LARGE_WINDOW and not self.has_own_divisor
         return is_large and all(map(_tiles_its_axis, self.windows.values()))
+
+    @property
+    def has_small_odd_tiles(self) -> bool:
+        """Whether it gives no offsets, and small windows whose width is no power of two tile its contiguous rows."""
+        last = self.windows.get(len(self.x.get_size()) - 1)
+        if not last or len(self.dtypes) > 1 or self.taps > UNROLL_LIMIT or int(last.widest).bit_count() == 1:
+            return False
+        are_tiles = all(window.is_static and _tiles_its_axis(window) for window in self.windows.values())
+        return are_tiles and memory_strides(self.x)[-1] == 1
 
     @property
     def has_short_aligned_rows(self) -> bool:

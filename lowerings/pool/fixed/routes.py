@@ -6,6 +6,7 @@ from inductor_ext._core.decisions import Choice
 from inductor_ext._core.dtypes import FLOAT_DTYPES
 from inductor_ext.codegen.cpp.loop_buffer import is_worth_a_loop
 from inductor_ext.lowerings.common.routes import Route, RouteTable
+from inductor_ext.lowerings.common.separable import portable
 from inductor_ext.lowerings.common.separable import routes as separable
 from inductor_ext.lowerings.common.separable.cases import Separable, is_half_on_a_cpu
 from inductor_ext.lowerings.pool.fixed import indices, tiles
@@ -44,6 +45,12 @@ ROUTES = RouteTable(
                 "its windows are large and do not overlap, so several threads share each, as in an adaptive pool",
                 when=lambda case: case.target.has_tile_kernels and case.has_large_tiles,
                 lower=tiles.pool,
+            ),
+            Route(
+                Choice.INDUCTOR_IR,
+                "its small windows share no input and fit no vector, so Inductor's own kernel is as fast",
+                when=lambda case: case.target.has_tile_kernels and case.has_small_odd_tiles,
+                lower=portable.fold,
             ),
             *separable.ROUTES,
         ],
