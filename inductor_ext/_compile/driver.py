@@ -47,6 +47,9 @@ def compile_whole(
 
 def compile_graph(settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
     """Compiles a forward or a backward graph. A backward may be compiled long after the backend has returned."""
+    # Newer torch versions refuse to call ATen for an op in the table of decompositions. Our table holds ops that it may
+    # leave as they are, so lowering gets stock's table.
+    kwargs.pop("get_decomp_fn", None)
     mends = corrects_stock(settings)
     mends_training = mends and not kwargs.get("is_inference")
     with (

@@ -26,7 +26,7 @@ def operations(x: ir.IRNode) -> set[str]:
     return set(source.inner_fn_opcount().used_ops) - {"load", "to_dtype"} if isinstance(source, ir.Pointwise) else set()
 
 
-def read_cost(x: ir.TensorBox, dims: Sequence[int]) -> BuildCost:
+def read_cost(x: ir.IRNode, dims: Sequence[int]) -> BuildCost:
     """Returns the build cost of one read of ``x`` in a kernel that steps along ``dims``.
 
     A load that does not vary along those dimensions is written only once, and so is not counted.

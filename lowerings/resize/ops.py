@@ -15,6 +15,7 @@ from torch import Tensor
 from torch._dispatch.python import no_python_dispatcher
 from torch._inductor.virtualized import V
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from inductor_ext._core import decisions
@@ -23,6 +24,7 @@ from inductor_ext._core.decisions import FAMILY_IS_DISABLED, Choice
 from inductor_ext.lowerings.common.family import LEAVE_TO_STOCK, Family, Probe, Stage, define_op
 from inductor_ext.lowerings.common.separable import concat
 from inductor_ext.lowerings.common.separable.cases import empty_with_plane, has_channels_last
+from inductor_ext.lowerings.common.separable.routes import lower
 from inductor_ext.lowerings.resize import cases
 from inductor_ext.lowerings.resize.cases import Operands, Rivalry
 from inductor_ext.lowerings.resize.modes import BACKWARD, FORWARD, Method
@@ -69,14 +71,14 @@ resize = define_op(
     f"resize(Tensor x, SymInt[] size, {_METHOD}) -> Tensor",
     eager=_eager,
     fake=_with_plane,
-    lowering=lambda x, size, *args: ROUTES.lower(cases.forward(x, size, Method(*args)))[0],
+    lowering=lambda x, size, *args: lower(ROUTES, cases.forward(x, size, Method(*args)))[0],
     why_aten=_why_aten,
 )
 resize_backward = define_op(
     f"resize_backward(Tensor grad, SymInt[] plane, {_METHOD}) -> Tensor",
     eager=_eager_gradient,
     fake=_with_plane,
-    lowering=lambda grad, plane, *args: ROUTES.lower(cases.gradient(grad, plane, Method(*args)))[0],
+    lowering=lambda grad, plane, *args: lower(ROUTES, cases.gradient(grad, plane, Method(*args)))[0],
     why_aten=_why_aten_for_gradient,
 )
 
@@ -106,7 +108,8 @@ def _why_stock(x: Tensor, size: Sequence[Any], method: Method) -> str | None:
 def _above_autograd(is_disabled: bool, x: Tensor, size: Sequence[Any], *args: Any) -> Tensor | None:
     method = Method.of(*args)
     if reason := FAMILY_IS_DISABLED if is_disabled else _why_stock(x, size, method):
-        decisions.record(resize, x, Choice.STOCK, reason)
+        if get_proxy_mode():  # The graph also runs once before it is traced, and that run should add no record.
+            decisions.record(resize, x, Choice.STOCK, reason)
         return None
     return resize(x, size, *method)
 

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import Max
 
-from inductor_ext.codegen.common.windows.resampling import Antialiased, Cubic, Linear, Nearest, Resampling
+from inductor_ext.codegen.common.windows.interpolation import Antialiased, Cubic, Linear, Nearest
+from inductor_ext.codegen.common.windows.resampling import Resampling
 from inductor_ext.lowerings.common.separable.cases import has_channels_last
 from inductor_ext.lowerings.resize.modes import Method
 
@@ -65,13 +66,16 @@ class Sources:
         return kind(size, bins, *scale, wide, 0.0 if self.method.align_corners else 0.5, bound)
 
     def _scale(self, axis: int) -> tuple[sympy.Expr, sympy.Expr]:
+        """Returns how many inputs lie between neighbouring outputs, as a numerator and a denominator."""
         size, bins, factor = self.plane[axis], self.resized[axis], self.method.factors[axis]
         if self.method.align_corners:
             if size == bins:
                 return sympy.S.One, sympy.S.One
             return (sympy.S.Zero, sympy.S.One) if bins == 1 else (size - 1, Max(bins - 1, 1))
-        if not factor or self._ignores_factor(axis):
-            return (size, bins) if not factor else (sympy.S.One, sympy.Integer(int(factor)))
+        if not factor:
+            return size, bins
+        if self._ignores_factor(axis):
+            return sympy.S.One, sympy.Integer(int(factor))
         return sympy.Float(1 / factor), sympy.S.One
 
     def _multiplies(self, axis: int) -> bool:
@@ -79,6 +83,7 @@ class Sources:
         return _holds(sympy.Eq(self.resized[axis], int(self.method.factors[axis]) * self.plane[axis]))
 
     def _ignores_factor(self, axis: int) -> bool:
+        """Whether eager copies or doubles this axis, although the factor has a fraction."""
         mode, rank, factor = self.method.mode, self.method.rank, self.method.factors[axis]
         if factor == int(factor) or not 1 < factor < 3:
             return False

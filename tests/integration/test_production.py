@@ -27,7 +27,8 @@ class EveryFamily(nn.Module):
         torch._assert_async(x.isfinite().all(), 'x is "not" finite')
         y = self.filter(x.flatten(2)).view_as(x)
         corner = avg_pool(x[:, :, :7, :9], (3, 4))
-        return safe_softmax(avg_pool(y, (3, 4)) + max_pool(y, (3, 4)) + corner, -1)
+        resized = F.interpolate(F.avg_pool2d(x, 3, 2, 1), (3, 4), mode="bilinear")
+        return safe_softmax(avg_pool(y, (3, 4)) + max_pool(y, (3, 4)) + corner + resized, -1)
 
 
 SERVER = """
@@ -60,7 +61,7 @@ def test_a_package_runs_our_kernels_and_asserts_without_this_library(target, tmp
     with collecting_decisions() as decisions:
         package = aoti_compile_and_package(program, package_path=tmp_path / "model.pt2")
     choices = [each.choice for each in decisions]
-    assert [choice in ("Inductor IR", "C++ loop", "Triton tile kernel") for choice in choices] == [True] * 6
+    assert [choice in ("Inductor IR", "C++ loop", "Triton tile kernel") for choice in choices] == [True] * 8
     assert choices.count("C++ loop") == (3 if target.name == "cpp" else 0)
     assert str(program.graph) == before
     assert any(name.endswith(".cubin") for name in zipfile.ZipFile(package).namelist()) == (target.device == "cuda")

@@ -7,6 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from inductor_ext import generated_code
+from inductor_ext._core.decisions import Choice, collecting_decisions
+from inductor_ext._core.families import family_of
 from tests.support.harness import INF, NAN, channels_last, deterministic_mode, evaluate, layout_of
 
 # Each holds the size of the input, and the arguments.
@@ -60,6 +63,7 @@ def test_values_and_gradients(any_target, name):
     check(any_target, lambda *inputs: [F.interpolate(each, **options) for each in inputs], x, channels_last(x))
 
 
+@pytest.mark.slow
 @pytest.mark.sampled(cpp="bfloat16", sycl="float64")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
 def test_types(any_target, dtype):
@@ -91,6 +95,7 @@ def test_a_nearest_resize_picks_the_pixels_of_the_kernel_that_eager_runs(target,
         assert torch.equal(got, want)
 
 
+@pytest.mark.slow
 @pytest.mark.sampled(cpp="nearest-2|bilinear", interpreter="nearest-2|bi")
 @pytest.mark.parametrize(
     ("mode", "rank", "antialias"),
@@ -120,6 +125,7 @@ def test_an_infinity_or_a_nan_reaches_the_outputs_that_it_reaches_in_eager(trito
     check(triton, lambda x: F.interpolate(x, size, mode=mode), x, grad=False)
 
 
+@pytest.mark.slow
 @pytest.mark.sampled(cpp="size|factor", sycl="size")
 @pytest.mark.parametrize(
     "fn",
@@ -240,3 +246,23 @@ def test_stock_keeps_its_own_decomposition(cpp):
     assert "_unsafe_index" not in cpp.run(fn, x).code
     assert "_unsafe_index" in cpp.run(fn, x, backend="inductor").code
     assert "_unsafe_index" in cpp.run(fn, x, options={"ext.disable": "resize"}).code
+
+
+@pytest.mark.parametrize("antialias", [False, True])
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_disabled_resize_is_recorded_once(cpp, antialias, grad):
+    def fn(x):
+        return F.interpolate(x, (3, 5), mode="bilinear", antialias=antialias)
+
+    with collecting_decisions() as decisions:
+        cpp.compile(fn, options={"ext.disable": "resize"})(torch.randn(1, 2, 4, 4, requires_grad=grad))
+    forward = [each for each in decisions if "backward" not in str(each.op)]
+    assert [(family_of(each.op), each.choice) for each in forward] == [("resize", Choice.STOCK)]
+
+
+def test_a_producer_with_many_loads_gets_a_buffer_before_a_kernel_with_many_taps():
+    def fn(*parts):
+        return F.interpolate(sum(parts), (9, 7), mode="bicubic", antialias=True)
+
+    code = generated_code(fn, *torch.randn(6, 4, 8, 90, 80))
+    assert max(kernel.count("tl.load(") for kernel in code.split("def triton_")) < 200

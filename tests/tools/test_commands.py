@@ -42,7 +42,7 @@ def test_a_sweep_repeats_and_varies():
     for workload in drawn:
         fn, make = workload.build(torch.device("meta"))
         args = make()
-        assert bytes_of(args, fn(*args)) > 4 << 20
+        assert bytes_of(args, fn(*args[: -1 if workload.has_backward else None])) > 4 << 20
 
 
 def test_benchmark_check_tells_rounding_from_error():

@@ -1,4 +1,4 @@
-"""The windows of ``F.interpolate`` along one axis, and those of its gradient.
+"""What the modes of ``F.interpolate`` share along one axis, and the windows of its gradient.
 
 Each output has a *source*, which is its position among the inputs as a float. Sources are computed with eager's type
 and roundings, because one unit in the last place can select another pixel, or change a weight by 1e-4.
@@ -6,9 +6,7 @@ and roundings, because one unit in the last place can select another pixel, or c
 
 import abc
 import ctypes
-import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,7 +82,7 @@ class Resampling(Window):
         """Works like ``quotient``, but is cheaper and may be off by two units in the last place."""
         if (dividend / divisor).is_number:
             return self.quotient(dividend, divisor)
-        return ops.truediv(self.as_float(_int32(dividend)), self.as_float(_int32(divisor)))
+        return ops.truediv(self.as_float(as_int32(dividend)), self.as_float(as_int32(divisor)))
 
     def as_float(self, position: Any) -> Any:
         return ops.to_dtype(position, self.dtype, src_dtype=torch.int32)
@@ -99,7 +97,7 @@ class Resampling(Window):
         return self.known_scale * (output + self.shift) - self.offset
 
     def clamped(self, position: Any) -> Any:
-        return ops.minimum(ops.maximum(position, _int32(0)), _int32(self.size - 1))
+        return ops.minimum(ops.maximum(position, as_int32(0)), as_int32(self.size - 1))
 
     def as_index(self, position: Any) -> sympy.Expr:
         return ops.indirect_indexing(position, self.size, check=False, wrap_neg=False)
@@ -119,173 +117,6 @@ class Resampling(Window):
 
 
 @dataclass(frozen=True)
-class Nearest(Resampling):
-    # One of eager's kernels subtracts the shift, as an interpolation does, and adds it again. That can round otherwise.
-    takes_detour: bool = False
-
-    offset = 0.0
-    span = 1
-    weight_cost = 8
-
-    def _nearest(self, output: Any) -> Any:
-        if self.takes_detour:
-            source = self.source(output, self.shift) + self.constant(self.shift)
-        else:
-            source = self.source(output)
-        single = ops.to_dtype(source, torch.float32, src_dtype=self.dtype)
-        return ops.minimum(ops.to_dtype(single, torch.int32, src_dtype=torch.float32), _int32(self.size - 1))
-
-    def tap(self, output: sympy.Expr, step: sympy.Expr) -> Tap:
-        return Tap(self.as_index(self._nearest(_int32(output))))
-
-    def regular_taps(self, output: int) -> list[Tap]:
-        return [Tap(math.floor(self.exact_source(output)))]
-
-    def weight_of(self, output: Any, position: Any) -> tuple[Any, Any]:
-        return ops.eq(self._nearest(output), position), None
-
-
-@dataclass(frozen=True)
-class _Interpolation(Resampling):
-    """Reads the ``span`` inputs around the source. Their weights depend on the fraction of the source alone."""
-
-    @property
-    def repeats_edge(self) -> bool:  # type: ignore[override]
-        """Windows that do not overlap never pass an end of the axis."""
-        return self.known_scale is None or self.known_scale < self.span
-
-    @abc.abstractmethod
-    def weights(self, fraction: Any, constant: Callable[[float], Any]) -> list[Any]:
-        """Computes with floats or with values in a kernel, whichever ``constant`` makes."""
-
-    def _taps(self, output: Any) -> list[tuple[Any, Any]]:
-        source = self.source(output)
-        whole = ops.floor(source)
-        base = ops.to_dtype(whole, torch.int32, src_dtype=self.dtype)
-        weights = enumerate(self.weights(source - whole, self.constant), 1 - self.span // 2)
-        return [(self.clamped(base + _int32(distance)), weight) for distance, weight in weights]
-
-    def tap(self, output: sympy.Expr, step: sympy.Expr) -> Tap:
-        position, weight = self._taps(_int32(output))[int(step)]
-        return Tap(self.as_index(position), weight=weight)
-
-    def regular_taps(self, output: int) -> list[Tap]:
-        base, fraction = divmod(self.exact_source(output), 1)
-        weights = enumerate(self.weights(fraction, float), int(base) + 1 - self.span // 2)
-        return [Tap(position, weight=weight) for position, weight in weights]
-
-    def weight_of(self, output: Any, position: Any) -> tuple[Any, Any]:
-        hits = [(ops.eq(each, position), weight) for each, weight in self._taps(output)]
-        terms = [ops.where(hit, weight, self.constant(0)) for hit, weight in hits]
-        return functools.reduce(ops.logical_or, [hit for hit, _ in hits]), functools.reduce(ops.add, terms)
-
-
-@dataclass(frozen=True)
-class Linear(_Interpolation):
-    span = 2
-    weight_cost = 14
-
-    def weights(self, fraction: Any, constant: Callable[[float], Any]) -> list[Any]:
-        return [constant(1) - fraction, fraction]
-
-    def source(self, output: Any, offset: float | None = None) -> Any:
-        source, zero = super().source(output, offset), self.constant(0)
-        return ops.where(ops.lt(source, zero), zero, source) if self.shift else source
-
-    def weight_of(self, output: Any, position: Any) -> tuple[Any, Any]:
-        """A triangle around the source gives the same weights as the taps do, with half the instructions."""
-        source, last, one = self.source(output), self.as_float(_int32(self.size - 1)), self.constant(1)
-        distance = ops.where(ops.gt(source, last), last, source) - self.as_float(position)
-        return ops.logical_and(ops.ge(distance, -one), ops.lt(distance, one)), one - ops.abs(distance)
-
-    def corrected_at_edges(self, output: sympy.Expr, taps: list[Tap]) -> list[Tap]:
-        """Where eager raises a negative source to zero, it reads input 1 with a weight of 0, which passes a NaN on."""
-        if taps[0].position >= 0:
-            return taps
-        is_raised = _is_at(output, int(output.as_coeff_Add()[0]))
-        return [*taps, Tap(1, is_raised, 0.0)]
-
-
-@dataclass(frozen=True)
-class Cubic(_Interpolation):
-    span = 4
-    tap_cost = 9
-    weight_cost = 40
-
-    def weights(self, fraction: Any, constant: Callable[[float], Any]) -> list[Any]:
-        near, far = cubic_pieces(-0.75, constant)
-        one = constant(1)
-        return [far(fraction + one), near(fraction), near(one - fraction), far(one - fraction + one)]
-
-
-def cubic_pieces(a: float, constant: Callable[[float], Any]) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
-    """Returns Keys' cubic filter with the parameter ``a``, for distances up to 1 and for those from 1 to 2."""
-    return (
-        lambda x: (constant(a + 2) * x - constant(a + 3)) * x * x + constant(1),
-        lambda x: ((constant(a) * x - constant(5 * a)) * x + constant(8 * a)) * x - constant(4 * a),
-    )
-
-
-@dataclass(frozen=True)
-class Antialiased(Resampling):
-    """A triangle or a cubic that is stretched by the scale when the axis shrinks. The caller normalises the weights."""
-
-    is_cubic: bool = False
-
-    offset = 0.5
-    period = None
-    tap_cost = 16
-    weight_cost = 30
-
-    @property
-    def span(self) -> int:
-        return 4 if self.is_cubic else 2
-
-    @property
-    def widest(self) -> sympy.Expr:
-        taps = _most_taps(self.span * self._stretched, self.denominator, self)
-        return _at_most(taps, self.size)
-
-    @property
-    def _stretched(self) -> sympy.Expr:
-        """The filter is stretched by this over the ``denominator``."""
-        return Max(self.numerator, self.denominator)
-
-    def reach(self) -> Any:
-        return self.quotient(self._stretched, self.denominator) * self.constant(self.span // 2)
-
-    def readers(self) -> tuple[sympy.Expr, sympy.Expr]:
-        return self.span * Max(self.denominator, self.divisor_of_inverse), self.divisor_of_inverse
-
-    def _bounds(self, output: Any) -> tuple[Any, Any, Any]:
-        """Returns the centre of the filter, its first input and the end of its inputs."""
-        centre, half = self.source(output, 0.0), self.constant(0.5)
-        first, end = (
-            ops.to_dtype(edge + half, torch.int32, src_dtype=self.dtype)
-            for edge in (centre - self.reach(), centre + self.reach())
-        )
-        return centre, ops.maximum(first, _int32(0)), ops.minimum(end, _int32(self.size))
-
-    def _filter(self, centre: Any, position: Any) -> Any:
-        one, zero = self.constant(1), self.constant(0)
-        distance = self.as_float(position) - centre + self.constant(0.5)
-        x = ops.abs(distance * self.rough_quotient(self.denominator, self._stretched))
-        if not self.is_cubic:
-            return ops.where(ops.lt(x, one), one - x, zero)
-        near, far = cubic_pieces(-0.5, self.constant)
-        return ops.where(ops.lt(x, one), near(x), ops.where(ops.lt(x, self.constant(2)), far(x), zero))
-
-    def tap(self, output: sympy.Expr, step: sympy.Expr) -> Tap:
-        centre, first, end = self._bounds(_int32(output))
-        position = first + _int32(step)
-        return Tap(self.as_index(first) + step, ops.lt(position, end), self._filter(centre, position))
-
-    def weight_of(self, output: Any, position: Any) -> tuple[Any, Any]:
-        centre, first, end = self._bounds(output)
-        return ops.logical_and(ops.ge(position, first), ops.lt(position, end)), self._filter(centre, position)
-
-
-@dataclass(frozen=True)
 class Readers(Window):
     """For each input of a resize, the outputs that read it.
 
@@ -301,23 +132,23 @@ class Readers(Window):
 
     @property
     def widest(self) -> sympy.Expr:
-        return _at_most(_most_taps(*self.resize.readers(), self.resize), self.size)
+        return at_most(most_taps(*self.resize.readers(), self.resize), self.size)
 
     @property
     def period(self) -> Period | None:
         return Period(period.inputs, period.outputs) if (period := self.resize.period) else None
 
     def tap(self, output: sympy.Expr, step: sympy.Expr) -> Tap:
-        resize, position = self.resize, _int32(output)
+        resize, position = self.resize, as_int32(output)
         earliest = resize.as_float(position) - resize.reach()
         inverse = resize.rough_quotient(resize.denominator, resize.divisor_of_inverse)
         estimate = (earliest + resize.constant(resize.offset)) * inverse * resize.constant(1 - _ROUNDING)
         rounded_up = ops.ceil(estimate - resize.constant(resize.shift))
-        first = ops.maximum(ops.to_dtype(rounded_up, torch.int32, src_dtype=resize.dtype), _int32(0))
-        reader = first + _int32(step)
+        first = ops.maximum(ops.to_dtype(rounded_up, torch.int32, src_dtype=resize.dtype), as_int32(0))
+        reader = first + as_int32(step)
         reads, weight = resize.weight_of(reader, position)
         index = ops.indirect_indexing(first, self.size, check=False, wrap_neg=False) + step
-        return Tap(index, all_hold([ops.lt(reader, _int32(self.size)), reads]), weight)
+        return Tap(index, all_hold([ops.lt(reader, as_int32(self.size)), reads]), weight)
 
     def regular_taps(self, output: int) -> list[Tap]:
         assert self.period is not None
@@ -339,7 +170,7 @@ class Readers(Window):
                 read = self.resize.regular_taps(tap.position)
                 if extra := sum(each.weight for each in read if (each.position - tap.number) * side > 0):
                     weight = self.resize.constant(tap.weight) if isinstance(tap.weight, float) else tap.weight
-                    weight = ops.where(_is_at(output, edge), weight + self.resize.constant(extra), weight)
+                    weight = ops.where(is_at(output, edge), weight + self.resize.constant(extra), weight)
                     taps = [*taps[:number], tap._replace(weight=weight), *taps[number + 1 :]]
         return taps
 
@@ -347,7 +178,7 @@ class Readers(Window):
         return self.resize
 
 
-def _int32(value: sympy.Expr | int) -> Any:
+def as_int32(value: sympy.Expr | int) -> Any:
     return ops.index_expr(sympy.sympify(value), torch.int32)
 
 
@@ -355,8 +186,8 @@ def _as_float32(value: float) -> float:
     return ctypes.c_float(value).value
 
 
-def _is_at(index: sympy.Expr, place: sympy.Expr | int) -> Any:
-    return ops.eq(_int32(index), _int32(place))
+def is_at(index: sympy.Expr, place: sympy.Expr | int) -> Any:
+    return ops.eq(as_int32(index), as_int32(place))
 
 
 def _may_be_at(index: sympy.Expr, place: sympy.Expr | int) -> bool:
@@ -366,7 +197,7 @@ def _may_be_at(index: sympy.Expr, place: sympy.Expr | int) -> bool:
     return not difference.is_nonzero and (rest == 0 or constant % rest.as_coeff_Mul()[0] == 0)
 
 
-def _most_taps(dividend: sympy.Expr, divisor: sympy.Expr, resize: Resampling) -> sympy.Expr:
+def most_taps(dividend: sympy.Expr, divisor: sympy.Expr, resize: Resampling) -> sympy.Expr:
     """Bounds the number of integers in a stretch of ``dividend / divisor``, whose ends rounding may have moved."""
     length = dividend / divisor
     if length.is_number and resize.longest:
@@ -379,6 +210,6 @@ def _most_taps(dividend: sympy.Expr, divisor: sympy.Expr, resize: Resampling) ->
     return FloorDiv(eighths, 8) + 1
 
 
-def _at_most(taps: sympy.Expr, size: sympy.Expr) -> sympy.Expr:
+def at_most(taps: sympy.Expr, size: sympy.Expr) -> sympy.Expr:
     """A known number of taps stays known, even if the axis is symbolic and may be shorter."""
     return taps if taps.is_number and not size.is_number else Min(taps, size)

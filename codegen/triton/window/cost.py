@@ -1,11 +1,15 @@
-"""Estimates how long a launch of the window kernel takes, in microseconds. The rates were fitted on Hopper GPUs."""
+"""Estimates how long a launch of the window kernel takes, in microseconds.
+
+The counts of instructions and registers follow the machine code of sample kernels. The rates were fitted to the times
+of some 900 plans on an H200, and the rate of the memory is an H100's.
+"""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from inductor_ext.codegen.common.arithmetic import hint
-from inductor_ext.codegen.common.folds import shares_partial_results
+from inductor_ext.codegen.common.patch import shares_partial_results
 from inductor_ext.codegen.common.target import SECTOR_BYTES, WARP
 from inductor_ext.codegen.triton.tile.build_cost import BuildCost
 from inductor_ext.codegen.triton.window.runs import Run
@@ -17,11 +21,12 @@ _LATENCY = 0.25  # A thread waits this long for its loads.
 # and takes this many lines of its L1 cache.
 _MEMORY_RATE, _INSTRUCTION_RATE, _LINE_RATE = 23_000, 195_000, 2_600
 _LINE_BYTES = 128
+_DIVISION_COST, _SYMBOLIC_DIVISION_COST = 6, 25  # A division by a constant, or by a size, takes this many instructions.
 _SYMBOLIC_SCALE_COST = 70  # Working out the scale of a resize from symbolic sizes takes this many instructions.
 _LOOP_COST = 4  # Each iteration of a loop takes this many instructions besides its taps.
 _THREAD_RATE = 750  # One thread on its own runs this many instructions in a microsecond.
 _REGISTERS, _MOST_RESIDENT_THREADS = 65_536, 2048  # These are the limits of one multiprocessor.
-_MOST_REGISTERS = 200
+_MOST_REGISTERS, _LOADS_IN_FLIGHT = 200, 24  # These are the limits of one thread.
 
 
 class Work(NamedTuple):
@@ -41,7 +46,7 @@ class Work(NamedTuple):
 
 def work_of(run: Run, is_folded: bool, is_associative: bool, chunk: int) -> Work:
     window, items = run.window, hint(run.items)
-    position = 0 if run.items == 1 else 6 if run.items.is_number else 25
+    position = 0 if run.items == 1 else _DIVISION_COST if run.items.is_number else _SYMBOLIC_DIVISION_COST
     if not run.is_regular:
         position += 0 if window.is_static else _SYMBOLIC_SCALE_COST
         widest = max(hint(window.widest), 1)
@@ -105,12 +110,15 @@ def estimate(shape: WindowShape, plan: WindowPlan, work: Sequence[Work], element
         adds, states = adds + across * work[dim].adds, across * work[dim].outputs
         held = work[dim].held * across
     is_static = all(window.is_static for window in shape.all_windows)
+    read_bytes = [*[shape.read_bytes[0]] * shape.producer.accesses, *shape.read_bytes[1:]]
+    # An access takes instructions for its address, a narrow input one to unpack it, and an output one to pack it. The
+    # outputs of a store that is not aligned also move between threads.
     per_access = 2 if is_static else 4
-    per_input = shape.producer_cost + sum(size < 4 for size in shape.read_bytes)
+    per_input = shape.producer.operations + sum(size < 4 for size in shape.read_bytes)
     is_aligned = hint(shape.result_size[shape.order[-1]]) % plan.store == 0 and (is_static or plan.store == 1)
     per_output = len(shape.written_bytes) * (1 if is_aligned else 5)
     setup = sum(each.setup for each in work)
-    body = setup + loads * len(shape.read_bytes) * per_access + lanes * (inputs * per_input + adds * shape.fold.cost)
+    body = setup + loads * len(read_bytes) * per_access + lanes * (inputs * per_input + adds * shape.fold.cost)
     instructions = (
         15
         + sum(each.position for each in work)
@@ -129,15 +137,15 @@ def estimate(shape: WindowShape, plan: WindowPlan, work: Sequence[Work], element
     return Estimate(
         threads=threads,
         instructions=instructions,
-        lines=iterations * loads * sum(lines(size, plan.chunk, inner.advance * lanes) for size in shape.read_bytes)
+        lines=iterations * loads * sum(lines(size, plan.chunk, inner.advance * lanes) for size in read_bytes)
         + stores * sum(2 * lines(size, plan.store, inner.outputs * lanes) for size in shape.written_bytes),
         memory_bytes=elements[0] * sum(shape.read_bytes)
         + elements[1] * sum(size * _partial_sectors(shape, plan, size) for size in shape.written_bytes),
         registers=30 + words * (min(inputs, outputs) / 2 + held) + (0 if is_static else 2 * loads**0.5),
-        waits=iterations * math.ceil(loads * len(shape.read_bytes) / 24),
+        waits=iterations * math.ceil(loads * len(read_bytes) / _LOADS_IN_FLIGHT),
         build=BuildCost(
-            loads * len(shape.read_bytes) + stores * len(shape.written_bytes),
-            setup + 3 * loads + inputs * (parts + shape.producer_cost) + adds * parts**2 + 2 * outputs,
+            loads * len(read_bytes) + stores * len(shape.written_bytes),
+            setup + 3 * loads + inputs * (parts + shape.producer.operations) + adds * parts**2 + 2 * outputs,
         ),
     )
 

@@ -20,7 +20,8 @@ from torch._inductor.utils import sympy_product, triton_type
 from torch._inductor.virtualized import ops
 
 from inductor_ext.codegen.common.arithmetic import ceil_div, unravel
-from inductor_ext.codegen.common.folds import Fold, Line, Patch, State
+from inductor_ext.codegen.common.folds import Fold, State
+from inductor_ext.codegen.common.patch import Line, Patch
 from inductor_ext.codegen.common.target import WARP
 from inductor_ext.codegen.common.windows import Tap
 from inductor_ext.codegen.triton.tile.columns import packed, unpacked

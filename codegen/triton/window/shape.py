@@ -9,6 +9,7 @@ import sympy
 from inductor_ext.codegen.common.folds import Fold
 from inductor_ext.codegen.common.windows import Window
 from inductor_ext.codegen.common.windows.sliding import Sliding
+from inductor_ext.codegen.triton.tile.build_cost import BuildCost
 from inductor_ext.codegen.triton.window.runs import Run
 
 
@@ -21,7 +22,7 @@ class WindowShape:
     aligned: int  # This power of two divides the start and the length of every contiguous stretch of the input.
     read_bytes: Sequence[int]  # It holds the size of an element of each source.
     written_bytes: Sequence[int]
-    producer_cost: int  # Each element that is loaded takes this many operations of a fused producer.
+    producer: BuildCost  # Each element of the first source takes this many loads, and this many other operations.
     multiprocessors: int
 
     @cached_property

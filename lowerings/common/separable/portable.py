@@ -1,7 +1,7 @@
 """Ops on separable windows as Inductor IR, for any code generator."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
@@ -10,8 +10,8 @@ from torch._inductor import ir
 from torch._inductor.virtualized import ops
 
 from inductor_ext.codegen.common.arithmetic import hint
-from inductor_ext.codegen.common.folds import Line, Patch, State
-from inductor_ext.codegen.common.windows import Tap
+from inductor_ext.codegen.common.folds import State
+from inductor_ext.codegen.common.patch import Line, Patch
 from inductor_ext.codegen.common.windows.protocol import all_hold
 from inductor_ext.lowerings.common.ir_builders import UNROLL_LIMIT, Index, expression, realized, reduce, tensor
 from inductor_ext.lowerings.common.separable.cases import Separable
@@ -34,14 +34,14 @@ def fold(case: Separable) -> list[ir.TensorBox]:
 
 def _read(case: Separable, index: Index, inside: Any) -> State:
     def load(source: ir.Pointwise, identity: float) -> Any:
-        return (
-            source.inner_fn(index) if inside is None else ops.masked(inside, lambda: source.inner_fn(index), identity)
-        )
+        if inside is None:
+            return source.inner_fn(index)
+        return ops.masked(inside, lambda: source.inner_fn(index), identity)
 
     return case.fold.completed(list(map(load, case.loaded(), case.fold.identity)))
 
 
-def _results(case: Separable, state_at: Any) -> list[ir.TensorBox]:
+def _results(case: Separable, state_at: Callable[[Index], State]) -> list[ir.TensorBox]:
     def result(number: int, index: Index) -> Any:
         value, wide = case.finish(state_at(index), index)[number], case.fold.computed_dtypes[number]
         return value if wide == case.dtypes[number] else ops.to_dtype(value, case.dtypes[number], src_dtype=wide)
@@ -54,15 +54,16 @@ def _results(case: Separable, state_at: Any) -> list[ir.TensorBox]:
 
 def _spelled_out(case: Separable) -> list[ir.TensorBox]:
     def state_at(index: Index) -> State:
-        found: dict[int, dict[sympy.Expr, Tap]] = {}
-        lines = []
-        for dim, window in sorted(case.windows.items(), reverse=True):
-            taps = [window.tap(sympy.sympify(index[dim]), sympy.Integer(step)) for step in range(window.widest)]
-            found[dim] = dict(enumerate(taps))
-            lines.append(Line(dim, [[tap._replace(position=(step,), inside=None) for step, tap in enumerate(taps)]]))
+        steps = {dim: list(map(sympy.Integer, range(window.widest))) for dim, window in case.windows.items()}
+        found = {dim: [case.windows[dim].tap(sympy.sympify(index[dim]), step) for step in steps[dim]] for dim in steps}
+        # The patch knows each tap by its step. The load finds the tap again, and applies its mask.
+        lines = [
+            Line(dim, [[tap._replace(position=step, inside=None) for step, tap in zip(steps[dim], found[dim])]])
+            for dim in sorted(found, reverse=True)
+        ]
 
         def load(place: Sequence[Any]) -> State:
-            taps = {dim: found[dim][place[dim][0]] for dim in found}
+            taps = {dim: found[dim][place[dim]] for dim in found}
             element = [taps[dim].position if dim in taps else each for dim, each in enumerate(index)]
             return _read(case, element, all_hold(tap.inside for tap in taps.values()))
 
@@ -78,9 +79,8 @@ def _reduced(case: Separable) -> list[ir.TensorBox]:
 
     def term(part: int, index: Index, inner: Index) -> Any:
         tap = window.tap(sympy.sympify(index[dim]), sympy.sympify(inner[0]))
-        return case.fold.add(None, _read(case, [*index[:dim], tap.position, *index[dim + 1 :]], tap.inside), dim, tap)[
-            part
-        ]
+        state = _read(case, [*index[:dim], tap.position, *index[dim + 1 :]], tap.inside)
+        return case.fold.add(None, state, dim, tap)[part]
 
     terms, dtypes = [functools.partial(term, part) for part in range(2)], case.fold.computed_dtypes
     if case.fold.reductions:

@@ -1,10 +1,12 @@
 """The routes that end the table of every op on separable windows."""
 
+from torch._inductor import ir
+
 from inductor_ext._core.decisions import Choice
 from inductor_ext.codegen.common.windows.resampling import Resampling
 from inductor_ext.lowerings.common.ir_builders import UNROLL_LIMIT
-from inductor_ext.lowerings.common.layouts import memory_strides
-from inductor_ext.lowerings.common.routes import Route, without_tile_kernels
+from inductor_ext.lowerings.common.layouts import freeze_layout, memory_strides
+from inductor_ext.lowerings.common.routes import Route, RouteTable, without_tile_kernels
 from inductor_ext.lowerings.common.separable import portable, triton
 from inductor_ext.lowerings.common.separable.cases import Separable
 
@@ -43,3 +45,10 @@ ROUTES = [
         lower=triton.fold,
     ),
 ]
+
+
+def lower(table: RouteTable, case: Separable) -> list[ir.TensorBox]:
+    """Lowers ``case`` by a family's ``table``. For Triton the routes ask for the operand's layout, so it is frozen."""
+    if case.target.has_tile_kernels:
+        freeze_layout(case.x)
+    return table.lower(case)

@@ -15,23 +15,23 @@ from torch._inductor.virtualized import V, ops
 from inductor_ext.codegen.common.arithmetic import hint
 from inductor_ext.codegen.common.target import multiprocessors_of
 from inductor_ext.codegen.triton.tile.buffer import launch
+from inductor_ext.codegen.triton.tile.build_cost import BuildCost
 from inductor_ext.codegen.triton.window.cost import copy_microseconds
 from inductor_ext.codegen.triton.window.kernel import WindowFold
 from inductor_ext.codegen.triton.window.plan import plan_windows
 from inductor_ext.codegen.triton.window.shape import WindowPlan, WindowShape
 from inductor_ext.lowerings.common.ir_builders import Index, expression, inlined, stored
 from inductor_ext.lowerings.common.layouts import alignment, freeze_layout, memory_order, memory_strides, slowest_first
-from inductor_ext.lowerings.common.producers import operation_count
+from inductor_ext.lowerings.common.producers import operation_count, read_cost
 from inductor_ext.lowerings.common.separable.cases import Separable, traced_result
 
 _WIDEST = 16  # This many elements fill the widest load for any type.
 
-
+# It holds the kernels of one op, in the order in which they run.
 Passes = list[tuple[WindowShape, WindowPlan]]
 
 
 def fold(case: Separable) -> list[ir.TensorBox]:
-    freeze_layout(case.x)
     if _repeats_a_costly_producer(case):
         case = replace(case, sources=[inlined(stored(case.sources[0], _order(case))), *case.sources[1:]])
     order = _order(case)
@@ -57,7 +57,7 @@ def _repeats_a_costly_producer(case: Separable) -> bool:
     source, order = case.sources[0], _order(case)
     as_a_load = replace(case, sources=[expression(source, source.get_size(), _zero, source.dtype), *case.sources[1:]])
     moved = 2 * math.prod(map(hint, source.get_size())) * source.dtype.itemsize
-    fused, apart = (min(time for _, time in choices(each, order)) for each in (case, as_a_load))
+    fused, apart = (min((time for _, time in choices(each, order)), default=math.inf) for each in (case, as_a_load))
     return apart + copy_microseconds(moved, multiprocessors_of(case.x)) < fused
 
 
@@ -107,9 +107,14 @@ def _shape(case: Separable, order: Sequence[int], done: frozenset[int], dims: Se
         aligned=aligned,
         read_bytes=[dtype.itemsize for dtype in read],
         written_bytes=[dtype.itemsize for dtype in (case.dtypes if is_last else case.fold.stored_dtypes)],
-        producer_cost=0 if done else case.sources[0].inner_fn_opcount().num_ops - 1,
+        producer=BuildCost(1) if done else _cost_of_an_element(case.sources[0], dims),
         multiprocessors=multiprocessors_of(case.x),
     )
+
+
+def _cost_of_an_element(source: ir.Pointwise, dims: Sequence[int]) -> BuildCost:
+    """A load that does not vary along ``dims``, such as that of a scale for each channel, is not repeated."""
+    return BuildCost(max(read_cost(source, dims).accesses, 1), source.inner_fn_opcount().num_ops - 1)
 
 
 def _alignment(source: ir.Pointwise, inner: int) -> int:

@@ -20,6 +20,7 @@ from inductor_ext._core import decisions
 from inductor_ext._core.decisions import Choice
 from inductor_ext.lowerings.common.family import LEAVE_TO_STOCK, Call, Probe, define_op
 from inductor_ext.lowerings.common.separable.cases import empty_with_plane, has_channels_last
+from inductor_ext.lowerings.common.separable.routes import lower
 from inductor_ext.lowerings.pool.fixed import cases, indices
 from inductor_ext.lowerings.pool.fixed.geometry import Geometry
 from inductor_ext.lowerings.pool.fixed.routes import ROUTES
@@ -83,17 +84,17 @@ def _eager_maximum_gradient(
 
 def _lower_average(x: ir.TensorBox, *args: Any) -> ir.TensorBox:
     geometry, divisor = _split(args)
-    return ROUTES.lower(cases.average(x, geometry, *divisor))[0]
+    return lower(ROUTES, cases.average(x, geometry, *divisor))[0]
 
 
 def _lower_average_gradient(grad: ir.TensorBox, plane: Sequence[Any], channels_last: bool, *args: Any) -> ir.TensorBox:
     geometry, divisor = _split(args)
-    return ROUTES.lower(cases.average_gradient(grad, cases.windows_of_gradient(grad, plane, geometry), *divisor))[0]
+    return lower(ROUTES, cases.average_gradient(grad, cases.windows_of_gradient(grad, plane, geometry), *divisor))[0]
 
 
 def _lower_maximum(x: ir.TensorBox, *args: Any) -> tuple[ir.TensorBox, ir.TensorBox | None]:
     with_offsets = any(user.target is not operator.getitem or user.args[1] == 1 for user in V.graph.current_node.users)
-    values, *offsets = ROUTES.lower(cases.maximum(x, Geometry(*args), with_offsets))
+    values, *offsets = lower(ROUTES, cases.maximum(x, Geometry(*args), with_offsets))
     return values, offsets[0] if with_offsets else None
 
 
@@ -108,7 +109,7 @@ def _lower_maximum_gradient(
 ) -> ir.TensorBox:
     geometry = Geometry(*args)
     windows = cases.windows_of_gradient(grad, plane, geometry)
-    return ROUTES.lower(cases.maximum_gradient(grad, winners, windows, geometry))[0]
+    return lower(ROUTES, cases.maximum_gradient(grad, winners, windows, geometry))[0]
 
 
 avg_pool = define_op(
