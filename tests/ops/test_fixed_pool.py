@@ -175,13 +175,10 @@ def test_a_result_that_eager_lays_out_differently_needs_no_copy(triton):
     assert triton.check(lambda x: F.avg_pool3d(x, 2, 1), channels_last(torch.randn(1, 4, 4, 5, 6))).kernels == [1]
 
 
-def test_a_costly_producer_is_computed_once(triton):
-    def fn(x):
-        for _ in range(12):
-            x = x.sin() * x.cos()
-        return F.avg_pool2d(x, 7, 1, 3)
-
-    assert triton.check(fn, torch.randn(1, 2, 12, 12)).code.count("sin(") <= 12 * 2
+def test_a_producer_with_many_loads_gets_a_buffer_before_a_large_window(triton):
+    run = triton.check(lambda *parts: F.avg_pool2d(sum(parts), 7, 1, 3), *torch.randn(6, 1, 2, 12, 12))
+    assert run.passes_over_first_input == 1
+    assert run.kernels[0] == len(run.tile_kernels) + 1
 
 
 def test_the_work_grows_with_the_side_of_a_window_and_not_with_its_area():
