@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from inductor_ext.lowerings.common.separable.cases import has_channels_last
+from inductor_ext.lowerings.common.memory_formats import has_channels_last, memory_format
 from inductor_ext.lowerings.pool import ops as pool
 from inductor_ext.lowerings.pool.fixed import ops as fixed
 from inductor_ext.lowerings.pool.routes import why_aten as why_no_pool
@@ -72,16 +72,12 @@ def _planes(position: int, tensor: Tensor, rank: int, channels_last: bool) -> Op
     return Operand(position, tensor.dtype, (*batch, *tensor.shape[-rank:]))
 
 
-def _layout(channels_last: bool, rank: int = 2) -> torch.memory_format:
-    return {2: torch.channels_last, 3: torch.channels_last_3d}[rank] if channels_last else torch.contiguous_format
-
-
 def _pool(op: OpOverload, rank: int, x: Tensor, bins: Sequence[int]) -> Call | str:
     if reason := _why_aten_pools(rank, x, bins):
         return reason
     last, shape = pool.eager_writes_channels_last(x, rank), (*x.shape[:-rank], *bins)
     size_class = _size_class(x.numel(), math.prod(shape))
-    return Call(op, [_planes(0, x, rank, last)], _layout(last), bins, (), size_class, shape)
+    return Call(op, [_planes(0, x, rank, last)], memory_format(last, rank), bins, (), size_class, shape)
 
 
 def _pool_backward(op: OpOverload, rank: int, grad: Tensor, x: Tensor, *indices: Tensor) -> Call | str:
@@ -89,7 +85,9 @@ def _pool_backward(op: OpOverload, rank: int, grad: Tensor, x: Tensor, *indices:
         return reason
     last = pool.eager_writes_channels_last(x, rank)
     operands = [_planes(position, each, rank, last) for position, each in zip((0, 2), (grad, *indices))]
-    return Call(op, operands, _layout(last), x.shape[-rank:], (last,), _size_class(x.numel(), grad.numel()), x.shape)
+    return Call(
+        op, operands, memory_format(last, rank), x.shape[-rank:], (last,), _size_class(x.numel(), grad.numel()), x.shape
+    )
 
 
 def _fixed_pool_backward(op: OpOverload, grad: Tensor, x: Tensor, args: Sequence[Any], *indices: Tensor) -> Call | str:
@@ -97,9 +95,10 @@ def _fixed_pool_backward(op: OpOverload, grad: Tensor, x: Tensor, args: Sequence
     if reason := fixed.why_aten(x, args) or fixed.why_not_its_gradient(grad, x, args, *indices):
         return reason
     last = has_channels_last(x, rank)
+    # The gradient is the first argument of ATen's op, and the indices of a max pool are the eighth.
     operands = [_planes(position, each, rank, last) for position, each in zip((0, 7), (grad, *indices))]
     size_class = _size_class(x.numel(), x.numel() // x.shape[-1])
-    return Call(op, operands, _layout(last, rank), x.shape[-rank:], (last, *args), size_class, x.shape)
+    return Call(op, operands, memory_format(last, rank), x.shape[-rank:], (last, *args), size_class, x.shape)
 
 
 def _fixed_average_backward(rank: int, grad: Tensor, x: Tensor, *args: Any) -> Call | str:
@@ -125,7 +124,13 @@ def _resize_backward(
         *((bins // extent).bit_length() // 2 for extent, bins in zip(size[2:], resized)),
     )
     return Call(
-        resize.resize_backward, [Operand(0, grad.dtype, shape)], _layout(last, rank), size[2:], method, size_class, size
+        resize.resize_backward,
+        [Operand(0, grad.dtype, shape)],
+        memory_format(last, rank),
+        size[2:],
+        method,
+        size_class,
+        size,
     )
 
 

@@ -138,7 +138,7 @@ def gpu_router() -> Router:
 def eager_kernels() -> EagerKernels:
     """From this call on, eager safe softmax and adaptive pooling on a GPU run our kernels, on every thread.
 
-    So do the gradients of fixed pools and resizes that ATen cannot compute deterministically. That lasts until
+    So do the gradients of fixed pools and resizes for which ATen uses atomics or is wrong. That lasts until
     the result is closed, or its ``with`` block ends.
     """
     return EagerKernels(gpu_router())

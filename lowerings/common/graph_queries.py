@@ -38,6 +38,10 @@ def readers(node: fx.Node) -> Iterator[fx.Node]:
             yield user
 
 
+def second_result_is_read(node: fx.Node) -> bool:
+    return any(user.target is not operator.getitem or user.args[1] == 1 for user in node.users)
+
+
 def all_readers_fuse(node: fx.Node) -> bool:
     return all(is_pointwise(reader) or is_reduction(reader) for reader in readers(node))
 

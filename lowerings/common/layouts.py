@@ -16,7 +16,7 @@ from torch._inductor.virtualized import V
 
 from inductor_ext.lowerings.common.graph_queries import readers
 
-_WIDEST_ALIGNMENT = 16  # This many elements fill the widest load for any type.
+WIDEST_ALIGNMENT = 16  # This many elements fill the widest load for any type.
 
 
 def accesses_of(body: Callable[..., Any], *sizes: Sequence[sympy.Expr]) -> dependencies.ReadWrites:
@@ -71,13 +71,18 @@ def slowest_first(strides: Sequence[int]) -> list[int]:
     return sorted(range(len(strides)), key=lambda dim: (strides[dim] != 0, -strides[dim]))
 
 
+def traced_result() -> torch.Tensor:
+    """Returns the example of the first result of the node that is being lowered."""
+    value = V.graph.current_node.meta["val"]
+    return value if isinstance(value, torch.Tensor) else value[0]
+
+
 def result_order(input_order: Sequence[int]) -> Sequence[int]:
     """Returns the order of the result's dimensions: eager's if the result leaves the graph, and else the input's."""
     node = V.graph.current_node
     if all(reader.op != "output" for reader in readers(node)):
         return input_order
-    value = node.meta["val"]
-    example = value if isinstance(value, torch.Tensor) else value[0]
+    example = traced_result()
     strides = V.graph.sizevars.optimization_hints(ir.convert_shape_to_inductor(example.stride()))
     sizes = ir.convert_shape_to_inductor(example.shape)
     return slowest_first([0 if size == 1 else stride for size, stride in zip(sizes, strides)])
@@ -87,4 +92,4 @@ def alignment(size: Sequence[sympy.Expr], strides: Sequence[int]) -> int:
     """Returns the largest power of two known to divide the length and the start of every contiguous stretch."""
     if 1 not in strides or not size[strides.index(1)].is_number:
         return 1
-    return math.gcd(_WIDEST_ALIGNMENT, int(size[strides.index(1)]), *(stride for stride in strides if stride != 1))
+    return math.gcd(WIDEST_ALIGNMENT, int(size[strides.index(1)]), *(stride for stride in strides if stride != 1))

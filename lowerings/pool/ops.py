@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import OpOverload
-from torch._prims_common import suggest_memory_format
 
 from inductor_ext._core import decisions
 from inductor_ext._core.decisions import Choice
 from inductor_ext.lowerings.common.family import Family, Probe, Stage, define_op
+from inductor_ext.lowerings.common.memory_formats import empty_with_plane, has_channels_last
 from inductor_ext.lowerings.common.separable import concat
 from inductor_ext.lowerings.pool import global_pools, routes
 from inductor_ext.lowerings.pool.fixed import ops as fixed
@@ -30,17 +30,11 @@ MAX_BACKWARD = {2: aten.adaptive_max_pool2d_backward.default, 3: aten.adaptive_m
 
 def eager_writes_channels_last(x: Tensor, rank: int) -> bool:
     """Whether eager gives a pool of ``x`` a channels-last result, which only its batched 2-d pools can have."""
-    return rank == 2 and x.dim() == 4 and suggest_memory_format(x) == torch.channels_last
-
-
-def _empty(like: Tensor, plane: Sequence[Any], channels_last: bool, dtype: torch.dtype | None = None) -> Tensor:
-    layout = torch.channels_last if channels_last else None
-    size = [*like.shape[: -len(plane)], *plane]
-    return torch.empty(size, dtype=dtype or like.dtype, device=like.device, memory_format=layout)
+    return rank == 2 and has_channels_last(x, rank)
 
 
 def _pooled(x: Tensor, size: Sequence[Any], dtype: torch.dtype | None = None) -> Tensor:
-    return _empty(x, size, eager_writes_channels_last(x, len(size)), dtype)
+    return empty_with_plane(x, size, eager_writes_channels_last(x, len(size)), dtype)
 
 
 avg_pool = define_op(
@@ -60,15 +54,17 @@ max_pool = define_op(
 # Our gradients take only the size of the input, so that training need not keep the input alive.
 avg_pool_backward = define_op(
     "adaptive_avg_pool_backward(Tensor grad, SymInt[] plane, bool channels_last) -> Tensor",
-    eager=lambda grad, plane, last: AVG_BACKWARD[len(plane)](grad, _empty(grad, plane, last)),
-    fake=_empty,
+    eager=lambda grad, plane, last: AVG_BACKWARD[len(plane)](grad, empty_with_plane(grad, plane, last)),
+    fake=empty_with_plane,
     lowering=lambda grad, plane, last: routes.lower_gradient(grad, None, plane, last),
     why_aten=lambda grad, plane, last: routes.why_aten(grad, plane),
 )
 max_pool_backward = define_op(
     "adaptive_max_pool_backward(Tensor grad, Tensor indices, SymInt[] plane, bool channels_last) -> Tensor",
-    eager=lambda grad, indices, plane, last: MAX_BACKWARD[len(plane)](grad, _empty(grad, plane, last), indices),
-    fake=lambda grad, indices, plane, last: _empty(grad, plane, last),
+    eager=lambda grad, indices, plane, last: MAX_BACKWARD[len(plane)](
+        grad, empty_with_plane(grad, plane, last), indices
+    ),
+    fake=lambda grad, indices, plane, last: empty_with_plane(grad, plane, last),
     lowering=routes.lower_gradient,
     why_aten=lambda grad, indices, plane, last: routes.why_aten(grad, plane),
 )

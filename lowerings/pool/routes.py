@@ -3,7 +3,6 @@
 Nothing fuses with a C++ loop, so a loop has to gain more than the extra pass over memory that a neighbour then takes.
 """
 
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ from inductor_ext._core.dtypes import FLOAT_DTYPES
 from inductor_ext.codegen.common.arithmetic import hint
 from inductor_ext.codegen.triton.pool.kernels import AvgPool, MaxPool, MaxPoolWithIndices, Pool
 from inductor_ext.lowerings.common.cpp_workarounds import fills_no_vector
-from inductor_ext.lowerings.common.graph_queries import all_readers_fuse
+from inductor_ext.lowerings.common.graph_queries import all_readers_fuse, second_result_is_read
 from inductor_ext.lowerings.common.ir_builders import UNROLL_LIMIT
 from inductor_ext.lowerings.common.layouts import freeze_layout
 from inductor_ext.lowerings.common.producers import is_computed
@@ -195,8 +194,7 @@ def _kind(node: fx.Node) -> type[Pool] | None:
         return AvgPool
     if node.target is not torch.ops.inductor_ext.adaptive_max_pool.default:
         return None
-    with_indices = any(user.target is not operator.getitem or user.args[1] == 1 for user in node.users)
-    return MaxPoolWithIndices if with_indices else MaxPool
+    return MaxPoolWithIndices if second_result_is_read(node) else MaxPool
 
 
 def _pools_of_the_same_input(case: Forward) -> Iterator[Forward]:

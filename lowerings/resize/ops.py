@@ -22,8 +22,8 @@ from inductor_ext._core import decisions
 from inductor_ext._core.compat.resizes import TRACED_RESIZES
 from inductor_ext._core.decisions import FAMILY_IS_DISABLED, Choice
 from inductor_ext.lowerings.common.family import LEAVE_TO_STOCK, Family, Probe, Stage, define_op
+from inductor_ext.lowerings.common.memory_formats import empty_with_plane, has_channels_last
 from inductor_ext.lowerings.common.separable import concat
-from inductor_ext.lowerings.common.separable.cases import empty_with_plane, has_channels_last
 from inductor_ext.lowerings.common.separable.routes import lower
 from inductor_ext.lowerings.resize import cases
 from inductor_ext.lowerings.resize.cases import Operands, Rivalry

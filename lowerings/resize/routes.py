@@ -6,9 +6,10 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 from inductor_ext._core.decisions import Choice
 from inductor_ext._core.dtypes import FLOAT_DTYPES, HALF_DTYPES
 from inductor_ext.codegen.common.arithmetic import traced_hint
+from inductor_ext.lowerings.common.memory_formats import has_channels_last
 from inductor_ext.lowerings.common.routes import Route, RouteTable
 from inductor_ext.lowerings.common.separable import routes as separable
-from inductor_ext.lowerings.common.separable.cases import Separable, has_channels_last, is_half_on_a_cpu
+from inductor_ext.lowerings.common.separable.cases import Separable, is_half_on_a_cpu
 from inductor_ext.lowerings.resize.cases import Operands, Rivalry
 
 _LONGEST_AXIS = 1 << 24

@@ -17,7 +17,7 @@ from torch.utils._sympy.functions import Max
 
 from inductor_ext.codegen.common.windows.interpolation import Antialiased, Cubic, Linear, Nearest
 from inductor_ext.codegen.common.windows.resampling import Resampling
-from inductor_ext.lowerings.common.separable.cases import has_channels_last
+from inductor_ext.lowerings.common.memory_formats import has_channels_last
 from inductor_ext.lowerings.resize.modes import Method
 
 _SHORT_AXIS = 1 << 16  # A guard that symbolic sizes stay below this lets a kernel know how long its windows are.

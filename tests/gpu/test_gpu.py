@@ -17,6 +17,7 @@ from tests.support.harness import (
     avg_pool,
     channels_last,
     conv_operands,
+    deterministic_mode,
     indexed_max_pool,
     max_pool,
     python,
@@ -164,13 +165,10 @@ def train(compile):
 def test_deterministic_training_repeats_bit_for_bit_and_follows_eager(gpu):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False, deterministic=True):
         eager_losses, _ = train(lambda model: model)
-        torch.use_deterministic_algorithms(True)
-        try:
+        with deterministic_mode():
             losses, weights = train(gpu.compile)
             torch.compiler.reset()
             _, weights_again = train(gpu.compile)
-        finally:
-            torch.use_deterministic_algorithms(False)
     torch.testing.assert_close(weights, weights_again, rtol=0, atol=0)
     assert losses == pytest.approx(eager_losses, rel=1e-4)
     assert losses[-1] < losses[0]

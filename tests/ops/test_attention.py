@@ -18,7 +18,7 @@ from tests.support.attention import (
     math_sdpa,
     operands,
 )
-from tests.support.harness import INF, NAN, evaluate, evaluate_in_float64
+from tests.support.harness import INF, NAN, deterministic_mode, evaluate, evaluate_in_float64
 
 
 def mostly_slow(names, *quick):
@@ -347,11 +347,8 @@ def test_symbolic_sizes_compile_once(triton, fn):
 @pytest.mark.slow
 def test_the_backward_is_deterministic(triton):
     args = [*operands((9, 3), 70, 70, dtype=bf16), torch.randn(3, 70, 70).to(bf16)]
-    torch.use_deterministic_algorithms(True)
-    try:
+    with deterministic_mode():
         runs = [fused(triton, biased, *args) for _ in range(2)]
-    finally:
-        torch.use_deterministic_algorithms(False)
     assert "atomic" not in runs[0].code.replace("'atomic_add_found': False", "")
     assert all(map(torch.equal, runs[0].outputs, runs[1].outputs))
 

@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 from inductor_ext.codegen.triton.conv.plan import ConvPlan, GemmPlan
 from inductor_ext.lowerings.conv import cases
 from inductor_ext.lowerings.conv import triton as conv_launch
-from tests.support.harness import FLOATS, INF, NAN, channels_last, conv_operands, evaluate
+from tests.support.harness import FLOATS, INF, NAN, channels_last, conv_operands, deterministic_mode, evaluate
 
 # Each case gives the sizes of the input and of the weight, and the options.
 SHAPES = {
@@ -235,13 +235,10 @@ def test_training_repeats_bit_for_bit_over_many_lengths_with_few_graphs(any_targ
 
     counters.clear()
     compiled, (_, weight, bias) = any_target.compile(fn), conv_operands((2, 4, 1), (4, 1, 3))
-    torch.use_deterministic_algorithms(True)
-    try:
+    with deterministic_mode():
         for length in (16, 9, 24, 2, 130, 33):
             args = channels_last(torch.randn(2, 4, length)), weight, bias
             first, second = (evaluate(compiled, any_target.place(*args), grad=True) for _ in range(2))
             torch.testing.assert_close(first, second, rtol=0, atol=0)
             any_target.compare(first, fn, args, grad=True)
-    finally:
-        torch.use_deterministic_algorithms(False)
     assert counters["stats"]["unique_graphs"] == 2

@@ -5,7 +5,16 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from tests.support.harness import FLOATS, avg_pool, channels_last, evaluate, max_pool, safe_softmax, with_specials
+from tests.support.harness import (
+    FLOATS,
+    avg_pool,
+    channels_last,
+    deterministic_mode,
+    evaluate,
+    max_pool,
+    safe_softmax,
+    with_specials,
+)
 
 SHAPES = {
     "1d": ((2, 3, 101), (4,)),
@@ -89,11 +98,8 @@ def test_training_does_not_keep_the_input_of_a_pool(target):
 def test_deterministic_mode_allows_it_and_repeats_bit_for_bit(target):
     x = torch.randn(2, 3, 14, 17)
     compiled = target.compile(both_pools((5, 6)))
-    torch.use_deterministic_algorithms(True)
-    try:
+    with deterministic_mode():
         first, second = (evaluate(compiled, target.place(x, x), grad=True) for _ in range(2))
-    finally:
-        torch.use_deterministic_algorithms(False)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     target.compare(first, both_pools((5, 6)), (x, x), grad=True)
 

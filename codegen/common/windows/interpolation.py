@@ -18,7 +18,7 @@ from inductor_ext.codegen.common.windows.resampling import Resampling, as_int32,
 
 @dataclass(frozen=True)
 class Nearest(Resampling):
-    # One of eager's kernels subtracts the shift, as an interpolation does, and adds it again. That can round otherwise.
+    # If it is true, the shift is subtracted and added again, as in one of eager's CPU kernels. That can move a pixel.
     takes_detour: bool = False
 
     offset = 0.0

@@ -28,7 +28,7 @@ class Resampling(Window):
     numerator: sympy.Expr  # The scale is the quotient of these two. They are integers, unless a factor was given.
     denominator: sympy.Expr
     dtype: torch.dtype  # Sources and weights have this type.
-    shift: float
+    shift: float  # It is 0.5 if positions count from the centres of pixels, and 0 if they count from their corners.
     longest: int | None  # This bounds both sizes, if a bound is known.
 
     tap_cost = 7
@@ -58,7 +58,7 @@ class Resampling(Window):
 
     @property
     def period(self) -> Period | None:
-        """Only for a power of two are eager's sources exact, so that its weights repeat."""
+        """The windows repeat only if the scale is a power of two, because only then are eager's sources exact."""
         scale = self.known_scale
         if not scale or math.frexp(scale)[0] != 0.5 or not self.longest or self.longest >= _EXACT_SOURCES:
             return None

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch._inductor import ir
 from torch._inductor.virtualized import V, ops
-from torch._prims_common import suggest_memory_format
 
 from inductor_ext._core.dtypes import HALF_DTYPES, compute_dtype
 from inductor_ext.codegen.common.arithmetic import hint
@@ -20,6 +19,7 @@ from inductor_ext.codegen.common.windows import Window
 from inductor_ext.codegen.triton.window.kernel import Finish
 from inductor_ext.lowerings.common.graph_queries import all_readers_fuse
 from inductor_ext.lowerings.common.ir_builders import Index, expression, inlined
+from inductor_ext.lowerings.common.layouts import traced_result
 
 
 def as_it_is(state: State, index: Index) -> State:
@@ -96,27 +96,9 @@ def scaled(x: ir.TensorBox, factor: Any) -> ir.Pointwise:
     return expression(x, x.get_size(), lambda index: wide.inner_fn(index) * factor(index), wide.dtype)
 
 
-def traced_result() -> Tensor:
-    """Returns the example of the first result of the node that is being lowered."""
-    value = V.graph.current_node.meta["val"]
-    return value[0] if isinstance(value, tuple) else value
-
-
 def traced_result_size() -> list[sympy.Expr]:
     sizes = ir.convert_shape_to_inductor(traced_result().shape)
     return [V.graph.sizevars.simplify(sympy.sympify(size)) for size in sizes]
-
-
-def has_channels_last(x: Tensor, rank: int) -> bool:
-    """Whether eager counts ``x``, which has ``rank`` dimensions after its channels, as channels-last."""
-    return rank > 1 and x.dim() == rank + 2 and suggest_memory_format(x) != torch.contiguous_format
-
-
-def empty_with_plane(like: Tensor, plane: Sequence[Any], channels_last: bool) -> Tensor:
-    """Returns a tensor like ``like`` whose last dimensions have the sizes in ``plane``."""
-    layout = {2: torch.channels_last, 3: torch.channels_last_3d}[len(plane)] if channels_last else None
-    size = [*like.shape[: -len(plane)], *plane]
-    return torch.empty(size, dtype=like.dtype, device=like.device, memory_format=layout)
 
 
 def is_half_on_a_cpu(x: Tensor) -> bool:

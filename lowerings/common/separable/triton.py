@@ -21,11 +21,17 @@ from inductor_ext.codegen.triton.window.kernel import WindowFold
 from inductor_ext.codegen.triton.window.plan import plan_windows
 from inductor_ext.codegen.triton.window.shape import WindowPlan, WindowShape
 from inductor_ext.lowerings.common.ir_builders import Index, expression, inlined, stored
-from inductor_ext.lowerings.common.layouts import alignment, freeze_layout, memory_order, memory_strides, slowest_first
+from inductor_ext.lowerings.common.layouts import (
+    WIDEST_ALIGNMENT,
+    alignment,
+    freeze_layout,
+    memory_order,
+    memory_strides,
+    slowest_first,
+    traced_result,
+)
 from inductor_ext.lowerings.common.producers import operation_count, read_cost
-from inductor_ext.lowerings.common.separable.cases import Separable, traced_result
-
-_WIDEST = 16  # This many elements fill the widest load for any type.
+from inductor_ext.lowerings.common.separable.cases import Separable
 
 # It holds the kernels of one op, in the order in which they run.
 Passes = list[tuple[WindowShape, WindowPlan]]
@@ -94,7 +100,7 @@ def _shape(case: Separable, order: Sequence[int], done: frozenset[int], dims: Se
     """Describes the kernel that folds ``dims`` once the dimensions in ``done`` have been folded."""
     size = [case.windows[dim].bins if dim in done else extent for dim, extent in enumerate(case.x.get_size())]
     inner, is_last = order[-1], len(done) + len(dims) == len(case.windows)
-    aligned = math.gcd(int(size[inner]), _WIDEST) if size[inner].is_number else 1
+    aligned = math.gcd(int(size[inner]), WIDEST_ALIGNMENT) if size[inner].is_number else 1
     read = case.fold.stored_dtypes
     if not done:
         aligned = math.gcd(aligned, *(_alignment(source, inner) for source in case.sources))
@@ -119,7 +125,9 @@ def _cost_of_an_element(source: ir.Pointwise, dims: Sequence[int]) -> BuildCost:
 
 def _alignment(source: ir.Pointwise, inner: int) -> int:
     strides = memory_strides(source)
-    return _WIDEST if strides[inner] == 0 else alignment(source.get_size(), strides) if strides[inner] == 1 else 1
+    return (
+        WIDEST_ALIGNMENT if strides[inner] == 0 else alignment(source.get_size(), strides) if strides[inner] == 1 else 1
+    )
 
 
 def _order(case: Separable) -> list[int]:

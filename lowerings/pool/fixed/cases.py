@@ -25,7 +25,7 @@ from inductor_ext.lowerings.common.separable.cases import Separable, scaled, tra
 from inductor_ext.lowerings.pool.fixed.geometry import Geometry
 
 _LARGE_WINDOW = 48  # From this many taps, several threads should share a window if no other window overlaps it.
-_SHORT_ROW_BYTES = 64
+_SHORT_ROW_BYTES = 64  # On longer rows, the kernel of the adaptive pools is faster than a plain reduction.
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ gradients take only the size of the input, so training saves those offsets and n
 """
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +18,8 @@ from torch._ops import OpOverload
 from inductor_ext._core import decisions
 from inductor_ext._core.decisions import Choice
 from inductor_ext.lowerings.common.family import LEAVE_TO_STOCK, Call, Probe, define_op
-from inductor_ext.lowerings.common.separable.cases import empty_with_plane, has_channels_last
+from inductor_ext.lowerings.common.graph_queries import second_result_is_read
+from inductor_ext.lowerings.common.memory_formats import empty_with_plane, has_channels_last
 from inductor_ext.lowerings.common.separable.routes import lower
 from inductor_ext.lowerings.pool.fixed import cases, indices
 from inductor_ext.lowerings.pool.fixed.geometry import Geometry
@@ -93,7 +93,7 @@ def _lower_average_gradient(grad: ir.TensorBox, plane: Sequence[Any], channels_l
 
 
 def _lower_maximum(x: ir.TensorBox, *args: Any) -> tuple[ir.TensorBox, ir.TensorBox | None]:
-    with_offsets = any(user.target is not operator.getitem or user.args[1] == 1 for user in V.graph.current_node.users)
+    with_offsets = second_result_is_read(V.graph.current_node)
     values, *offsets = lower(ROUTES, cases.maximum(x, Geometry(*args), with_offsets))
     return values, offsets[0] if with_offsets else None
 
@@ -168,7 +168,7 @@ def maximum_arguments(
 
 
 def why_not_its_gradient(grad: Tensor, x: Tensor, args: Sequence[Any], *winners: Tensor) -> str | None:
-    """Tracing has checked the sizes of a compiled call. Nothing has checked those of a call in eager mode."""
+    """Checks the sizes of a call in eager mode. Those of a compiled call were checked when it was traced."""
     geometry = _split(args)[0]
     if not geometry.is_valid or x.dim() - geometry.rank not in (1, 2):
         return "the window or the input is one that eager rejects"
