@@ -1,11 +1,12 @@
 """The op families. Each folder says which ATen ops a family takes over, and what each of them is lowered to."""
 
 from inductor_ext._core.families import register_ops
-from inductor_ext.lowerings import asserts, attention, conv, pool, resize, softmax
+from inductor_ext.lowerings import asserts, attention, conv, index, pool, resize, softmax
 from inductor_ext.lowerings.common.family import Family
 
 # The keys are the words of ``ext.disable``.
 FAMILIES: dict[str, Family] = {
+    "index": index.FAMILY,  # It comes first, so that the others never meet its marks.
     "pool": pool.FAMILY,
     "resize": resize.FAMILY,
     "softmax": softmax.FAMILY,

@@ -39,7 +39,7 @@ def pytest_collection_modifyitems(config, items):
         marker = item.get_closest_marker("sampled")
         if not marker or config.getoption("thorough"):
             return False
-        generator = item.callspec.params.get("target") or item.callspec.params.get("any_target")
+        generator = next(filter(None, map(item.callspec.params.get, ("target", "any_target", "raising"))), None)
         kept = marker.kwargs.get("interpreter" if generator == "triton" and not HAS_GPU else generator)
         return kept is not None and not re.search(kept, item.callspec.id.removeprefix(generator))
 

@@ -1,6 +1,8 @@
 """Makes each report run after its checks and the previous report, and before every node that the assert guards."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch._inductor import ir
@@ -8,9 +10,10 @@ from torch._inductor.dependencies import MemoryDep, WeakDep
 from torch._inductor.scheduler import BaseSchedulerNode, SchedulerNode
 from torch._inductor.virtualized import V
 
+from inductor_ext._core.nodes import is_control_flow
 from inductor_ext.codegen.asserts.emit import take_over_codegen
 from inductor_ext.codegen.asserts.loops import adopt_loops
-from inductor_ext.codegen.asserts.nodes import Check, KeepAlive, KernelEffect, Report
+from inductor_ext.codegen.asserts.nodes import Check, KeepAlive, KernelEffect, OffenderTrap, Report
 
 aten = torch.ops.aten
 
@@ -30,46 +33,79 @@ _INTEGER_DIVISIONS = ("floordiv", "truncdiv", "mod", "remainder", "fmod")
 
 
 def order_asserts(nodes: list[BaseSchedulerNode]) -> list[BaseSchedulerNode]:
-    """Adds the ordering edges to ``nodes``, which are in program order.
-
-    Reports with no guarded node between them are merged into the last of them.
-    """
-    if not any(isinstance(node.node, Report) for node in nodes):
+    """Adds the ordering edges to ``nodes``, which are in program order."""
+    if not any(isinstance(node.node, (Report, KernelEffect)) for node in nodes):
         return nodes
-    checks: list[BaseSchedulerNode] = []
-    reports: list[BaseSchedulerNode] = []
-    report_is_awaited = False
-    for node in list(nodes):
-        if reports and any(map(is_guarded, node.get_nodes())):
-            _run_after(node, reports[-1:])
-            report_is_awaited = True
-        if isinstance(node.node, KernelEffect):
+    _merge_reports_and_guard(nodes)
+    checks: defaultdict[tuple[str, int], list[BaseSchedulerNode]] = defaultdict(list)
+    earlier_failures: list[BaseSchedulerNode] = []
+    for node in nodes:
+        if isinstance(effect := node.node, KernelEffect):
             assert isinstance(node, SchedulerNode)
             take_over_codegen(node)
-        if isinstance(node.node, Check):
-            checks.append(node)
-        elif isinstance(report := node.node, Report):
-            previous = reports[-1].node if reports else None
-            if isinstance(previous, Report) and previous.flags == report.flags and not report_is_awaited:
-                report.messages = previous.messages | report.messages
-                _drop(reports.pop(), nodes)
-            else:
-                checks = [each for each in checks if _belongs_to(each, report)]
-            _run_after(node, [*checks, *reports[-1:]])
-            reports.append(node)
-            report_is_awaited = False
+        if isinstance(effect, Check):
+            checks[effect.flags, effect.slot].append(node)
+        elif isinstance(effect, OffenderTrap):
+            earlier_failures.append(node)
+        elif isinstance(effect, Report):
+            own_checks = [check for slot in effect.messages for check in checks[effect.flags, slot]]
+            _run_after(node, [*own_checks, *earlier_failures])
+            earlier_failures = [node]
     _update_ancestors(nodes)
     for position, node in enumerate(nodes):
-        if isinstance(node, SchedulerNode) and isinstance(node.node, Check):
+        if isinstance(node, SchedulerNode) and isinstance(node.node, (Check, OffenderTrap)):
             adopt_loops(node, [*nodes[position:], *reversed(nodes[:position])])
     return nodes
+
+
+def _merge_reports_and_guard(nodes: list[BaseSchedulerNode]) -> None:
+    """Makes each guarded node wait for a report. A report that no node waits for is merged into the next one."""
+    latest: list[Any] = []  # It holds the latest report, once there is one.
+    latest_urgent: list[Any] = []
+    unawaited: list[Any] = []
+    for node in list(nodes):
+        if isinstance(report := node.node, Report):
+            if earlier := _mergeable(report, unawaited):
+                report.messages = earlier.node.messages | report.messages
+                report.is_urgent |= earlier.node.is_urgent
+                unawaited.remove(earlier)
+                _drop(earlier, nodes)
+            unawaited.append(node)
+            latest, latest_urgent = [node], [node] if report.is_urgent else latest_urgent
+        elif latest and any(map(_outlasts_the_call, node.get_nodes())):
+            _run_after(node, latest)
+            unawaited = []
+        elif latest_urgent and any(map(is_guarded, node.get_nodes())):
+            _run_after(node, latest_urgent)
+            if latest_urgent[0] in unawaited:
+                del unawaited[: unawaited.index(latest_urgent[0]) + 1]
+
+
+def _mergeable(report: Report, unawaited: Sequence[Any]) -> Any:
+    """Returns the earlier report of the same flags, unless it would then come after an urgent one of other flags."""
+    for node in reversed(unawaited):
+        if node.node.flags == report.flags:
+            return node
+        if node.node.is_urgent or report.is_urgent:
+            break
+    return None
+
+
+def _outlasts_the_call(node: BaseSchedulerNode) -> bool:
+    """Whether ``node`` writes to an input, has an effect outside the graph, or runs a subgraph that may do either."""
+    scheduler = node.scheduler
+    written = [name for output in node.get_outputs() for name in output.get_mutations()]
+    if any(scheduler.mutation_real_name.get(name, name) not in scheduler.name_to_buf for name in written):
+        return True
+    call = node.node
+    return isinstance(call, ir.EffectfulKernel) or (isinstance(call, ir.ExternKernel) and is_control_flow(call.fx_node))
 
 
 def is_guarded(node: BaseSchedulerNode) -> bool:
     """Whether running ``node`` on data that fails an assert could do harm, or fail in some other way."""
     if isinstance(node.node, (Report, KeepAlive, ir.MultiOutput)):
         return False
-    if any(output.get_mutations() for output in node.get_outputs()):
+    if isinstance(node.node, OffenderTrap) or any(output.get_mutations() for output in node.get_outputs()):
         return True
     if isinstance(node.node, ir.ExternKernel):
         return getattr(node.node.op_overload, "overloadpacket", None) not in _HARMLESS_CALLS
@@ -86,10 +122,6 @@ def is_guarded(node: BaseSchedulerNode) -> bool:
 
 def _is_indirect(dep: object) -> bool:
     return isinstance(dep, MemoryDep) and dep.is_indirect()
-
-
-def _belongs_to(node: BaseSchedulerNode, report: Report) -> bool:
-    return isinstance(node.node, Check) and node.node.flags == report.flags and node.node.slot in report.messages
 
 
 def _run_after(node: BaseSchedulerNode, earlier: Sequence[BaseSchedulerNode]) -> None:

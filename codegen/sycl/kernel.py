@@ -55,8 +55,9 @@ class SyclKernel(Kernel[Any], WritesChecks):
                 unfinished.add(node.get_name())
         self.body.end_loop()
 
-    def set_flag_if(self, failed: Any, flag: str) -> None:
-        self.body.code.writeline(f"ext::require(!{failed}, {flag}, 1);")
+    def set_flag_if(self, failed: Any, flag: str, offender: Any, is_float: bool) -> None:
+        word = f"sycl::bit_cast<int32_t>({offender})" if is_float else offender
+        self.body.code.writeline(f"if ({failed}) *const_cast<volatile int64_t *>({flag}) = {word};")
 
     def _arguments(self) -> tuple[dict[str, str], dict[str, str]]:
         """Returns the pointers and the integers, each as a map from a declaration to the value that is passed."""

@@ -38,9 +38,8 @@ def compile_whole(
 ) -> Any:
     """Compiles a graph from Dynamo or from export, with our passes and our decompositions."""
     with config.patch(dict(config_patches)):
-        passes = graph_passes(settings)
+        passes = graph_passes(settings, prepare(graph, settings))
         decompositions = DecompositionTable(settings)
-    prepare(graph, settings)
     with settings.in_force(), intercepting(settings):
         return compile_fx(graph, example_inputs, inner_compile, {**config_patches, **passes}, decompositions)
 

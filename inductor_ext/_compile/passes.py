@@ -2,9 +2,12 @@
 
 import contextlib
 import functools
+import hashlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import fx
 from torch._inductor import config
 from torch._inductor.decomposition import select_decomp_table
@@ -15,16 +18,20 @@ from torch.utils._pytree import tree_leaves
 from inductor_ext._compile.cache_key import pass_key
 from inductor_ext._compile.fusion import let_window_kernels_fill_cats
 from inductor_ext._core import decisions
-from inductor_ext._core.blame import blaming
+from inductor_ext._core.blame import blaming, users_place
 from inductor_ext._core.compat import versions
 from inductor_ext._core.decisions import FAMILY_IS_DISABLED, Choice
+from inductor_ext._core.nodes import graph_modules
 from inductor_ext._core.settings import Settings
 from inductor_ext.codegen.asserts.schedule import order_asserts
 from inductor_ext.codegen.sycl.scheduling import claim_nodes
 from inductor_ext.lowerings import FAMILIES
+from inductor_ext.lowerings.asserts import offenders
 from inductor_ext.lowerings.common.family import LEAVE_TO_STOCK, Family, Stage
 from inductor_ext.lowerings.common.graph_edits import erase_unused
 from inductor_ext.lowerings.corrections import arg_reductions, extreme_gradients
+from inductor_ext.lowerings.first_nan.checks import FirstNaN
+from inductor_ext.lowerings.first_nan.origins import Origins
 
 _CORRECTIONS = {Stage.EARLY_JOINT: extreme_gradients.store_compared_elements, Stage.POST_GRAD: arg_reductions.flatten}
 
@@ -47,7 +54,7 @@ class DecompositionTable(dict[Any, Callable[..., Any]]):
 def _decompose(op: Any, family: Family, is_disabled: bool, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
     if family.claims(*args):
         if is_disabled:
-            decisions.record(op, args[0], Choice.STOCK, FAMILY_IS_DISABLED)
+            decisions.record(op, next(filter(torch.is_tensor, args)), Choice.STOCK, FAMILY_IS_DISABLED)
         else:
             with blaming(op, get_current_meta().get("stack_trace")):
                 result = family.decompositions[op](*args, **kwargs)
@@ -56,17 +63,32 @@ def _decompose(op: Any, family: Family, is_disabled: bool, stock: Any, /, *args:
     return stock(*args, **kwargs) if stock else NotImplemented
 
 
+@dataclass(frozen=True)
+class Sources:
+    """What generated messages take from the user's source files. No key of stock's covers lines or variables' names."""
+
+    places: tuple[str, ...] = ()
+    origins: Origins = Origins()
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(ascii(self).encode()).hexdigest()
+
+
 class Retarget(versions.GraphPass):
     """Runs the user's passes for a stage, then turns the nodes that a family recognises into its ops."""
 
-    def __init__(self, stage: Stage, settings: Settings) -> None:
+    def __init__(self, stage: Stage, settings: Settings, sources: Sources) -> None:
         self._stage = stage
         self._settings = settings
+        self._sources = sources
         self._user_passes = versions.custom_passes(getattr(config, stage.value))
 
     def __call__(self, graph: fx.Graph, **context: Any) -> None:
         for user_pass in self._user_passes:
             versions.run_pass(user_pass, graph, **context)
+        if self._stage is Stage.EARLY_JOINT and self._settings.check != "off":
+            FirstNaN(self._sources.origins, counts_infinities=self._settings.check == "finite")(graph)
         for name, family in FAMILIES.items():
             for recognise in family.recognisers.get(self._stage, ()):
                 for node in list(graph.nodes):
@@ -85,9 +107,12 @@ class Retarget(versions.GraphPass):
                     family.passes[self._stage](graph)
         if self._stage in _CORRECTIONS and corrects_stock(self._settings):
             _CORRECTIONS[self._stage](graph)
+        if self._stage in offenders.PASSES:
+            offenders.PASSES[self._stage](graph)
 
     def uuid(self) -> Any:
-        return pass_key(self._settings, self._user_passes)
+        key = pass_key(self._settings, self._user_passes)
+        return key and (*key, self._sources.digest)
 
 
 class BeforeFusion(versions.SchedulerPass):
@@ -111,10 +136,16 @@ def corrects_stock(settings: Settings) -> bool:
     return set(settings.disabled) != set(FAMILIES) or settings.target != "auto"
 
 
-def prepare(graph: fx.GraphModule, settings: Settings) -> None:
-    for name, family in FAMILIES.items():
-        if family.prepare and name not in settings.disabled:
+def prepare(graph: fx.GraphModule, settings: Settings) -> Sources:
+    """Lets the families change Dynamo's graph, and returns what our messages may say about that graph."""
+    enabled = [family for name, family in FAMILIES.items() if name not in settings.disabled]
+    for family in enabled:
+        if family.prepare:
             family.prepare(graph)
+    calls = [node for module in graph_modules(graph) for node in module.graph.nodes if node.op.startswith("call")]
+    shown = [node for node in calls if any(family.shows_line(node) for family in enabled)]
+    places = tuple(users_place(node.stack_trace) for node in shown)
+    return Sources(places, Origins() if settings.check == "off" else Origins.stamp(graph))
 
 
 @contextlib.contextmanager
@@ -126,9 +157,9 @@ def intercepting(settings: Settings) -> Iterator[None]:
         yield
 
 
-def graph_passes(settings: Settings) -> dict[str, Any]:
+def graph_passes(settings: Settings, sources: Sources) -> dict[str, Any]:
     """Returns the Inductor settings that install our passes. Ours also run the passes that are configured now."""
-    passes = {stage.value: Retarget(stage, settings) for stage in Stage}
+    passes = {stage.value: Retarget(stage, settings, sources) for stage in Stage}
     return {**passes, "_pre_fusion_custom_pass": BeforeFusion(settings)}
 
 

@@ -32,9 +32,14 @@ def users_line(stack_trace: str) -> tuple[str, int, str] | tuple[None, None, Non
     return file, int(line), code.strip()
 
 
-def _described(op: object, stack_trace: str | None) -> str:
+def users_place(stack_trace: str | None) -> str:
+    """Returns ``users_line`` as ``file:line``, or an empty string if there is no frame."""
     file, line, _ = users_line(stack_trace or "")
-    place = f" at {file}:{line}" if file else ""
+    return f"{file}:{line}" if file else ""
+
+
+def _described(op: object, stack_trace: str | None) -> str:
+    place = f" at {place}" if (place := users_place(stack_trace)) else ""
     return f"{str(op).removesuffix('.default')}{place}, which {_VARIABLE}={family_of(op) or 'all'} leaves to stock"
 
 

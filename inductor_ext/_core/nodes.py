@@ -1,10 +1,15 @@
 """Questions about FX graphs and IR nodes, which both the lowerings and the patches of torch ask."""
 
+import operator
 from typing import Any
 
 import torch
 from torch import fx
 from torch._inductor import ir
+
+# These higher-order ops run whole graphs. The others are inlined while they are traced, as checkpointing is, or take a
+# function that becomes part of one kernel, as FlexAttention does.
+_CONTROL_FLOW = ("cond", "switch", "while_loop", "while_loop_stack_output", "scan", "map_impl", "invoke_subgraph")
 
 
 def packet_of(node: fx.Node) -> Any:
@@ -22,3 +27,20 @@ def storage_of(x: ir.IRNode) -> ir.IRNode:
 def graph_modules(root: torch.nn.Module) -> list[fx.GraphModule]:
     """Returns the graph of ``root`` and all its subgraphs, such as the branches of a ``cond``."""
     return [module for module in root.modules() if isinstance(module, fx.GraphModule)]
+
+
+def is_control_flow(node: fx.Node | None) -> bool:
+    op = node and node.target
+    return isinstance(op, torch._ops.HigherOrderOperator) and op.name() in _CONTROL_FLOW
+
+
+def bodies_of(node: fx.Node) -> list[fx.GraphModule]:
+    """Returns the subgraphs that a higher-order op is given."""
+    names = [str(each.target) for each in node.all_input_nodes if each.op == "get_attr"]
+    attributes = [operator.attrgetter(name)(node.graph.owning_module) for name in names]
+    return [body for body in attributes if isinstance(body, fx.GraphModule)]
+
+
+def is_root(graph: fx.Graph) -> bool:
+    """Whether a graph that AOTAutograd traced is the whole program, and no subgraph. Only that one is described."""
+    return "desc" in graph.output_node().meta

@@ -16,6 +16,7 @@ VARIABLES = {
     "ext.disable": "INDUCTOR_EXT_DISABLE",
     "ext.asserts": "INDUCTOR_EXT_ASSERTS",
     "ext.target": "INDUCTOR_EXT_TARGET",
+    "ext.check": "INDUCTOR_EXT_CHECK",
 }
 
 
@@ -26,6 +27,7 @@ class Settings:
     disabled: tuple[str, ...] = ()
     asserts: str = "trap"
     target: str = "auto"
+    check: str = "off"
 
     @classmethod
     def read(cls, options: Mapping[str, Any], families: Collection[str]) -> "Settings":
@@ -36,7 +38,13 @@ class Settings:
             disabled=_parse_families(*_lookup("ext.disable", options), families),
             asserts=_parse_choice(*_lookup("ext.asserts", options), ("trap", "raise")),
             target=_parse_choice(*_lookup("ext.target", options), ("auto", "sycl")),
+            check=_parse_choice(*_lookup("ext.check", options), ("off", "nan", "finite")),
         )
+
+    @property
+    def raises(self) -> bool:
+        """Whether the user has asked for exceptions on a GPU too. A trap would hide the report of the first NaN."""
+        return self.asserts == "raise" or self.check != "off"
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:

@@ -19,7 +19,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from inductor_ext._compile.driver import compile_graph
-from inductor_ext._compile.passes import graph_passes
+from inductor_ext._compile.passes import Sources, graph_passes
 from inductor_ext._core.settings import Settings
 from inductor_ext._eager.calls import Call
 
@@ -80,7 +80,7 @@ class Graphs:
         patches |= {"fx_graph_cache": False, "fx_graph_remote_cache": False}
         with (
             config.patch({**patches, **self._options}),
-            config.patch(graph_passes(self._settings)),
+            config.patch(graph_passes(self._settings, Sources())),
             tracing(TracingContext(mode)),
             V.set_fake_mode(mode),
         ):

@@ -20,7 +20,8 @@ _OPTIONS_OF_TARGET: dict[str, dict[str, Any]] = {
     "cpp": {"ext.target": "auto", "cpu_backend": "cpp"},
     "sycl": {"ext.target": "sycl", "cpu_backend": "cpp"},
 }
-_DEFAULTS = {"ext.disable": "", "ext.asserts": "trap"}  # They keep the environment variables out of the text.
+# These defaults keep the environment variables out of the text.
+_DEFAULTS = {"ext.disable": "", "ext.asserts": "trap", "ext.check": "off"}
 # With these options Inductor runs kernels while it compiles, or writes something other than a Python module.
 _MUST_BE_OFF = (
     *("max_autotune", "max_autotune_gemm", "benchmark_fusion", "benchmark_combo_kernel", "shape_padding"),

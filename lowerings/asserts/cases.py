@@ -7,7 +7,17 @@ from torch import Tensor
 from torch._inductor import config, ir
 
 from inductor_ext._core.settings import active_settings
+from inductor_ext.codegen.asserts.text import Message
 from inductor_ext.codegen.common.target import Target, target_of
+
+
+def traps(target: Target) -> bool:
+    """Whether a failure on ``target`` is a device assert. Otherwise the host reads a flag, and raises."""
+    # A combo kernel takes its metadata from the config, and would be built without device asserts.
+    keeps_asserts = config.assert_indirect_indexing or not config.combo_kernels
+    # The C++ wrapper tries every kernel on random data while it compiles, and a trap would fire.
+    can_trap = target.has_device_asserts and keeps_asserts and not config.triton.autotune_at_compile_time
+    return can_trap and not active_settings.get().raises
 
 
 @dataclass(frozen=True)
@@ -24,7 +34,7 @@ class Assertion:
 
     values: Sequence[ir.TensorBox]
     expected: Sequence[bool]
-    message: str
+    message: Message
 
     @property
     def target(self) -> Target:
@@ -32,12 +42,7 @@ class Assertion:
 
     @property
     def traps(self) -> bool:
-        """Whether a failure is a device assert. Otherwise the host reads a flag, and raises."""
-        # A combo kernel takes its metadata from the config, and would be built without device asserts.
-        keeps_asserts = config.assert_indirect_indexing or not config.combo_kernels
-        # The C++ wrapper tries every kernel on random data while it compiles, and a trap would fire.
-        can_trap = self.target.has_device_asserts and keeps_asserts and not config.triton.autotune_at_compile_time
-        return can_trap and active_settings.get().asserts == "trap"
+        return traps(self.target)
 
     @property
     def host_waits(self) -> bool:
@@ -51,3 +56,7 @@ class Assertion:
     @property
     def failure(self) -> str:
         return "a device assert" if self.traps else "an exception"
+
+
+class Offenders(Assertion):
+    """It holds if every element of its one value is zero. A failure is harmless until the graph writes to an input."""

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, fx
-from torch._inductor import ir
+from torch._inductor import config, ir
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
-from inductor_ext._core.nodes import graph_modules
+from inductor_ext._core.nodes import bodies_of, graph_modules, is_control_flow
 from inductor_ext.codegen.asserts.nodes import KeepAlive
 from inductor_ext.lowerings.common.family import define_op
 
@@ -19,8 +19,6 @@ aten = torch.ops.aten
 DEFAULT_MESSAGE = "Expected Tensor with single nonzero value, but got zero"
 
 _SPELLINGS = (torch._assert_async, aten._assert_async, aten._assert_async.default, aten._assert_async.msg)
-# Other higher-order ops, checkpointing among them, are inlined while they are traced.
-_CONTROL_FLOW = ("cond", "switch", "while_loop", "scan", "map_impl", "invoke_subgraph")
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
 
 
@@ -29,15 +27,15 @@ def _lower_keep_alive(tensors: Sequence[ir.TensorBox]) -> None:
         KeepAlive(tensors)
 
 
-def _nothing(tensors: Sequence[Tensor]) -> Tensor:
+def nothing(tensors: Sequence[Tensor]) -> Tensor:
     """Returns an empty tensor, because the partitioner expects one from every op other than ATen's own asserts."""
     return torch.empty(0, dtype=torch.bool, device=tensors[0].device)
 
 
 keep_alive = define_op(
     "keep_alive(Tensor[] tensors) -> Tensor",
-    eager=_nothing,
-    fake=_nothing,
+    eager=nothing,
+    fake=nothing,
     lowering=_lower_keep_alive,
 )
 fx.node.has_side_effect(keep_alive)
@@ -62,16 +60,11 @@ def prepare(root: fx.GraphModule) -> None:
                 located = "{} ({}:{})".format(message, *frames[-1]) if frames else message
                 node.target, node.args, node.kwargs = aten._assert_async.msg, (condition, located), {}
                 module.recompile()
-            elif isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() in _CONTROL_FLOW:
-                bodies = _bodies(node, module)
+            elif is_control_flow(node):
+                bodies = bodies_of(node)
                 if any(map(_may_assert, bodies)):
                     _use_result(node, bodies)
                     module.recompile()
-
-
-def _bodies(node: fx.Node, module: fx.GraphModule) -> list[fx.GraphModule]:
-    names = [str(each.target) for each in node.all_input_nodes if each.op == "get_attr"]
-    return [body for name in names if isinstance(body := operator.attrgetter(name)(module), fx.GraphModule)]
 
 
 def _is_assert(node: fx.Node) -> bool:
@@ -96,14 +89,19 @@ def _use_result(node: fx.Node, bodies: Sequence[fx.GraphModule]) -> None:
         node.graph.call_function(keep_alive, ([node.graph.call_function(operator.getitem, (node, position))],))
 
 
-def pin_to_own_half(joint: fx.Graph) -> None:
-    """Keeps each assert in the pass where it was written. The partitioner would copy it into both."""
+def is_forward(node: fx.Node) -> bool:
+    """Whether a node of a joint graph was traced in the forward pass of training."""
+    return node.meta.get("partitioner_tag") in ("is_forward", "must_be_in_forward")
+
+
+def pin_to_own_half(joint: fx.Graph, asserts: Sequence[object]) -> None:
+    """Keeps each call of ``asserts`` in the pass where it was written. The partitioner would copy it into both."""
     inputs = [node for node in joint.find_nodes(op="placeholder") if isinstance(node.meta.get("val"), Tensor)]
     tangents = [node for node in inputs if node.meta.get("partitioner_tag") == "is_backward"][:1]
     for node in list(joint.nodes):
-        if node.target not in (aten._assert_async.msg, keep_alive):
+        if node.target not in asserts:
             continue
-        if node.meta.get("partitioner_tag") == "is_forward":
+        if is_forward(node):
             node.meta["partitioner_tag"] = "must_be_in_forward"
         elif tangents:  # The backward of an ``autograd.Function`` has no tags.
             node.meta["partitioner_tag"] = "must_be_in_backward"
@@ -113,3 +111,10 @@ def pin_to_own_half(joint: fx.Graph) -> None:
                 with joint.inserting_before(node):
                     anchor = joint.call_function(keep_alive, (tangents,))
                 anchor.meta["val"] = tangents[0].meta["val"].new_empty(0, dtype=torch.bool)
+
+
+def keep_from_eager(graph: fx.Graph, ops: Sequence[object]) -> None:
+    """``fallback_by_default`` runs every op without this mark in eager, where our asserts would lose their order."""
+    if config.fallback_by_default:
+        for node in (each for each in graph.nodes if each.target in ops):
+            node.meta["custom"] = {"compile_with_inductor": {}, **node.meta.get("custom", {})}

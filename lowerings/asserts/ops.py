@@ -6,11 +6,10 @@ from urllib.parse import unquote
 
 import torch
 from torch import Tensor, fx
-from torch._inductor import config
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from inductor_ext.codegen.asserts.text import inert
-from inductor_ext.lowerings.asserts import conditions, liveness, rounding, routes
+from inductor_ext.lowerings.asserts import conditions, liveness, portable, rounding, routes
 from inductor_ext.lowerings.common.family import Call, Family, Probe, Stage, define_op
 from inductor_ext.lowerings.common.graph_edits import erase_unused
 
@@ -33,6 +32,7 @@ device_assert = define_op(
     why_aten=routes.why_aten,
 )
 fx.node.has_side_effect(device_assert)
+portable.USERS_OF_FLAGS.append(device_assert)
 
 
 def _recognise(node: fx.Node) -> Call | None:
@@ -53,15 +53,12 @@ def _take_conditions_apart(graph: fx.Graph) -> None:
             node.args = list(values), list(expected), text
             erase_unused([condition])
     rounding.round_operands([value for node in asserts if node.args[1] for value in node.args[0]])
-    if config.fallback_by_default:
-        # That option runs every op in eager unless the op has this mark. In eager, our asserts would lose their order.
-        for node in (each for each in graph.nodes if each.target in (*FAMILY.ops, *FAMILY.helper_ops)):
-            node.meta["custom"] = {"compile_with_inductor": {}, **node.meta.get("custom", {})}
+    liveness.keep_from_eager(graph, (*FAMILY.ops, *FAMILY.helper_ops))
 
 
 def _settle_joint_graph(joint: fx.Graph) -> None:
     rounding.restore_casts(joint)
-    liveness.pin_to_own_half(joint)
+    liveness.pin_to_own_half(joint, (aten._assert_async.msg, liveness.keep_alive))
 
 
 def _checked_exp(x: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """Lowers an assert to the nodes of ``codegen/asserts``: something that sets a flag, and a report that reads it."""
 
+import itertools
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,14 +10,17 @@ from torch._inductor import config, ir
 from torch._inductor import lowering as stock
 from torch._inductor.virtualized import V
 
-from inductor_ext.codegen.asserts.nodes import FLAG_DTYPE, Check, Raise, Trap
+from inductor_ext.codegen.asserts.nodes import FLAG_DTYPE, Check, OffenderCheck, OffenderTrap, Raise, Trap
 from inductor_ext.codegen.common.target import target_of
-from inductor_ext.lowerings.asserts.cases import Assertion
+from inductor_ext.lowerings.asserts.cases import Assertion, Offenders
 from inductor_ext.lowerings.asserts.conditions import nan_unless_finite
 
 aten = torch.ops.aten
 
-_shared_flags: weakref.WeakKeyDictionary[Any, dict[torch.device, ir.TensorBox]] = weakref.WeakKeyDictionary()
+USERS_OF_FLAGS: list[object] = []  # The module that defines an op which may take a flag adds that op.
+# For each graph and device, it holds the flags and their free slots.
+_shared_flags: weakref.WeakKeyDictionary[Any, dict[torch.device, tuple[ir.TensorBox, Iterator[int]]]]
+_shared_flags = weakref.WeakKeyDictionary()
 
 
 def with_own_flag(assertion: Assertion) -> None:
@@ -41,10 +46,23 @@ def with_fused_checks(assertion: Assertion) -> None:
     _report(assertion, flags, slot)
 
 
+def with_offender_in_flag(case: Offenders) -> None:
+    (offenders,), (flags, slot) = case.values, _shared_flag(case.target.device)
+    OffenderCheck(flags, slot, offenders)
+    _report(case, flags, slot)
+
+
+def with_trap_in_place(case: Offenders) -> None:
+    OffenderTrap(case.values[0], case.message)
+
+
 def _report(assertion: Assertion, flags: ir.TensorBox, slot: int) -> None:
     if assertion.host_waits:
         V.graph.disable_cudagraphs_reason = "inductor_ext waits for the outcome of an assert"
-    (Trap if assertion.traps else Raise)(flags, slot, assertion.message)
+    if assertion.traps:
+        Trap(flags, slot, assertion.message)
+    else:
+        Raise(flags, slot, assertion.message, is_urgent=not isinstance(assertion, Offenders))
 
 
 def _failures(assertion: Assertion) -> list[ir.TensorBox]:
@@ -60,12 +78,13 @@ def _failures(assertion: Assertion) -> list[ir.TensorBox]:
 
 def _shared_flag(device: torch.device) -> tuple[ir.TensorBox, int]:
     """Returns the graph's flags and this assert's slot. They lie side by side, so one kernel clears them all."""
-    node = V.graph.current_node
-    asserts = list(node.graph.find_nodes(op="call_function", target=node.target))
     by_device = _shared_flags.setdefault(V.graph, {})
     if device not in by_device:
-        by_device[device] = stock.full([len(asserts)], 0, dtype=FLAG_DTYPE, device=device)
-        by_device[device].realize()
+        asserts = sum(node.target in USERS_OF_FLAGS for node in V.graph.current_node.graph.nodes)
+        flags = stock.full([asserts], 0, dtype=FLAG_DTYPE, device=device)
+        flags.realize()
         # Clearing the flags in the kernel of a check would race with that check.
-        V.graph.no_fuse_buffer_names.add(by_device[device].get_name())
-    return by_device[device], asserts.index(node)
+        V.graph.no_fuse_buffer_names.add(flags.get_name())
+        by_device[device] = flags, itertools.count()
+    flags, free_slots = by_device[device]
+    return flags, next(free_slots)

@@ -1,14 +1,14 @@
 """Who checks an assert, and why."""
 
 from collections.abc import Sequence
-from urllib.parse import unquote
 
 from torch import Tensor
 from torch._inductor import ir
 
 from inductor_ext._core.decisions import Choice
+from inductor_ext.codegen.asserts.text import Message
 from inductor_ext.lowerings.asserts import portable
-from inductor_ext.lowerings.asserts.cases import Assertion, Operands
+from inductor_ext.lowerings.asserts.cases import Assertion, Offenders, Operands
 from inductor_ext.lowerings.common.routes import Route, RouteTable
 
 ROUTES = RouteTable(
@@ -19,6 +19,19 @@ ROUTES = RouteTable(
                 Choice.ATEN,
                 "the condition is complex, or is not known to have exactly one element",
                 when=lambda case: not case.expected,
+            ),
+        ],
+        Offenders: [
+            Route(
+                Choice.INDUCTOR_IR,
+                "any kernel that reads the values can check them, and print the first offender with a device assert",
+                when=lambda case: case.traps,
+                lower=portable.with_trap_in_place,
+            ),
+            Route(
+                Choice.INDUCTOR_IR,
+                "any kernel that reads the values can check them; a failure is an exception",
+                lower=portable.with_offender_in_flag,
             ),
         ],
         Assertion: [
@@ -51,5 +64,4 @@ def why_aten(values: Sequence[Tensor], expected: Sequence[bool], text: str) -> s
 
 
 def lower(values: Sequence[ir.TensorBox], expected: Sequence[bool], text: str) -> None:
-    # A NUL would end the message in C.
-    ROUTES.lower(Assertion(values, expected, unquote(text).replace("\0", "\\0")))
+    ROUTES.lower(Assertion(values, expected, Message.decoded([text])))

@@ -62,6 +62,8 @@ class Family:
     helper_ops: Sequence[OpOverload] = ()
     # Changes Dynamo's graph, before the caches are keyed on it.
     prepare: Callable[[fx.GraphModule], None] | None = None
+    # Tells which nodes of Dynamo's graph may get their source line into a message later. The caches' keys hold those.
+    shows_line: Callable[[fx.Node], bool] = lambda node: False
     # Takes over ops that torch decomposes above autograd. It is told whether the family is disabled, and its result is
     # in force for the whole compile.
     intercept: Callable[[bool], AbstractContextManager[None]] | None = None

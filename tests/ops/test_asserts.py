@@ -3,7 +3,6 @@
 PYTEST_DONT_REWRITE, or Dynamo would not know the assert statements.
 """
 
-import dataclasses
 import inspect
 import re
 
@@ -12,28 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from inductor_ext.codegen.asserts import emit
+from inductor_ext.codegen.asserts import triton as triton_checks
 from tests.support import sm90
+from tests.support.failures import failure, target_in_each_mode  # noqa: F401 (it is a fixture)
 from tests.support.harness import AWKWARD, FLOATS, INF, NAN, avg_pool, safe_softmax, sm90_builds
-
-
-@pytest.fixture(params=["cpp", "triton raise", "triton trap", "sycl"])
-def target(request):
-    name, _, mode = request.param.partition(" ")
-    target = request.getfixturevalue(name)
-    if mode == "trap" and target.device != "cpu":
-        pytest.skip("a trap would end the CUDA context")
-    return dataclasses.replace(target, settings={**target.settings, "ext.asserts": mode})
-
-
-def failure(fn, *args):
-    with pytest.raises(Exception) as caught:
-        fn(*args)
-    error = caught.value
-    while type(error).__name__ == "InterpreterError":
-        error = error.__cause__
-    assert type(error) is RuntimeError
-    return str(error)
 
 
 def ones(target, *shape):
@@ -140,7 +121,7 @@ def test_finiteness_in_a_kernel_with_the_mapping_of_large_ones(target, monkeypat
         assert (x != 7).all(), "seven"
         return x + 1
 
-    monkeypatch.setattr(emit, "_LARGE", 1)
+    monkeypatch.setattr(triton_checks, "_LARGE", 1)
     x = torch.full((5001,), torch.finfo(dtype).max, dtype=dtype)
     assert target.check(fn, x).passes_over_first_input == 1
     compiled = target.compile(fn)

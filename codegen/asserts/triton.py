@@ -1,0 +1,102 @@
+"""Writes checks and traps in Triton."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import config
+from torch._inductor.codegen.common import CSEVariable
+from torch._inductor.codegen.triton import TritonKernel
+from torch._inductor.virtualized import V
+
+from inductor_ext._core.compat.single_objects import KERNEL_METADATA
+from inductor_ext.codegen.asserts import ptx
+from inductor_ext.codegen.asserts.text import Message, inert
+from inductor_ext.codegen.common.arithmetic import hint
+from inductor_ext.codegen.common.target import TritonTarget
+
+_MOST_THREADS = 1024
+_LARGE = 1 << 21  # This many elements fill a GPU even if each thread takes 16 of them.
+
+
+def set_flag(kernel: Any, flag: str, failed: CSEVariable, index: sympy.Expr) -> None:
+    """Sets the flag if the sum of ``failed`` is not zero. ``failed`` holds booleans, or zeros and NaNs."""
+    indexing = kernel.indexing(index, dense_indexing=True)
+    counts = failed if failed.dtype != torch.bool else f"{failed}.to(tl.int32)"
+    counts = f"tl.where({indexing.mask_str}, {counts}, 0)" if indexing.has_mask() else counts
+    if not _is_large_and_flat(kernel):
+        kernel.stores.writeline(f"tl.store({flag}, 1, tl.sum({counts} + tl.zeros([1], tl.int32)) != 0)")
+        return
+    # Each thread tests its own vector, so no warp waits for another. With two vectors for each thread, the extra work
+    # hides behind the loads.
+    kernel.min_elem_per_thread = max(kernel.min_elem_per_thread, 16)
+    sums = f"tl.sum(tl.reshape(tl.broadcast_to({counts}, [XBLOCK]), [XBLOCK // 8, 8]), 1)"
+    kernel.stores.writeline(f"tl.store({flag} + tl.zeros([XBLOCK // 8], tl.int32), 1, {sums} != 0)")
+
+
+def _is_large_and_flat(kernel: Any) -> bool:
+    is_plain = type(kernel) is TritonKernel and not kernel.features.is_reduction() and not config.combo_kernels
+    return is_plain and kernel.triton_tensor_ndim() == 1 and hint(kernel.numels["x"]) >= _LARGE
+
+
+def store_offender(kernel: Any, flag: str, failed: Any, index: sympy.Expr, offender: Any, is_float: bool) -> None:
+    """Makes each failing element store itself in the flag, so that no thread waits for another."""
+    fails = _failing_lanes(kernel, failed, index)
+    word = f"{offender}.to(tl.float32).to(tl.int32, bitcast=True)" if is_float else offender
+    word = f"{word}.to(tl.int64)" if isinstance(offender, CSEVariable) else _integer(word)
+    if _has_ptx():
+        # With ``tl.store``, Triton would first move the mask through shared memory, into the layout of the addresses.
+        kernel.stores.writeline(_assembly(ptx.STORE_IF, "r,l,l", [f"{fails}.to(tl.int32)", flag, word]))
+    else:
+        kernel.stores.writeline(f"tl.store({flag} + {fails}.to(tl.int32) * 0, {word}, {fails} != 0)")
+
+
+def trap_on_flag(kernel: Any, flag: CSEVariable | str, message: str) -> None:
+    # Only one thread may fail. Triton would repeat a smaller tensor over the threads, and each copy would print.
+    others = f"tl.arange(0, {_MOST_THREADS}) != 0"
+    live = flag if kernel._has_constant_xmask() else f"tl.where(xmask, {flag}, 0)"
+    _device_assert(kernel, f"(tl.max({live} + tl.zeros([1], tl.int32)) == 0) | ({others})", message)
+
+
+def trap_on_offender(kernel: Any, failed: Any, index: sympy.Expr, offender: Any, message: Message) -> None:
+    fails = _failing_lanes(kernel, failed, index)
+    if not _has_ptx():  # Triton's own assert takes a constant text, so it cannot show the numbers.
+        _device_assert(kernel, f"{fails} == 0", message.without_numbers)
+        return
+    sizes = [_integer(kernel.kexpr(kernel.rename_indexing(size))) for size in message.sizes]
+    kind, dtype = ("f", "tl.float32") if message.shows_float else ("l", "tl.int64")
+    constraints = ",".join(["r", kind, *"l" * len(sizes)])
+    operands = [f"{fails}.to(tl.int32)", f"{offender}.to({dtype})", *sizes]
+    kernel.stores.writeline(f"# {'?'.join(map(inert, message.texts))}")
+    kernel.stores.writeline(_assembly(ptx.print_and_trap_if(message), constraints, operands))
+
+
+def _device_assert(kernel: Any, condition: str, message: str) -> None:
+    # Triton's cache key may not cover the value of a global, so the global's name holds a hash of the message.
+    constant = kernel.helper_functions.add(
+        f'from urllib.parse import unquote\n{{name}} = tl.constexpr(unquote("{inert(message)}"))',
+        base_name=f"message_{hashlib.sha256(message.encode()).hexdigest()[:12]}_",
+    )
+    kernel.stores.writeline(f"tl.device_assert({condition}, {constant})")
+    KERNEL_METADATA.put((kernel, "inductor_meta_common"), lambda stock: {**stock(), "assert_indirect_indexing": True})
+
+
+def _failing_lanes(kernel: Any, failed: CSEVariable, index: sympy.Expr) -> str:
+    indexing = kernel.indexing(index, dense_indexing=True)
+    return f"({failed} & {indexing.mask_str})" if indexing.has_mask() else str(failed)
+
+
+def _has_ptx() -> bool:
+    return TritonTarget(V.graph.get_current_device_or_throw()).has_ptx
+
+
+def _integer(text: object) -> str:
+    return f"tl.full([], {text}, tl.int64)"
+
+
+def _assembly(code: str, constraints: str, operands: Sequence[str]) -> str:
+    """Returns a call that runs ``code`` for each element. Triton demands a result, which nothing reads."""
+    arguments = f'"{code}", "=r,{constraints}", [{", ".join(operands)}]'
+    return f"tl.inline_asm_elementwise({arguments}, tl.int32, is_pure=False, pack=1)"

@@ -1,0 +1,133 @@
+"""Replaces each mark with a check of its operand, and hands the op a stand-in that is in range.
+
+With the stand-in, a bad index touches no bad address. So the op need not wait for the outcome of the check.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import unquote
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from inductor_ext._core import decisions
+from inductor_ext._core.nodes import bodies_of, is_control_flow, is_root, packet_of
+from inductor_ext.codegen.common.target import target_of
+from inductor_ext.lowerings.asserts.offenders import add_check, check_range
+from inductor_ext.lowerings.common.graph_edits import PARTITIONER_TAGS, call_beside, erase_unused
+from inductor_ext.lowerings.index.bounds import Bounds, Prover
+from inductor_ext.lowerings.index.marks import valid_indices, valid_reals
+from inductor_ext.lowerings.index.routes import ROUTES, Operand
+
+aten = torch.ops.aten
+
+
+def replace_marks(graph: fx.Graph) -> None:
+    """A subgraph does not know what calls it, so its marks are replaced together with those of the whole program."""
+    if is_root(graph):
+        _replace_marks(graph, is_in_kernel_function=False)
+
+
+def _replace_marks(graph: fx.Graph, is_in_kernel_function: bool) -> None:
+    prover = Prover()
+    stand_ins: dict[tuple[Any, ...], fx.Node] = {}
+    node: Any
+    for node in list(graph.nodes):
+        for body in bodies_of(node):
+            _replace_marks(body.graph, is_in_kernel_function or not is_control_flow(node))
+            body.recompile()
+        if node.target not in (valid_indices, valid_reals):
+            continue
+        mark, result = _Mark(node, prover), node.args[0]
+        case = Operand(target_of(mark.device), mark.is_proved_valid, node.args[3], is_in_kernel_function)
+        if route := ROUTES.first(case):
+            decisions.record(check_range, result.meta["val"], route.choice, route.reason, node)
+        else:
+            if mark.key not in stand_ins:
+                stand_ins[mark.key] = mark.checked()
+            result = mark.broadcast_again(stand_ins[mark.key])
+        node.replace_all_uses_with(result)
+        erase_unused([node])
+
+
+class _Mark:
+    def __init__(self, node: Any, prover: Prover) -> None:
+        self._node = node
+        self._x, subject, place, _, *self._limits = node.args
+        self._subject, self._place = unquote(subject), unquote(place)
+        # Each value is checked once, however often a broadcast repeats it.
+        self._broadcasts: list[Any] = []
+        while packet_of(self._x) in (aten.expand, aten.unsqueeze):
+            self._broadcasts.insert(0, self._x)
+            self._x = self._x.args[0]
+        self._dtype = self._x.meta["val"].dtype
+        self._bounds = prover(self._x)
+        # With a library call, the indices may be on the CPU and the op on a GPU.
+        self.device = next(iter(node.users), node).all_input_nodes[0].meta["val"].device
+        self.key = self._x, node.meta.get("partitioner_tag"), *self._limits
+
+    @property
+    def is_proved_valid(self) -> bool:
+        return bool(self._bounds and self._bounds.lie_within(self._valid_indices))
+
+    @property
+    def _valid_indices(self) -> Bounds:
+        start, end = fx.map_arg(self._limits, lambda each: each.meta["val"])
+        return Bounds(start, end - 1)
+
+    def checked(self) -> fx.Node:
+        """Adds the check, and returns the stand-in."""
+        return self._checked_indices() if self._node.target is valid_indices else self._checked_reals()
+
+    def broadcast_again(self, stand_in: fx.Node) -> fx.Node:
+        for view in self._broadcasts:
+            stand_in = self._call(view.target, stand_in, *view.args[1:])
+        return stand_in
+
+    def _checked_indices(self) -> fx.Node:
+        (start, end), valid, widest = self._limits, self._valid_indices, torch.iinfo(self._dtype)
+        stand_in = x = self._x
+        if not statically_known_true(valid.high >= widest.max):
+            last = self._call(operator.sub, end, 1) if isinstance(end, fx.Node) else end - 1
+            stand_in = self._call(aten.clamp_max.default, stand_in, last)
+        if not statically_known_true(valid.low <= widest.min):
+            stand_in = self._call(aten.clamp_min.default, stand_in, start)
+        texts = [" is out of range [", ", ", f"){self._place}"]
+        self._check(self._call(aten.eq.Tensor, stand_in, x), texts, self._limits)
+        self._drop_torchs_own_asserts()
+        return stand_in
+
+    def _checked_reals(self) -> fx.Node:
+        # Fused code may round otherwise than eager does: on a GPU, ``x / x`` can be just above one.
+        slack = 0.0 if self._x.op == "placeholder" else 2 * torch.finfo(self._dtype).eps
+        x, (highest,) = self._x, self._limits
+        sides = self._call(aten.ge.Scalar, x, -slack), self._call(aten.le.Scalar, x, highest + slack)
+        is_valid = self._call(aten.logical_and.default, *sides)
+        self._check(is_valid, [f" is out of range [0, {highest:g}]{self._place}"], [])
+        clamped = self._call(aten.clamp_min.default, self._call(aten.clamp_max.default, x, highest), 0.0)
+        return self._call(aten.where.self, is_valid, clamped, self._constant(1))
+
+    def _check(self, is_valid: fx.Node, later_texts: list[str], sizes: list[Any]) -> None:
+        """Zero is in every range, so it can stand for an element that is valid."""
+        offenders = self._call(aten.where.self, is_valid, self._constant(0), self._x)
+        is_backward = self._node.meta.get("partitioner_tag") == "is_backward" and "backward" not in self._subject
+        subject = self._subject.replace(":", " in the backward:") if is_backward else self._subject
+        add_check(check_range, offenders, [f"{subject} ", *later_texts], sizes)
+
+    def _drop_torchs_own_asserts(self) -> None:
+        """Newer versions of torch check the classes of ``one_hot``, but show no value and cost further launches."""
+        for node in self._node.graph.find_nodes(op="call_function", target=aten._assert_async.msg):
+            if node.stack_trace == self._node.stack_trace and node.args[1].startswith("one_hot: Class values"):
+                condition = node.args[0]
+                node.graph.erase_node(node)
+                erase_unused([condition])
+
+    def _constant(self, number: int) -> fx.Node:
+        return self._call(aten.full.default, [], number, dtype=self._dtype, device=self._x.meta["val"].device)
+
+    def _call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        call = call_beside(self._node, op, *args, **kwargs)
+        call.meta |= {tag: self._node.meta[tag] for tag in PARTITIONER_TAGS if tag in self._node.meta}
+        return call
