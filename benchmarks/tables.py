@@ -29,6 +29,7 @@ _GROUPS = {
     workloads.DENSE: "Dense conv1d",
     workloads.TRAINING: "Depthwise conv1d, forward and backward",
     workloads.ASSERT: "An assert beside an activation",
+    workloads.INDEX: "Checked indices and ranges",
 }
 _FARTHEST_SHOWN = 6
 # A workload is listed as a loss if it is this many times as slow as the better rival. A CPU's times are noisier.

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from inductor_ext.benchmarks.attention import Attention
+from inductor_ext.benchmarks.lookups import LOOKUPS
 from inductor_ext.benchmarks.windows import FixedPool, Resize, result_shape
 
 aten = torch.ops.aten
@@ -178,6 +179,12 @@ def checked_gelu(w: Workload, device: torch.device) -> Case:
     return fn, lambda: (w.random(device),)
 
 
+def looked_up(w: Workload, device: torch.device) -> Case:
+    """The second word of the workload's name chooses the op."""
+    lookup = LOOKUPS[w.name.split("_")[1]]
+    return lookup.fn, lambda: (x := w.random(device), lookup.operand(x))
+
+
 def written_out_attention(w: Workload, device: torch.device) -> Case:
     attention = w.attention
     assert attention is not None
@@ -211,7 +218,7 @@ def _attention(
 
 POOL, BACKWARD, SOFTMAX, ASSERT = "pool", "pool backward", "softmax", "assert"
 CONV, DENSE, TRAINING = "conv1d", "dense conv1d", "conv1d training"
-ATTENTION, FIXED_POOL, RESIZE = "attention", "fixed pool", "resize"
+ATTENTION, FIXED_POOL, RESIZE, INDEX = "attention", "fixed pool", "resize", "index"
 
 WORKLOADS = [
     Workload("avg_vgg_448", POOL, avg, (128, 512, 14, 14), bf16, (7, 7)),
@@ -258,6 +265,14 @@ WORKLOADS = [
     Workload("conv_train_conformer", TRAINING, conv1d_training, (32, 512, 1000), bf16, conv=Conv(None, 31, padding=15)),
     Workload("conv_train_short", TRAINING, conv1d_training, (8, 2048, 2048), bf16, conv=Conv(None, 3, padding=1)),
     Workload("assert_finite", ASSERT, checked_gelu, (8192, 8192), bf16),
+    Workload("index_embedding", INDEX, looked_up, (32768, 1024), bf16),
+    Workload("index_embedding_small", INDEX, looked_up, (64, 768), bf16),
+    Workload("index_embedding_symbolic", INDEX, looked_up, (32768, 1024), bf16, dynamic=True),
+    Workload("index_gather", INDEX, looked_up, (16384, 512), f32),
+    Workload("index_columns", INDEX, looked_up, (8192, 2048), bf16),
+    Workload("index_add", INDEX, looked_up, (65536, 256), f32),
+    Workload("index_labels", INDEX, looked_up, (8192, 4096), f32),
+    Workload("index_probabilities", INDEX, looked_up, (4096, 4096), f32),
     _window("fixed_max_resnet", (128, 64, 112, 112), bf16, FixedPool("max", 3, 2, 1), last=True),
     _window("fixed_max_resnet_train", (128, 64, 112, 112), bf16, FixedPool("max", 3, 2, 1), last=True),
     _window("fixed_max_resnet_nchw_train", (64, 64, 112, 112), bf16, FixedPool("max", 3, 2, 1)),

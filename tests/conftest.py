@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import gc
 import importlib.util
@@ -139,3 +140,10 @@ def target(request):
 @pytest.fixture(params=["cpp", "triton", "sycl"])
 def any_target(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["cpp", "triton", "sycl"])
+def raising(request):
+    """Each target, with failures as exceptions."""
+    target = request.getfixturevalue(request.param)
+    return dataclasses.replace(target, settings={**target.settings, "ext.asserts": "raise"})

@@ -53,7 +53,7 @@ class _EffectHandler(WrapperHandler):
     def __init__(self, inner: Any, effect: KernelEffect) -> None:
         super().__init__(inner)
         self._effect = effect
-        self._offender: Any = 1
+        self._offender: Any = None
 
     def load(self, name: str, index: sympy.Expr) -> Any:
         return None if name == self._effect.flags else self._inner.load(name, index)
@@ -64,23 +64,24 @@ class _EffectHandler(WrapperHandler):
 
     def store(self, name: str, index: sympy.Expr, value: Any, mode: Any = None) -> None:
         effect, kernel = self._effect, V.kernel
+        offender = value if self._offender is None else self._offender
         if isinstance(effect, Trap):
             for slot, message in effect.messages.items():
                 triton.trap_on_flag(kernel, self._load_flag(effect.flags, slot), message.without_numbers)
             return
         if isinstance(effect, OffenderTrap):
-            triton.trap_on_offender(kernel, value, index, self._offender, effect.message)
+            triton.trap_on_offender(kernel, offender, index, effect.message)
             return
         assert isinstance(effect, Check)
         flag, is_float = _flag_address(effect.flags, effect.slot), effect.offender_dtype.is_floating_point
         if isinstance(kernel, TritonKernel) and isinstance(effect, OffenderCheck):
-            triton.store_offender(kernel, flag, value, index, self._offender, is_float)
+            triton.store_offender(kernel, flag, offender, index)
         elif isinstance(kernel, TritonKernel):
             triton.set_flag(kernel, flag, value, index)
         elif isinstance(kernel, WritesChecks):
-            kernel.set_flag_if(value, flag, self._offender, is_float)
+            kernel.set_flag_if(value, flag, self._offender or 1, is_float)
         else:
-            _cpp_check(kernel, flag, value, self._offender, is_float)
+            _cpp_check(kernel, flag, value, self._offender or 1, is_float)
 
     def _load_flag(self, flags: str, slot: int) -> CSEVariable | str:
         if V.graph.get_numel(flags) == 1:  # This kernel may itself compute the flag.

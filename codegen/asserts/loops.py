@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import sympy
 import torch
-from torch._inductor import dependencies
+from torch._inductor import config, dependencies
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.loop_body import LoopBody
 from torch._inductor.scheduler import BaseSchedulerNode, SchedulerNode
@@ -64,4 +64,7 @@ def _reshape(check: SchedulerNode, flat_body: LoopBody, position: sympy.Expr, lo
     check._sizes = check._body.sizes
     device = check.group[0]
     check.group = (device, check.scheduler.get_backend(device).group_fn(check._sizes))
-    check.refresh_dependencies(normalize=True, need_clear_tiling_cache=True)
+    # Stock merges the loops of a GPU's nodes only after fusion, and nodes share data only if their loops agree.
+    check.refresh_dependencies(
+        normalize=not (check.is_gpu() and config.loop_ordering_after_fusion), need_clear_tiling_cache=True
+    )

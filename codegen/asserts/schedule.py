@@ -11,6 +11,7 @@ from torch._inductor.scheduler import BaseSchedulerNode, SchedulerNode
 from torch._inductor.virtualized import V
 
 from inductor_ext._core.nodes import is_control_flow
+from inductor_ext.codegen.asserts.clamps import trust_clamps
 from inductor_ext.codegen.asserts.emit import take_over_codegen
 from inductor_ext.codegen.asserts.loops import adopt_loops
 from inductor_ext.codegen.asserts.nodes import Check, KeepAlive, KernelEffect, OffenderTrap, Report
@@ -40,6 +41,8 @@ def order_asserts(nodes: list[BaseSchedulerNode]) -> list[BaseSchedulerNode]:
     checks: defaultdict[tuple[str, int], list[BaseSchedulerNode]] = defaultdict(list)
     earlier_failures: list[BaseSchedulerNode] = []
     for node in nodes:
+        if isinstance(node, SchedulerNode) and not node.is_template() and node._body.indirect_vars:
+            trust_clamps(node)
         if isinstance(effect := node.node, KernelEffect):
             assert isinstance(node, SchedulerNode)
             take_over_codegen(node)

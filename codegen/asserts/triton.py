@@ -41,16 +41,14 @@ def _is_large_and_flat(kernel: Any) -> bool:
     return is_plain and kernel.triton_tensor_ndim() == 1 and hint(kernel.numels["x"]) >= _LARGE
 
 
-def store_offender(kernel: Any, flag: str, failed: Any, index: sympy.Expr, offender: Any, is_float: bool) -> None:
-    """Makes each failing element store itself in the flag, so that no thread waits for another."""
-    fails = _failing_lanes(kernel, failed, index)
-    word = f"{offender}.to(tl.float32).to(tl.int32, bitcast=True)" if is_float else offender
-    word = f"{word}.to(tl.int64)" if isinstance(offender, CSEVariable) else _integer(word)
+def store_offender(kernel: Any, flag: str, offender: CSEVariable, index: sympy.Expr) -> None:
+    """Makes each thread that meets an offender store it in the flag, so that no thread waits for another."""
+    words = _offending_words(kernel, offender, index)
     if _has_ptx():
-        # With ``tl.store``, Triton would first move the mask through shared memory, into the layout of the addresses.
-        kernel.stores.writeline(_assembly(ptx.STORE_IF, "r,l,l", [f"{fails}.to(tl.int32)", flag, word]))
+        # With ``tl.store``, Triton would first move the words through shared memory, into the layout of the addresses.
+        kernel.stores.writeline(_assembly(ptx.STORE_UNLESS_ZERO, [_one_for_each_thread(words), flag]))
     else:
-        kernel.stores.writeline(f"tl.store({flag} + {fails}.to(tl.int32) * 0, {word}, {fails} != 0)")
+        kernel.stores.writeline(f"tl.store({flag} + tl.zeros({words}.shape, tl.int32), {words}, {words} != 0)")
 
 
 def trap_on_flag(kernel: Any, flag: CSEVariable | str, message: str) -> None:
@@ -60,17 +58,14 @@ def trap_on_flag(kernel: Any, flag: CSEVariable | str, message: str) -> None:
     _device_assert(kernel, f"(tl.max({live} + tl.zeros([1], tl.int32)) == 0) | ({others})", message)
 
 
-def trap_on_offender(kernel: Any, failed: Any, index: sympy.Expr, offender: Any, message: Message) -> None:
-    fails = _failing_lanes(kernel, failed, index)
+def trap_on_offender(kernel: Any, offender: CSEVariable, index: sympy.Expr, message: Message) -> None:
+    words = _offending_words(kernel, offender, index)
     if not _has_ptx():  # Triton's own assert takes a constant text, so it cannot show the numbers.
-        _device_assert(kernel, f"{fails} == 0", message.without_numbers)
+        _device_assert(kernel, f"{words} == 0", message.without_numbers)
         return
-    sizes = [_integer(kernel.kexpr(kernel.rename_indexing(size))) for size in message.sizes]
-    kind, dtype = ("f", "tl.float32") if message.shows_float else ("l", "tl.int64")
-    constraints = ",".join(["r", kind, *"l" * len(sizes)])
-    operands = [f"{fails}.to(tl.int32)", f"{offender}.to({dtype})", *sizes]
+    sizes = [f"tl.full([], {kernel.kexpr(kernel.rename_indexing(size))}, tl.int64)" for size in message.sizes]
     kernel.stores.writeline(f"# {'?'.join(map(inert, message.texts))}")
-    kernel.stores.writeline(_assembly(ptx.print_and_trap_if(message), constraints, operands))
+    kernel.stores.writeline(_assembly(ptx.print_and_trap_unless_zero(message), [_one_for_each_thread(words), *sizes]))
 
 
 def _device_assert(kernel: Any, condition: str, message: str) -> None:
@@ -83,20 +78,28 @@ def _device_assert(kernel: Any, condition: str, message: str) -> None:
     KERNEL_METADATA.put((kernel, "inductor_meta_common"), lambda stock: {**stock(), "assert_indirect_indexing": True})
 
 
-def _failing_lanes(kernel: Any, failed: CSEVariable, index: sympy.Expr) -> str:
-    indexing = kernel.indexing(index, dense_indexing=True)
-    return f"({failed} & {indexing.mask_str})" if indexing.has_mask() else str(failed)
+def _offending_words(kernel: Any, offender: CSEVariable, index: sympy.Expr) -> str:
+    """Defines a tensor with the bits of ``offender`` in the live lanes, and zero elsewhere. Returns its name."""
+    unsigned = "tl.uint64" if offender.dtype == torch.int64 else "tl.uint32"
+    is_float = offender.dtype is not None and offender.dtype.is_floating_point
+    bits = f"{offender}.to(tl.float32).to({unsigned}, bitcast=True)" if is_float else f"{offender}.to({unsigned})"
+    indexing, name = kernel.indexing(index, dense_indexing=True), f"offenders{next(kernel.cse.iter_buffer_ids)}"
+    is_live = indexing.mask_str if indexing.has_mask() else "True"
+    kernel.stores.writeline(f"{name} = tl.where({is_live}, {bits}, tl.zeros([1], {unsigned}))")
+    return name
+
+
+def _one_for_each_thread(words: str) -> str:
+    """Keeps the largest of each thread's words. Triton moves no data for a reshape that may reorder its elements."""
+    threads = f"min({words}.numel, tl.extra.cuda.num_threads())"
+    return f"tl.max(tl.reshape({words}, [{threads}, {words}.numel // {threads}], can_reorder=True), 1).to(tl.uint64)"
 
 
 def _has_ptx() -> bool:
     return TritonTarget(V.graph.get_current_device_or_throw()).has_ptx
 
 
-def _integer(text: object) -> str:
-    return f"tl.full([], {text}, tl.int64)"
-
-
-def _assembly(code: str, constraints: str, operands: Sequence[str]) -> str:
-    """Returns a call that runs ``code`` for each element. Triton demands a result, which nothing reads."""
-    arguments = f'"{code}", "=r,{constraints}", [{", ".join(operands)}]'
+def _assembly(code: str, operands: Sequence[str]) -> str:
+    """Returns a call that runs ``code`` on operands of 64 bits. Triton demands a result, which nothing reads."""
+    arguments = f'"{code}", "=r{",l" * len(operands)}", [{", ".join(operands)}]'
     return f"tl.inline_asm_elementwise({arguments}, tl.int32, is_pure=False, pack=1)"

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -68,7 +68,7 @@ class Sources:
     """What generated messages take from the user's source files. No key of stock's covers lines or variables' names."""
 
     places: tuple[str, ...] = ()
-    origins: Origins = Origins()
+    origins: Origins = field(default_factory=Origins)
 
     @functools.cached_property
     def digest(self) -> str:

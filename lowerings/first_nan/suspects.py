@@ -58,7 +58,9 @@ def _may_narrow(node: fx.Node) -> bool:
     """Whether ``node`` converts to a type whose largest number is smaller."""
     is_cast = node.target is CAST or packet_of(node) in (aten.copy, aten.copy_)
     sources = [dtype for dtype in map(dtype_of, node.all_input_nodes) if dtype not in (None, torch.bool)]
-    return is_cast and any(dtype is not dtype_of(node) and node.meta["val"].itemsize <= dtype.itemsize for dtype in sources)
+    return is_cast and any(
+        dtype is not dtype_of(node) and node.meta["val"].itemsize <= dtype.itemsize for dtype in sources
+    )
 
 
 def _gives_no_nan(node: Any) -> bool:

@@ -23,7 +23,11 @@ def _may_be_checked(node: fx.Node) -> bool:
 FAMILY = Family(
     ops=[check_range],
     helper_ops=[marks.valid_indices, marks.valid_reals],
-    probes={"index check": Probe(check_range, lambda x: x.index_select(-1, (x[0, 0] > 0).long().cumsum(0) // 2), [(2, 4, 40)])},
+    probes={
+        "index check": Probe(
+            check_range, lambda x: x.index_select(-1, (x[0, 0] > 0).long().cumsum(0) // 2), [(2, 4, 40)]
+        )
+    },
     prepare=marks.mark_classes,
     shows_line=_may_be_checked,
     decompositions={op: functools.partial(marks.call_with_marks, op) for op in RULES},

@@ -20,8 +20,8 @@ class Operand:
 
     @property
     def must_not_wait(self) -> bool:
-        """Whether the host may not wait for the outcome, because stock does not and the user has not asked for it."""
-        return self.target.has_tile_kernels and not self.target.is_host and not active_settings.get().raises
+        """Whether the host may not wait for a GPU, because stock does not and the user has not asked for it."""
+        return self.target.has_tile_kernels and not active_settings.get().raises
 
     @property
     def can_trap(self) -> bool:
@@ -53,7 +53,7 @@ ROUTES = RouteTable(
             Route(
                 Choice.STOCK,
                 "our trap cannot work with these options, and an exception costs a sync; ext.asserts=raise accepts it",
-                when=lambda case: (case.must_not_wait or traps(case.target)) and not case.can_trap,
+                when=lambda case: case.must_not_wait and not case.can_trap,
             ),
         ]
     }

@@ -33,7 +33,7 @@ def scheduled(target, fn, *args):
 
     seen = {}
     with pytest.raises(Exception, match="Seen"):
-        target.run(fn, *args, options={"_pre_fusion_custom_pass": stop})
+        target.run(fn, *args, options={"_pre_fusion_custom_pass": stop, "ext.disable": "index"})
     return seen
 
 

@@ -115,6 +115,31 @@ def true_assert(b, v):
     return v
 
 
+def lookup(b, v):
+    """Its indices are valid, so no check may fail or change a result."""
+    dim = b.dim(v) % v.rank
+    before = ":, " * dim
+    chosen = b.indices(v, dim, lambda shape: [shape[dim]])
+    spread = f"{chosen}.view({[-1 if each == dim else 1 for each in range(v.rank)]}).expand_as({v})"
+    choice = b.pick(
+        chosen, chosen, f"{chosen}.int()", f"{chosen}.flip(0) // 2", f"torch.arange(len({chosen})).to({chosen})"
+    )
+    return b.pick(
+        f"{v}.index_select({dim}, {choice})",
+        f"{v}[{before}{choice}]",
+        f"{v}[{before}-1 - {chosen}]",
+        f"{v}.gather({dim}, {b.pick(spread, b.indices(v, dim, list))})",
+        f"{v}.float().index_add({dim}, {choice}, {v}.float().cos())",
+        f"{v}.index_fill({dim}, {chosen}[:2], 0.5)",
+        f"{v}.scatter({dim}, {spread}, 2)",
+        f"{v}.take({chosen})",
+        f"F.embedding({chosen}, {v}.movedim({dim}, 0).flatten(1))",
+        f"{v}.movedim({dim}, -1)[..., None, :] * F.one_hot({chosen}[:3], {v}.shape[{dim}])",
+        f"F.cross_entropy({v}.float().transpose({dim}, 1), {spread}.transpose({dim}, 1)[:, 0], reduction='none')",
+        f"F.binary_cross_entropy({v}.float().sin() / 4 + 0.5, {v}.float().sigmoid().detach(), reduction='none')",
+    )
+
+
 def steps_from_probes(family):
     """Gives a family that has no steps of its own two for each probe: one on the operand, and one on new inputs."""
 
@@ -134,6 +159,7 @@ def steps_from_probes(family):
 
 
 _OWN_STEPS = {
+    "index": [lookup],
     "pool": [average_pool, average_pool, max_pool, max_pool, pools_of_one_input, global_pool]
     + [windows.average_pool, windows.max_pool] * 3,
     "resize": [windows.resize],

@@ -44,7 +44,9 @@ def test_the_first_op_is_named_with_its_module_and_line_though_its_nan_never_lea
 
     line = place_of(Block.forward, "scale")
     model.blocks[1].scale[3] = NAN
-    assert failure(compiled, x) == f"the input blocks.1.scale, which mul reads, already holds a NaN (in blocks.1, {line})"
+    assert (
+        failure(compiled, x) == f"the input blocks.1.scale, which mul reads, already holds a NaN (in blocks.1, {line})"
+    )
     x[0, 0] = NAN
     assert failure(compiled, x).startswith("the input x, ")
 

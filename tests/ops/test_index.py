@@ -8,14 +8,12 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
 from inductor_ext._core.decisions import collecting_decisions
-from tests.support import sm90
-from tests.support.failures import failure, place_of, raising, target_in_each_mode  # noqa: F401 (two are fixtures)
-from tests.support.harness import AWKWARD, NAN, evaluate, python, sm90_builds
+from tests.support.failures import failure, place_of, target_in_each_mode  # noqa: F401 (it is a fixture)
+from tests.support.harness import NAN, evaluate
 
 # Each function takes a table of 7 x 5 and three indices. Beside it stand the op in the message and its range.
 LOOKUPS = {
@@ -36,7 +34,12 @@ LOOKUPS = {
     "take": (lambda x, i: x.take(i), "take", -35, 35),
     "put": (lambda x, i: x.put(i, x[0, :3]), "put", -35, 35),
     "beside_a_mask": (lambda x, i: x[None].index_put((i[:1] < 99, i), x[0]), "index_put", -7, 7),
-    "pixel_loss": (lambda x, i: F.nll_loss(x[None, :, :3, None], i[None, :, None], x[:, 0].detach()), "nll_loss2d", 0, 7),
+    "pixel_loss": (
+        lambda x, i: F.nll_loss(x[None, :, :3, None], i[None, :, None], x[:, 0].detach()),
+        "nll_loss2d",
+        0,
+        7,
+    ),
     "max_unpool": (lambda x, i: F.max_unpool2d(x[None, :1, :3], i[None, None], 2), "max_unpool2d", 0, 12),
     "embedding_bag": (lambda x, i: F.embedding_bag(i[None], x), "embedding_bag", 0, 7),
     "max_norm": (lambda x, i: F.embedding(i, x.detach() * 1, max_norm=1) * x[0], "embedding_renorm", 0, 7),
@@ -48,7 +51,9 @@ def table_and(*indices):
     return torch.randn(7, 5), torch.tensor(indices)
 
 
-@pytest.mark.sampled(cpp="embedding$|select|one_hot|entropy|bag", interpreter="gather|index_add|zeros", sycl="subscript")
+@pytest.mark.sampled(
+    cpp="embedding$|select|one_hot|entropy|bag", interpreter="gather|index_add|zeros", sycl="subscript"
+)
 @pytest.mark.parametrize("name", LOOKUPS)
 def test_both_ends_of_the_range_pass_and_their_neighbours_fail_with_the_value(raising, name):
     fn, op, start, end = LOOKUPS[name]
@@ -213,7 +218,9 @@ def test_only_the_branch_that_runs_is_checked(raising):
 
     compiled, rest = raising.compile(fn), (*table_and(1, 7), torch.rand(4))
     args = torch.tensor(True), *table_and(1, 6), torch.rand(4)
-    raising.compare(evaluate(compiled, raising.place(*args), grad=True), lambda flag, *each: fn_of_true(*each), args, True)
+    raising.compare(
+        evaluate(compiled, raising.place(*args), grad=True), lambda flag, *each: fn_of_true(*each), args, True
+    )
     compiled(*raising.place(torch.tensor(False), *rest))
     assert failure(compiled, *raising.place(torch.tensor(True), *rest)).startswith("index: index 7 ")
 
@@ -295,6 +302,7 @@ def test_a_trap_costs_no_launch_and_no_sync(name):
     fn = LOOKUPS[name][0] if name != "gather" else lambda x, i: x.gather(0, i[:, None].expand(3, 48))
     ours, stock = (inductor_ext.generated_code(fn, *args, options={"ext.disable": each}) for each in ("", "index"))
     assert "is out of range" in ours and "is out of range" not in stock
+    assert "index out of bounds" in stock and "index out of bounds" not in ours
     assert ours.count("@triton.jit") == stock.count("@triton.jit") and "tolist" not in ours
 
 

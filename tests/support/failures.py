@@ -15,13 +15,6 @@ def target_in_each_mode(request):
     return dataclasses.replace(target, settings={**target.settings, "ext.asserts": mode})
 
 
-@pytest.fixture(params=["cpp", "triton", "sycl"])
-def raising(request):
-    """Each target, with failures as exceptions."""
-    target = request.getfixturevalue(request.param)
-    return dataclasses.replace(target, settings={**target.settings, "ext.asserts": "raise"})
-
-
 def failure(fn, *args):
     """The message of the ``RuntimeError`` that the call raises."""
     with pytest.raises(Exception) as caught:

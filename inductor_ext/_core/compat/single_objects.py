@@ -7,7 +7,7 @@ from inductor_ext._core.compat.patches import Patch
 
 NODE_CODEGEN = Patch(
     "node_codegen",
-    avoids="Without it, the scheduler node of an assert would write a store, and not its check or its trap.",
+    avoids="The scheduler node of an assert would write a store, and that of a clamped index a needless bounds check.",
     until="Inductor's C++ scheduling accepts subclasses of SchedulerNode",
 )
 KERNEL_METADATA = Patch(
