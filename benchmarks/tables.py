@@ -16,7 +16,7 @@ from inductor_ext.benchmarks.measure import CONTENDERS, Result
 
 RESULTS = Path(__file__).resolve().parent / "results"
 ROOT = RESULTS.parents[1]
-PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
+PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md", ROOT / "docs" / "checks.md")
 
 _MARKED_TABLE = re.compile(r"^(<!-- table: (\w+) (\S+) -->\n)(?:\|.*\n)*", re.MULTILINE)
 _GROUPS = {

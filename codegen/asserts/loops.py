@@ -23,22 +23,20 @@ def adopt_loops(check: SchedulerNode, candidates: Sequence[BaseSchedulerNode]) -
     assert isinstance(check.node, KernelEffect)
     if check.is_gpu() and check.node.offender_dtype not in (torch.int32, torch.int64):
         return
-    flat_body = check._body.merge_loops()
-    if len(flat_body.iter_vars) != 1 and (flat_body.iter_vars or not check.is_gpu()):
-        return
-    own_reads = [dep for dep in _direct_reads(flat_body)[0] if dep.name != check.node.flags]
-    flat_reads = {dep.name: dep for dep in own_reads if dep.is_contiguous() and dep.size == flat_body.sizes[0]}
+    body = check._body.merge_loops()
+    reads, own_loops = _direct_reads(body)
+    own_reads = {dep.name: dep for dep in reads if dep.name != check.node.flags and dep.ranges == own_loops}
     for host in candidates:
         if not isinstance(host, SchedulerNode) or host.is_template() or isinstance(host.node, KernelEffect):
             continue
-        if check.get_name() in host.ancestors or flat_reads.keys().isdisjoint(host.used_buffer_names()):
+        if check.get_name() in host.ancestors or own_reads.keys().isdisjoint(host.used_buffer_names()):
             continue
         if check.is_gpu() and check.group[1][0] in (host.group[1][0], sympy_product(host.group[1])):
             return
         reads, loops = _direct_reads(host._body)
-        for read in reads:
-            if read.name in flat_reads and _visits_each(read, flat_reads[read.name], may_repeat=check.is_gpu()):
-                _reshape(check, flat_body, read.index, loops if check.is_gpu() else read.ranges)
+        for read in (each for each in reads if each.name in own_reads):
+            if (point := _same_element(own_reads[read.name], read, may_repeat=check.is_gpu())) is not None:
+                _reshape(check, body, point, loops if check.is_gpu() else read.ranges)
                 return
 
 
@@ -49,15 +47,19 @@ def _direct_reads(body: LoopBody) -> tuple[list[MemoryDep], Loops]:
     return reads, accesses.var_ranges or {}
 
 
-def _visits_each(read: MemoryDep, flat: MemoryDep, may_repeat: bool) -> bool:
+def _same_element(own: MemoryDep, read: MemoryDep, may_repeat: bool) -> list[sympy.Expr] | None:
+    """If ``read`` visits all that ``own`` does, returns where in its loops ``own`` reads the element of ``read``."""
     loops = {name: size for name, size in read.ranges.items() if read.index.has(name) or not may_repeat}
-    ordered = MemoryDep(read.name, read.index, tuple(loops), tuple(loops.values())).normalize_with_stride_order()
-    return ordered.size == flat.size and ordered.index == sum(ordered.var_names)
+    if own.num_vars == 1 and own.is_contiguous() and not own.index.is_number:
+        ordered = MemoryDep(read.name, read.index, tuple(loops), tuple(loops.values())).normalize_with_stride_order()
+        return [read.index] if ordered.size == own.size and ordered.index == ordered.var_names[0] else None
+    renamed = sympy_subs(own.index, dict(zip(own.var_names, loops)))
+    return list(loops) if may_repeat and own.size == tuple(loops.values()) and renamed == read.index else None
 
 
-def _reshape(check: SchedulerNode, flat_body: LoopBody, position: sympy.Expr, loops: Loops) -> None:
+def _reshape(check: SchedulerNode, old_body: LoopBody, point: Sequence[sympy.Expr], loops: Loops) -> None:
     def body(index: Sequence[sympy.Expr]) -> object:
-        return flat_body([sympy_subs(position, dict(zip(loops, index)))] * len(flat_body.iter_vars))
+        return old_body([sympy_subs(each, dict(zip(loops, index))) for each in point])
 
     (variables,), ranges = dependencies.index_vars_no_squeeze(list(loops.values()), prefix="t")
     check._body = LoopBody(body, [variables], ranges, variables, [])
@@ -65,6 +67,5 @@ def _reshape(check: SchedulerNode, flat_body: LoopBody, position: sympy.Expr, lo
     device = check.group[0]
     check.group = (device, check.scheduler.get_backend(device).group_fn(check._sizes))
     # Stock merges the loops of a GPU's nodes only after fusion, and nodes share data only if their loops agree.
-    check.refresh_dependencies(
-        normalize=not (check.is_gpu() and config.loop_ordering_after_fusion), need_clear_tiling_cache=True
-    )
+    is_merged = not (check.is_gpu() and config.loop_ordering_after_fusion)
+    check.refresh_dependencies(normalize=is_merged, need_clear_tiling_cache=True)

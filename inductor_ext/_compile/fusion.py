@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from torch._inductor import ir
+from torch._inductor import config, ir
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.scheduler import BaseSchedulerNode, Scheduler
 
 from inductor_ext._core.compat.single_objects import PART_OF_A_CAT
 from inductor_ext._core.nodes import storage_of
-from inductor_ext.codegen.asserts.nodes import Check, KernelEffect, Trap
+from inductor_ext.codegen.asserts.nodes import Check, KernelEffect, OffenderCheck, OffenderTrap, Trap
 from inductor_ext.codegen.cpp.loop_buffer import LoopBuffer
 from inductor_ext.codegen.triton.tile.buffer import TileBuffer
 from inductor_ext.codegen.triton.tile.build_cost import ACCESS, BuildCost
@@ -54,6 +54,8 @@ class Fusion:
     def can_fuse_horizontal(
         self, scheduler: Scheduler, first: BaseSchedulerNode, second: BaseSchedulerNode, score: int
     ) -> bool:
+        if score and any(isinstance(node.node, (OffenderCheck, OffenderTrap)) for node in (first, second)):
+            score = max(score, config.score_fusion_memory_threshold)  # To share even one index saves a launch.
         return _checks_input(first, second) or self._stock.can_fuse_horizontal(scheduler, first, second, score)
 
 

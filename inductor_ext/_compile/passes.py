@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,7 @@ from inductor_ext._core.compat import versions
 from inductor_ext._core.decisions import FAMILY_IS_DISABLED, Choice
 from inductor_ext._core.nodes import graph_modules
 from inductor_ext._core.settings import Settings
+from inductor_ext.codegen.asserts.batches import batch_lone_checks
 from inductor_ext.codegen.asserts.schedule import order_asserts
 from inductor_ext.codegen.sycl.scheduling import claim_nodes
 from inductor_ext.lowerings import FAMILIES
@@ -33,6 +34,9 @@ from inductor_ext.lowerings.corrections import arg_reductions, extreme_gradients
 from inductor_ext.lowerings.first_nan.checks import FirstNaN
 from inductor_ext.lowerings.first_nan.origins import Origins
 
+NodePass = Callable[[list[BaseSchedulerNode]], list[BaseSchedulerNode]]
+
+_BEFORE_FUSION, _AFTER_FUSION = "_pre_fusion_custom_pass", "_post_fusion_custom_pass"
 _CORRECTIONS = {Stage.EARLY_JOINT: extreme_gradients.store_compared_elements, Stage.POST_GRAD: arg_reductions.flatten}
 
 
@@ -115,17 +119,18 @@ class Retarget(versions.GraphPass):
         return key and (*key, self._sources.digest)
 
 
-class BeforeFusion(versions.SchedulerPass):
-    """Orders the asserts and prepares ``cat``s, runs the user's pass on the result, and then hands nodes to SYCL."""
+class SchedulerPass(versions.SchedulerPass):
+    """Runs ``first``, then the user's passes in the setting ``name``, and then ``last``."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, name: str, settings: Settings, first: Sequence[NodePass], last: Sequence[NodePass] = ()) -> None:
         self._settings = settings
-        self._user_passes = versions.custom_passes(config._pre_fusion_custom_pass)
+        self._user_passes = versions.custom_passes(getattr(config, name))
+        self._passes = *first, *self._user_passes, *last
 
     def __call__(self, nodes: list[BaseSchedulerNode]) -> list[BaseSchedulerNode]:
-        for each in (order_asserts, let_window_kernels_fill_cats, *self._user_passes):
+        for each in self._passes:
             nodes = each(nodes)
-        return claim_nodes(nodes) if self._settings.target == "sycl" else nodes
+        return nodes
 
     def uuid(self) -> Any:
         return pass_key(self._settings, self._user_passes)
@@ -159,8 +164,14 @@ def intercepting(settings: Settings) -> Iterator[None]:
 
 def graph_passes(settings: Settings, sources: Sources) -> dict[str, Any]:
     """Returns the Inductor settings that install our passes. Ours also run the passes that are configured now."""
-    passes = {stage.value: Retarget(stage, settings, sources) for stage in Stage}
-    return {**passes, "_pre_fusion_custom_pass": BeforeFusion(settings)}
+    passes: dict[str, Any] = {stage.value: Retarget(stage, settings, sources) for stage in Stage}
+    to_sycl = [claim_nodes] if settings.target == "sycl" else []
+    passes[_BEFORE_FUSION] = SchedulerPass(
+        _BEFORE_FUSION, settings, [order_asserts, let_window_kernels_fill_cats], to_sycl
+    )
+    if settings.check != "off":
+        passes[_AFTER_FUSION] = SchedulerPass(_AFTER_FUSION, settings, [batch_lone_checks])
+    return passes
 
 
 def _retarget(node: fx.Node, op: Callable[..., Any], args: tuple[Any, ...]) -> None:

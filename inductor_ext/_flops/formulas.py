@@ -166,6 +166,13 @@ def _resize(span: int, is_antialiased: bool, args: Arguments) -> Cost | None:
     return Cost(flops * outputs, math.prod(x) if is_gradient else outputs)
 
 
+def _added_at_indices(operand: str, args: Arguments) -> Cost:
+    """Each element of ``operand`` is added to the result once."""
+    is_gradient = "num_weights" in args
+    written = args["num_weights"] * args["grad_output"][-1] if is_gradient else math.prod(args["self"])
+    return Cost(math.prod(args[operand]), written)
+
+
 def _each(formula: Formula, names: str) -> dict[str, Formula]:
     return {name if "::" in name else f"aten::{name}": formula for name in names.split()}
 
@@ -220,6 +227,9 @@ FORMULAS: dict[str, Formula] = {
     **_each(_attention, " ".join(_ATTENTIONS)),
     **_each(_attention_backward, " ".join(f"{name}_backward" for name in _ATTENTIONS)),
     **_each(_safe_softmax, "_safe_softmax"),
+    **_each(functools.partial(_added_at_indices, "source"), "index_add index_add_"),
+    **_each(functools.partial(_added_at_indices, "index"), "scatter_add scatter_add_"),
+    **_each(functools.partial(_added_at_indices, "grad_output"), "embedding_dense_backward"),
     **_each(functools.partial(_pool, 1, False), "adaptive_avg_pool1d"),
     **_each(functools.partial(_pool, 2, False), "adaptive_avg_pool2d _adaptive_avg_pool2d mkldnn_adaptive_avg_pool2d"),
     **_each(functools.partial(_pool, 3, False), "adaptive_avg_pool3d _adaptive_avg_pool3d"),

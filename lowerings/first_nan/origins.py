@@ -16,6 +16,7 @@ from inductor_ext._core.nodes import graph_modules
 _STAMP = "\n(op {} of this graph)"
 _NUMBER_IN_STAMP = re.compile(r"\(op (\d+) of this graph\)")
 _MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\['(.*?)'\]")
+_ROOT_MODULE = re.compile(r"^(self|fn)(\.|$)")  # Dynamo calls a compiled module of torch's own ``fn``.
 _VARIABLE = re.compile(r"\b[LG]\['(.*?)'\]")
 
 
@@ -52,7 +53,7 @@ class Origins:
         return self.ops[number]
 
     def input_name(self, placeholder: fx.Node) -> str:
-        description = placeholder.meta.get("desc")
+        description: Any = placeholder.meta.get("desc")
         while hasattr(description, "base"):  # It is a part of a tensor subclass, or the base of several inputs.
             description = description.base
         position = getattr(description, "idx", None)
@@ -82,4 +83,4 @@ def _input_name(placeholder: fx.Node) -> str:
 def _readable(path: str) -> str:
     """Turns Dynamo's ``L['self']._modules['head']._parameters['bias']`` into ``head.bias``."""
     path = _VARIABLE.sub(r"\1", _MEMBER.sub(r".\1", path))
-    return "" if path == "self" else path.removeprefix("self.")
+    return _ROOT_MODULE.sub("", path)

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import is_fake, unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from inductor_ext._core.nodes import packet_of
-from inductor_ext.lowerings.common.provenance import CAST, dtype_of
+from inductor_ext.lowerings.common.provenance import CAST
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -93,9 +93,10 @@ class Prover:
 def _of_second_result(call: Any, position: int) -> Bounds | None:
     """Returns the bounds of the positions that a sort or a search for extremes gives beside its values."""
     place_of_dim = {aten.max.dim: 1, aten.min.dim: 1, aten.sort.default: 1, aten.sort.stable: 1, aten.topk.default: 2}
-    if position != 1 or call.target not in place_of_dim or not dtype_of(call.args[0]):
+    if position != 1 or call.target not in place_of_dim:
         return None
-    x, (dim, *_) = call.args[0].meta["val"], (*call.args[place_of_dim[call.target] :], call.kwargs.get("dim", -1))
+    x, place = call.args[0].meta["val"], place_of_dim[call.target]
+    dim = call.args[place] if len(call.args) > place else call.kwargs.get("dim", -1)
     return Bounds(0, x.shape[dim] - 1 if x.dim() else 0)
 
 

@@ -89,8 +89,9 @@ def mark_classes(root: fx.GraphModule) -> None:
     """Marks the classes of each ``one_hot`` in Dynamo's graph, since torch decomposes that op above autograd."""
     for module in graph_modules(root) if config.use_joint_graph_passes else ():
         for node in [each for each in module.graph.nodes if any(each.target is op for op in _ONE_HOT)]:
-            classes, count = (*node.args, *(node.kwargs[key] for key in sorted(node.kwargs)), -1)[:2]
-            if count != -1:
+            given = dict(zip(("input", "num_classes"), node.args)) | node.kwargs
+            if (count := given.get("num_classes", -1)) != -1:
+                classes = given["input"]
                 with module.graph.inserting_before(node):
                     texts = "one_hot: class", inert(_in_brackets(node.stack_trace))
                     mark = module.graph.call_function(valid_indices, (classes, *texts, False, 0, count))

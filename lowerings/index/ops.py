@@ -17,7 +17,7 @@ _CHECKS_OF_REALS = ("bernoulli", "binary_cross_entropy", "multinomial", "normal"
 def _may_be_checked(node: fx.Node) -> bool:
     values = [each.meta.get("example_value", each.meta.get("val")) for each in node.all_input_nodes]
     takes_indices = any(isinstance(each, Tensor) and each.dtype in (torch.int32, torch.int64) for each in values)
-    return takes_indices or any(word in getattr(node.target, "__name__", node.target) for word in _CHECKS_OF_REALS)
+    return takes_indices or any(word in str(node.target) for word in _CHECKS_OF_REALS)
 
 
 FAMILY = Family(

@@ -206,3 +206,33 @@ def test_ddp_and_fsdp2_match_eager_with_one_cache(tmp_path):
     launch = "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
     done = python(*launch, "--local-addr=127.0.0.1", script, GLOO_SOCKET_IFNAME="lo", PYTHONPATH=".")
     assert done.stdout.count("graphs: 2.") == 2
+
+
+class Lookup(nn.Module):
+    def forward(self, table, ids):
+        return F.embedding(ids, table).log()
+
+
+@pytest.mark.slow
+def test_a_package_names_a_bad_index_and_the_first_nan(target, tmp_path):
+    if target.options:
+        pytest.skip("a package cannot hold the interpreter's kernels")
+    table, ids = target.place(torch.ones(7, 5), torch.tensor([1, 6, 0]))
+    program = torch.export.export(Lookup(), (table, ids), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}, None])
+    path = aoti_compile_and_package(program, package_path=tmp_path / "model.pt2", inductor_configs={"ext.check": "nan"})
+    server = """
+        import sys, torch
+        sys.modules["inductor_ext"] = None
+        model = torch._inductor.aoti_load_package(sys.argv[1])
+        torch.set_default_device(sys.argv[2])
+        for rows, value in (6, 1.0), (9, -1.0), (9, float("nan")), (9, 1.0):
+            try:
+                print(model(torch.full((rows, 5), value), torch.tensor([1, 6, 0])).sum().item())
+            except RuntimeError as error:
+                print(error)
+    """
+    done = python(server, path, target.device, cwd=tmp_path)
+    output = done.stdout + done.stderr
+    assert f"embedding: index 6 is out of range [0, 6) ({__file__}:" in output
+    assert "log: the result is the first to hold a NaN" in output and "the input table, " in output
+    assert done.stdout.endswith("0.0\n")

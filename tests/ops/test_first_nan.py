@@ -116,7 +116,7 @@ def test_what_an_op_computes_and_hides_is_no_failure(target, fn, options):
         (lambda x: x.sum((2, 3))[0], "sum"),
         (lambda x: x.exp().cos(), "cos"),
         (lambda x: x.tanh().masked_fill(x == INF, NAN), "masked_fill"),
-        (lambda x: x * 0, "mul"),
+        (lambda x: x * 1e-50, "mul"),
         (lambda x: torch.cond(x.isinf().any(), lambda x: x - x.flip(0).abs(), torch.sin, (x.abs(),)), "sub"),
         (lambda x: torch.cond((x := x.sin()).isnan().any(), lambda x: x * x, torch.cos, (x,)), "sin"),
         (lambda x: torch.multinomial(x.flatten(1).softmax(1), 1), "softmax"),
@@ -164,3 +164,13 @@ def test_the_checks_do_not_change_what_training_saves(cpp):
         return sorted(shapes)
 
     assert saved(CHECK) == saved({})
+
+
+def test_the_checks_of_many_parameters_share_a_kernel(triton):
+    model = nn.Sequential(*(nn.Linear(8 + number, 9 + number) for number in range(4)))
+    model.to(triton.device).requires_grad_(False)
+    (x,) = triton.place(torch.ones(3, 8))
+    run = triton.run(model, x, options=CHECK)
+    assert run.kernels == [5]  # One clears the flags, and three check the results that only the next product reads.
+    model[2].bias[10] = NAN
+    assert failure(triton.compile(model, options=CHECK), x).startswith("the input 2.bias, ")

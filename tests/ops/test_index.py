@@ -8,12 +8,14 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import inductor_ext
 from inductor_ext._core.decisions import collecting_decisions
+from tests.support import sm90
 from tests.support.failures import failure, place_of, target_in_each_mode  # noqa: F401 (it is a fixture)
-from tests.support.harness import NAN, evaluate
+from tests.support.harness import AWKWARD, NAN, evaluate, python, sm90_builds
 
 # Each function takes a table of 7 x 5 and three indices. Beside it stand the op in the message and its range.
 LOOKUPS = {
@@ -296,10 +298,23 @@ def test_indices_that_cannot_be_out_of_range_get_no_check(indices, is_valid):
     assert bool(checks) != is_valid
 
 
-@pytest.mark.parametrize("name", ["embedding", "gather", "subscript", "index_add", "cross_entropy"])
+FUSED = {
+    "embedding": lambda x, i: F.embedding(i.view(5, 8), x) * 2,
+    "slice of the ids": lambda x, i: F.embedding(i.view(5, 8)[:, 1:], x) * 2,
+    "one token": lambda x, i: F.embedding(i[3:4], x) * 2,
+    "gather": lambda x, i: x.gather(0, i[:, None].expand_as(x)),
+    "subscript": lambda x, i: x[:, i],
+    "index_add": lambda x, i: x.index_add(0, i, x),
+    "cross_entropy": F.cross_entropy,
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
 def test_a_trap_costs_no_launch_and_no_sync(name):
-    args = torch.randn(70, 48), torch.tensor([1, 2, 3])
-    fn = LOOKUPS[name][0] if name != "gather" else lambda x, i: x.gather(0, i[:, None].expand(3, 48))
+    def fn(x, i):
+        return FUSED[name](x, i)
+
+    args = torch.randn(40, 48), torch.arange(40)
     ours, stock = (inductor_ext.generated_code(fn, *args, options={"ext.disable": each}) for each in ("", "index"))
     assert "is out of range" in ours and "is out of range" not in stock
     assert "index out of bounds" in stock and "index out of bounds" not in ours
@@ -316,3 +331,95 @@ def test_a_trap_costs_no_launch_and_no_sync(name):
 def test_what_is_left_to_stock_has_a_reason(name, options, reason):
     code, given = reasons(LOOKUPS[name][0], *table_and(1, 2, 3), **options)
     assert any(each.startswith(reason) for each in given) and "is out of range" not in code
+
+
+@pytest.mark.slow
+def test_a_score_function_of_flex_attention_keeps_stocks_check(cpp):
+    def fn(q, table, i):
+        return flex_attention(q, q.flip(2), q.flip(3), lambda score, batch, head, query, key: score + table[i[key]])
+
+    args = torch.randn(1, 1, 32, 16), torch.randn(5), torch.randint(5, (32,))
+    with collecting_decisions() as decisions:
+        result = cpp.compile(fn)(*args)
+    q, table, i = args
+    torch.testing.assert_close(result, F.scaled_dot_product_attention(q, q.flip(2), q.flip(3), table[i][None]))
+    assert not [each for each in decisions if "check_range" in str(each.op) and each.choice.value != "stock"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [{"cpp_wrapper": True}, {"fallback_by_default": True}, {"freezing": True}, {"ext.disable": "assert"}],
+    ids=str,
+)
+def test_the_message_is_the_same_under_other_options(cpp, options):
+    def fn(x, i, p):
+        return x[i] + torch.bernoulli(p)
+
+    compiled, (x, i), p = cpp.compile(fn, options=options, dynamic=True), table_and(1, 2), torch.ones(5)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(x, i, p), x[i] + 1)
+        where = place_of(fn, "return")
+        assert failure(compiled, x, i - 9, p).startswith(f"index: index -8 is out of range [-7, 7) ({where})")
+        assert failure(compiled, x, i, p * 1.8).startswith("bernoulli: probability 1.8 is out of range [0, 1] (")
+
+
+@pytest.mark.slow
+def test_a_loop_and_a_repeated_region_check_their_indices(cpp):
+    def layer(x, i):
+        return x[i].sin()
+
+    def fn(x, i):
+        _, total = torch.while_loop(lambda at, _: at < 3, lambda at, total: (at + 1, total + x[at[None] + i[0]]), start)
+        return total + region(x, i[1:]) + region(x, i[1:] + 1)
+
+    region, start = torch.compiler.nested_compile_region(layer), (torch.tensor(0), torch.zeros(1, 5))
+    compiled, (x, i) = cpp.compile(fn), table_and(4, 5)
+    torch.testing.assert_close(compiled(x, i), x[4:].sum(0, keepdim=True) + x[5].sin() + x[6].sin())
+    assert failure(compiled, *table_and(5, 5)).startswith("index: index 7 ")
+    assert failure(compiled, *table_and(4, 6)).endswith(f"({place_of(layer, 'sin')})")
+
+
+@pytest.mark.slow
+def test_no_cache_lends_a_line_or_a_name_to_the_same_code_elsewhere(tmp_path):
+    program = """
+        import runpy, sys, torch
+        from torch._dynamo.utils import counters
+
+        for file in sys.argv[1:]:
+            for options, x, i in ({}, 1.0, 9), ({"ext.check": "nan"}, -1.0, 0):
+                torch.compiler.reset()
+                compiled = torch.compile(runpy.run_path(file)["fn"], backend="inductor_ext", options=options)
+                try:
+                    compiled(torch.full((4,), x), torch.tensor([i]))
+                except RuntimeError as error:
+                    print(str(error).rpartition("(")[2])
+        print(counters["aot_autograd"]["autograd_cache_hit"])
+    """
+    files = [tmp_path / "first.py", tmp_path / "50%s 'naïve' {0}.py"]
+    for number, file in enumerate(files):
+        file.write_text("\n" * number + "def fn(x, i): return x.log()[i]\n")
+    printed = python(program, *files, files[0], TORCHINDUCTOR_CACHE_DIR=tmp_path / "cache").stdout.splitlines()
+    assert printed == [*(f"{files[number]}:{number + 1})" for number in (0, 0, 1, 1, 0, 0)), "2"]
+
+
+@pytest.mark.slow
+def test_traps_and_flags_build_for_sm90_beside_stocks_assert_and_need_no_shared_memory(tmp_path):
+    program = """
+        import sys, torch
+        from inductor_ext._reports import snapshot
+        from inductor_ext.lowerings.index import marks
+
+        def fn(x, i):
+            return torch.bernoulli(x)[i] + torch.ops.aten.grid_sampler_2d(x[None, None], x[None, :, None, :2], 1, 0, 0)
+
+        marks.users_place = lambda stack_trace: sys.argv[1]
+        snapshot.stable_text = lambda modules: modules[0].source
+        for mode in "trap", "raise":
+            args = torch.rand(64, 48), torch.arange(64)
+            print(snapshot.generated_code(fn, *args, dynamic=True, options={"ext.asserts": mode}))
+    """
+    sources = [each for each in sm90.kernels(python(program, AWKWARD).stdout) if "inline_asm" in each]
+    ptx = [each.ptx for each in sm90_builds(sources, tmp_path)]
+    assert any(",".join(map(str, AWKWARD.encode())) in each and "assertMessage" in each for each in ptx)
+    assert any("@fails st.global" in each for each in ptx) and not any("st.shared" in each for each in ptx)

@@ -218,3 +218,11 @@ def test_resizes_count_a_multiply_add_for_each_tap(options, forward, backward):
     outputs = resized().numel()
     assert flops(resized) == forward * outputs
     assert flops(lambda: resized().sum().backward()) == (forward + backward) * outputs
+
+
+def test_adding_at_indices_counts_each_added_element_and_a_lookup_nothing():
+    table, ids = ones(7, 5), torch.tensor([[1, 1, 6]])
+    assert flops(lambda: F.embedding(ids, table)) == 0
+    assert flops(lambda: F.embedding(ids, table).sum().backward()) == 15
+    assert flops(lambda: table.index_add(0, ids[0], ones(3, 5))) == 15
+    assert flops(lambda: table.scatter_add(0, ids, table)) == 3
