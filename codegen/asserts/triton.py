@@ -52,30 +52,28 @@ def store_offender(kernel: Any, flag: str, offender: CSEVariable, index: sympy.E
 
 
 def trap_on_flag(kernel: Any, flag: CSEVariable | str, message: str) -> None:
-    # Only one thread may fail. Triton would repeat a smaller tensor over the threads, and each copy would print.
-    others = f"tl.arange(0, {_MOST_THREADS}) != 0"
-    live = flag if kernel._has_constant_xmask() else f"tl.where(xmask, {flag}, 0)"
-    _device_assert(kernel, f"(tl.max({live} + tl.zeros([1], tl.int32)) == 0) | ({others})", message)
-
-
-def trap_on_offender(kernel: Any, offender: CSEVariable, index: sympy.Expr, message: Message) -> None:
-    words = _offending_words(kernel, offender, index)
-    if not _has_ptx():  # Triton's own assert takes a constant text, so it cannot show the numbers.
-        _device_assert(kernel, f"{words} == 0", message.without_numbers)
-        return
-    sizes = [f"tl.full([], {kernel.kexpr(kernel.rename_indexing(size))}, tl.int64)" for size in message.sizes]
-    kernel.stores.writeline(f"# {'?'.join(map(inert, message.texts))}")
-    kernel.stores.writeline(_assembly(ptx.print_and_trap_unless_zero(message), [_one_for_each_thread(words), *sizes]))
-
-
-def _device_assert(kernel: Any, condition: str, message: str) -> None:
     # Triton's cache key may not cover the value of a global, so the global's name holds a hash of the message.
     constant = kernel.helper_functions.add(
         f'from urllib.parse import unquote\n{{name}} = tl.constexpr(unquote("{inert(message)}"))',
         base_name=f"message_{hashlib.sha256(message.encode()).hexdigest()[:12]}_",
     )
-    kernel.stores.writeline(f"tl.device_assert({condition}, {constant})")
+    # Only one thread may fail. Triton would repeat a smaller tensor over the threads, and each copy would print.
+    others = f"tl.arange(0, {_MOST_THREADS}) != 0"
+    live = flag if kernel._has_constant_xmask() else f"tl.where(xmask, {flag}, 0)"
+    kernel.stores.writeline(
+        f"tl.device_assert((tl.max({live} + tl.zeros([1], tl.int32)) == 0) | ({others}), {constant})"
+    )
     KERNEL_METADATA.put((kernel, "inductor_meta_common"), lambda stock: {**stock(), "assert_indirect_indexing": True})
+
+
+def trap_on_offender(kernel: Any, offender: CSEVariable, index: sympy.Expr, message: Message) -> None:
+    words, text = _offending_words(kernel, offender, index), "?".join(map(inert, message.texts))
+    if not _has_ptx():  # Triton's own assert takes a constant text, so it cannot show the numbers.
+        kernel.stores.writeline(f'tl.device_assert({words} == 0, "{text}")')
+        return
+    sizes = [f"tl.full([], {kernel.kexpr(kernel.rename_indexing(size))}, tl.int64)" for size in message.sizes]
+    kernel.stores.writeline(f"# {text}")
+    kernel.stores.writeline(_assembly(ptx.print_and_trap_unless_zero(message), [_one_for_each_thread(words), *sizes]))
 
 
 def _offending_words(kernel: Any, offender: CSEVariable, index: sympy.Expr) -> str:

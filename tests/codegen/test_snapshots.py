@@ -240,7 +240,7 @@ void kernel(...) {
     float v0 = in_ptr0[x0];
     bool v1 = v0 > 0.0f;
     bool v2 = !v1;
-    ext::require(!v2, in_ptr1 + ((flag_slot - 3) >> 1), 1);
+    if (v2) *const_cast<volatile int64_t *>(in_ptr1 + ((flag_slot - 3) >> 1)) = 1;
     float v3 = sycl::log(v0);
     out[x0] = v3;
 }""",

@@ -163,8 +163,8 @@ def test_masks_indexing_and_writes_to_inputs(mapped):
     ],
     ids=["read", "write", "division"],
 )
-def test_a_fault_raises_and_touches_nothing(sycl, fn, message):
-    compiled, x = sycl.compile(fn), torch.ones(3, 40)
+def test_a_fault_that_the_index_family_leaves_raises_and_touches_nothing(sycl, fn, message):
+    compiled, x = sycl.compile(fn, options={"ext.disable": "index"}), torch.ones(3, 40)
     with pytest.raises(RuntimeError, match=message):
         compiled(x, torch.tensor([1 << 40, 1]))
     assert (x == 1).all()

@@ -56,10 +56,11 @@ def test_spellings_of_disable(monkeypatch, value, disabled):
     [
         (
             {},
-            "INDUCTOR_EXT_DISABLE holds the unknown word 'pools'; valid words are pool, resize, softmax, .*all",
+            "INDUCTOR_EXT_DISABLE holds the unknown word 'pools'; valid words are index, pool, resize, softmax, .*all",
         ),
         ({"ext.disable": "pool,max"}, r"options\['ext.disable'\] holds the unknown word 'max'"),
         ({"ext.disable": "", "ext.asserts": "throw"}, "must be one of trap, raise, not 'throw'"),
+        ({"ext.disable": "", "ext.check": "inf"}, "must be one of off, nan, finite, not 'inf'"),
         ({"ext.disable": True}, "must be a string or a list of strings"),
         ({"ext.disabled": "pool"}, "unknown option 'ext.disabled'; inductor-ext's options are ext.disable"),
     ],

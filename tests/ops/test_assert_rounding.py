@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.ops.test_asserts import failure, target  # noqa: F401 (a fixture)
 from tests.support import sm90
+from tests.support.failures import failure, target_in_each_mode  # noqa: F401 (it is a fixture)
 from tests.support.harness import INF, NAN, safe_softmax, sm90_builds
 
 WIDENINGS = [
@@ -39,7 +39,7 @@ OVERFLOWS = [
     ],
     ids=["each widening", "each overflow"],
 )
-def test_an_overflow_that_eager_sees_is_seen(target, steps):  # noqa: F811
+def test_an_overflow_that_eager_sees_is_seen(target, steps):
     def fn(*inputs):
         for number, (step, x) in enumerate(zip(steps, inputs)):
             torch._assert_async(step(x).isfinite().all(), f"step {number} ")
@@ -56,7 +56,7 @@ def test_an_overflow_that_eager_sees_is_seen(target, steps):  # noqa: F811
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_a_true_assert_holds(target, dtype):  # noqa: F811
+def test_a_true_assert_holds(target, dtype):
     def fn(x, w, limit):
         y = x * w
         assert (y <= y.float().amax(-1, keepdim=True)).all(), "above its maximum"

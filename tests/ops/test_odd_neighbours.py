@@ -43,16 +43,20 @@ def test_any_form_of_source_builds_and_is_right(triton, source, assert_builds):
 
 
 def assert_bounds_checks_are_masked(run):
-    checks = [line for line in run.code.splitlines() if "tl.device_assert(" in line]
+    checks = re.findall(r"^.*(?:index out of bounds|offenders\d+ = ).*", run.code, re.MULTILINE)
     assert checks
     assert all("xmask" in line for line in checks)
 
 
-def test_a_gather_by_the_indices_of_a_pool_ignores_idle_lanes(triton):
+with_either_check = pytest.mark.parametrize("options", [{}, {"ext.disable": "index"}], ids=["our check", "stock's"])
+
+
+@with_either_check
+def test_a_gather_by_the_indices_of_a_pool_ignores_idle_lanes(triton, options):
     def fn(x, table):
         return table[indexed_max_pool(x, (2, 3))[1]], table[(safe_softmax(x, -1) * 50).long()]
 
-    run = triton.check(fn, torch.randn(1, 3, 7, 9).double(), torch.randn(63))
+    run = triton.check(fn, torch.randn(1, 3, 7, 9).double(), torch.randn(63), options=options)
     assert run.kernels == [2]
     assert_bounds_checks_are_masked(run)
 
@@ -67,10 +71,11 @@ INDICES_FROM_A_REDUCTION = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", INDICES_FROM_A_REDUCTION)
-def test_an_index_from_a_reduction_ignores_idle_rows(triton, source):
+@with_either_check
+def test_an_index_from_a_reduction_ignores_idle_rows(triton, source, options):
     """A row past the end of the tensor holds the reduction's initial value, which is far out of bounds."""
     indices, size = INDICES_FROM_A_REDUCTION[source]
-    run = triton.check(lambda x, table: table[indices(x)], torch.randn(size), torch.randn(400_000))
+    run = triton.check(lambda x, table: table[indices(x)], torch.randn(size), torch.randn(400_000), options=options)
     assert_bounds_checks_are_masked(run)
 
 
