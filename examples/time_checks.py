@@ -54,9 +54,11 @@ def make_step(way: Way) -> Callable[[], Any]:
     options = {"force_shape_pad": True, **(way.options or {})}
     compiled = torch.compile(loss, backend=way.backend, options=options, fullgraph=True) if way.backend else loss
 
+    parameters = list(model.parameters())
+
     def step() -> Any:
         with torch.autograd.set_detect_anomaly(True) if way.detects_anomalies else contextlib.nullcontext():
-            return torch.autograd.grad(compiled(ids), list(model.parameters()))
+            return torch.autograd.grad(compiled(ids), parameters)
 
     return step
 

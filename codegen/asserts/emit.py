@@ -64,6 +64,8 @@ class _EffectHandler(WrapperHandler):
 
     def store(self, name: str, index: sympy.Expr, value: Any, mode: Any = None) -> None:
         effect, kernel = self._effect, V.kernel
+        # Stock tells from the stores which nodes a kernel holds. It would write out each buffer that an effect reads.
+        kernel.store_buffer_names.add(name)
         offender = value if self._offender is None else self._offender
         if isinstance(effect, Trap):
             for slot, message in effect.messages.items():

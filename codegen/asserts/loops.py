@@ -11,6 +11,7 @@ from torch._inductor.scheduler import BaseSchedulerNode, SchedulerNode
 from torch._inductor.utils import sympy_product, sympy_subs
 
 from inductor_ext.codegen.asserts.nodes import KernelEffect
+from inductor_ext.codegen.common.arithmetic import hint
 
 Loops = dict[sympy.Symbol, sympy.Expr]  # It holds the size of each loop under its variable.
 
@@ -33,11 +34,18 @@ def adopt_loops(check: SchedulerNode, candidates: Sequence[BaseSchedulerNode]) -
             continue
         if check.is_gpu() and check.group[1][0] in (host.group[1][0], sympy_product(host.group[1])):
             return
+        if check.is_gpu() and _is_large_and_symbolic(sympy_product(host.group[1])):
+            continue
         reads, loops = _direct_reads(host._body)
         for read in (each for each in reads if each.name in own_reads):
             if (point := _same_element(own_reads[read.name], read, may_repeat=check.is_gpu())) is not None:
                 _reshape(check, body, point, loops if check.is_gpu() else read.ranges)
                 return
+
+
+def _is_large_and_symbolic(elements: sympy.Expr) -> bool:
+    """With symbolic sizes Triton cannot tell that neighbours share an index, so repeats cost more than a launch."""
+    return not sympy.sympify(elements).is_number and hint(elements) > 1 << 22
 
 
 def _direct_reads(body: LoopBody) -> tuple[list[MemoryDep], Loops]:

@@ -131,7 +131,7 @@ class KeepAlive(HostEffect):
 class Raise(HostEffect, Report):
     """Reports through an exception. On a GPU, the host first has to wait for the flags."""
 
-    def __init__(self, flags: ir.TensorBox, slot: int, message: Message, is_urgent: bool = True) -> None:
+    def __init__(self, flags: ir.TensorBox, slot: int, message: Message, is_urgent: bool) -> None:
         super().__init__([flags])
         self.flags = flags.get_name()
         self.messages = {slot: message}

@@ -46,9 +46,11 @@ def store_offender(kernel: Any, flag: str, offender: CSEVariable, index: sympy.E
     words = _offending_words(kernel, offender, index)
     if _has_ptx():
         # With ``tl.store``, Triton would first move the words through shared memory, into the layout of the addresses.
-        kernel.stores.writeline(_assembly(ptx.STORE_UNLESS_ZERO, [_one_for_each_thread(words), flag]))
+        kernel.compute.writeline(_assembly(ptx.STORE_UNLESS_ZERO, [_one_for_each_thread(words, offender), flag]))
     else:
-        kernel.stores.writeline(f"tl.store({flag} + tl.zeros({words}.shape, tl.int32), {words}, {words} != 0)")
+        kernel.compute.writeline(
+            f"tl.store({flag} + tl.zeros({words}.shape, tl.int32), {words}.to(tl.uint64), {words} != 0)"
+        )
 
 
 def trap_on_flag(kernel: Any, flag: CSEVariable | str, message: str) -> None:
@@ -69,28 +71,31 @@ def trap_on_flag(kernel: Any, flag: CSEVariable | str, message: str) -> None:
 def trap_on_offender(kernel: Any, offender: CSEVariable, index: sympy.Expr, message: Message) -> None:
     words, text = _offending_words(kernel, offender, index), "?".join(map(inert, message.texts))
     if not _has_ptx():  # Triton's own assert takes a constant text, so it cannot show the numbers.
-        kernel.stores.writeline(f'tl.device_assert({words} == 0, "{text}")')
+        kernel.compute.writeline(f'tl.device_assert({words} == 0, "{text}")')
         return
     sizes = [f"tl.full([], {kernel.kexpr(kernel.rename_indexing(size))}, tl.int64)" for size in message.sizes]
-    kernel.stores.writeline(f"# {text}")
-    kernel.stores.writeline(_assembly(ptx.print_and_trap_unless_zero(message), [_one_for_each_thread(words), *sizes]))
+    kernel.compute.writeline(f"# {text}")
+    kernel.compute.writeline(
+        _assembly(ptx.print_and_trap_unless_zero(message), [_one_for_each_thread(words, offender), *sizes])
+    )
 
 
 def _offending_words(kernel: Any, offender: CSEVariable, index: sympy.Expr) -> str:
     """Defines a tensor with the bits of ``offender`` in the live lanes, and zero elsewhere. Returns its name."""
-    unsigned = "tl.uint64" if offender.dtype == torch.int64 else "tl.uint32"
+    unsigned = {torch.int64: "tl.uint64", torch.bool: "tl.int1"}.get(offender.dtype, "tl.uint32")
     is_float = offender.dtype is not None and offender.dtype.is_floating_point
     bits = f"{offender}.to(tl.float32).to({unsigned}, bitcast=True)" if is_float else f"{offender}.to({unsigned})"
     indexing, name = kernel.indexing(index, dense_indexing=True), f"offenders{next(kernel.cse.iter_buffer_ids)}"
     is_live = indexing.mask_str if indexing.has_mask() else "True"
-    kernel.stores.writeline(f"{name} = tl.where({is_live}, {bits}, tl.zeros([1], {unsigned}))")
+    kernel.compute.writeline(f"{name} = tl.where({is_live}, {bits}, tl.zeros([1], {unsigned}))")
     return name
 
 
-def _one_for_each_thread(words: str) -> str:
+def _one_for_each_thread(words: str, offender: CSEVariable) -> str:
     """Keeps the largest of each thread's words. Triton moves no data for a reshape that may reorder its elements."""
     threads = f"min({words}.numel, tl.extra.cuda.num_threads())"
-    return f"tl.max(tl.reshape({words}, [{threads}, {words}.numel // {threads}], can_reorder=True), 1).to(tl.uint64)"
+    rows = f"tl.reshape({words}, [{threads}, {words}.numel // {threads}], can_reorder=True)"
+    return f"{'triton_helpers.any' if offender.dtype == torch.bool else 'tl.max'}({rows}, 1).to(tl.uint64)"
 
 
 def _has_ptx() -> bool:

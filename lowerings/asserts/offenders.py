@@ -10,7 +10,7 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
-from torch._inductor import ir
+from torch._inductor import config, ir
 from torch._ops import OpOverload
 
 from inductor_ext._core.nodes import packet_of
@@ -21,7 +21,7 @@ from inductor_ext.lowerings.asserts.cases import Offenders
 from inductor_ext.lowerings.asserts.routes import ROUTES
 from inductor_ext.lowerings.common.family import Stage, define_op
 from inductor_ext.lowerings.common.graph_edits import call_beside
-from inductor_ext.lowerings.common.provenance import ancestors
+from inductor_ext.lowerings.common.provenance import ancestors, is_fusible
 
 aten = torch.ops.aten
 
@@ -95,15 +95,24 @@ def _check_before_writing(graph: fx.Graph, last_check: fx.Node) -> None:
     Each such write is a ``copy_`` at the end of the graph, but stock later turns some earlier ops into writes in place.
     """
     writes: Any = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    effects = [node for node in graph.nodes if node.op == "call_function" and node <= last_check and node.is_impure()]
+    effects = [node for node in graph.nodes if node <= last_check and _keeps_its_order(node)]
     needed = ancestors(node for node in effects if node not in writes)
     for write in writes:
         if write.args[0] in needed:  # A later use of the old value keeps stock from writing in place.
             call_beside(write, liveness.keep_alive, [write.args[0]])
-    early_uses = [user for write in writes if write.args[0] not in needed for user in write.args[0].users]
-    if first_use := min(early_uses, default=None):
-        for node in sorted(each for each in needed if each > first_use):
-            first_use.prepend(node)
+    waiting = [user for write in writes if write.args[0] not in needed for user in write.args[0].users]
+    if active_settings.get().check == "off" and all(map(is_fusible, needed)):
+        # The checks need none of the heavy work, so they go first. A sync at the end would leave the GPU idle.
+        waiting = [node for node in graph.nodes if node.op != "placeholder" and node not in needed]
+        last_check.meta[portable.REPORTS_AT_ONCE] = True
+    if first := min(waiting, default=None):
+        for node in sorted(each for each in needed if each > first):
+            first.prepend(node)
+
+
+def _keeps_its_order(node: fx.Node) -> bool:
+    """Random numbers follow the order of their ops only where they are eager's."""
+    return node.op == "call_function" and node.is_impure(impure_random=config.fallback_random)
 
 
 # These passes run for every graph, after those of the families.

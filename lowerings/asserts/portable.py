@@ -17,6 +17,7 @@ from inductor_ext.lowerings.asserts.conditions import nan_unless_finite
 
 aten = torch.ops.aten
 
+REPORTS_AT_ONCE = "inductor_ext_reports_at_once"  # This note on a check makes its report as urgent as an assert's.
 USERS_OF_FLAGS: list[object] = []  # The module that defines an op which may take a flag adds that op.
 # For each graph and device, it holds the flags and their free slots.
 _shared_flags: weakref.WeakKeyDictionary[Any, dict[torch.device, tuple[ir.TensorBox, Iterator[int]]]]
@@ -62,7 +63,8 @@ def _report(assertion: Assertion, flags: ir.TensorBox, slot: int) -> None:
     if assertion.traps:
         Trap(flags, slot, assertion.message)
     else:
-        Raise(flags, slot, assertion.message, is_urgent=not isinstance(assertion, Offenders))
+        is_urgent = not isinstance(assertion, Offenders) or REPORTS_AT_ONCE in V.graph.current_node.meta
+        Raise(flags, slot, assertion.message, is_urgent)
 
 
 def _failures(assertion: Assertion) -> list[ir.TensorBox]:

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 
 import torch
 from torch import fx
+from torch._inductor import config
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from inductor_ext._core import decisions
@@ -17,6 +18,8 @@ from inductor_ext._core.nodes import bodies_of, is_control_flow, is_root, packet
 from inductor_ext.codegen.common.target import target_of
 from inductor_ext.lowerings.asserts.offenders import add_check, check_range
 from inductor_ext.lowerings.common.graph_edits import PARTITIONER_TAGS, call_beside, erase_unused
+from inductor_ext.lowerings.common.graph_queries import is_view
+from inductor_ext.lowerings.common.provenance import CAST
 from inductor_ext.lowerings.index.bounds import Bounds, Prover
 from inductor_ext.lowerings.index.marks import valid_indices, valid_reals
 from inductor_ext.lowerings.index.routes import ROUTES, Operand
@@ -41,7 +44,7 @@ def _replace_marks(graph: fx.Graph, is_in_kernel_function: bool) -> None:
         if node.target not in (valid_indices, valid_reals):
             continue
         mark, result = _Mark(node, prover), node.args[0]
-        case = Operand(target_of(mark.device), mark.is_proved_valid, node.args[3], is_in_kernel_function)
+        case = Operand(target_of(mark.device), mark.is_proved_valid, mark.is_library_call, is_in_kernel_function)
         if route := ROUTES.first(case):
             decisions.record(check_range, result.meta["val"], route.choice, route.reason, node)
         else:
@@ -55,7 +58,7 @@ def _replace_marks(graph: fx.Graph, is_in_kernel_function: bool) -> None:
 class _Mark:
     def __init__(self, node: Any, prover: Prover) -> None:
         self._node = node
-        self._x, subject, place, _, *self._limits = node.args
+        self._x, subject, place, self.is_library_call, *self._limits = node.args
         self._subject, self._place = unquote(subject), unquote(place)
         # Each value is checked once, however often a broadcast repeats it.
         self._broadcasts: list[Any] = []
@@ -100,14 +103,17 @@ class _Mark:
         return stand_in
 
     def _checked_reals(self) -> fx.Node:
+        stand_in, (highest,) = self._x, self._limits
         # Fused code may round otherwise than eager does: on a GPU, ``x / x`` can be just above one.
-        slack = 0.0 if self._x.op == "placeholder" else 2 * torch.finfo(self._dtype).eps
-        x, (highest,) = self._x, self._limits
-        sides = self._call(aten.ge.Scalar, x, -slack), self._call(aten.le.Scalar, x, highest + slack)
+        slack = 0.0 if _is_exactly_bounded(self._x) else 2 * torch.finfo(self._dtype).eps
+        sides = self._call(aten.ge.Scalar, self._x, -slack), self._call(aten.le.Scalar, self._x, highest + slack)
         is_valid = self._call(aten.logical_and.default, *sides)
         self._check(is_valid, [f" is out of range [0, {highest:g}]{self._place}"], [])
-        clamped = self._call(aten.clamp_min.default, self._call(aten.clamp_max.default, x, highest), 0.0)
-        return self._call(aten.where.self, is_valid, clamped, self._constant(1))
+        if slack:
+            stand_in = self._call(aten.clamp_min.default, self._call(aten.clamp_max.default, stand_in, highest), 0.0)
+        # No real number makes generated code fault, but ATen's kernels have asserts of their own.
+        may_reach_aten = self.is_library_call or config.fallback_random or config.fallback_by_default
+        return self._call(aten.where.self, is_valid, stand_in, self._constant(1)) if may_reach_aten else stand_in
 
     def _check(self, is_valid: fx.Node, later_texts: list[str], sizes: list[Any]) -> None:
         """Zero is in every range, so it can stand for an element that is valid."""
@@ -131,3 +137,10 @@ class _Mark:
         call = call_beside(self._node, op, *args, **kwargs)
         call.meta |= {tag: self._node.meta[tag] for tag in PARTITIONER_TAGS if tag in self._node.meta}
         return call
+
+
+def _is_exactly_bounded(x: Any) -> bool:
+    """Whether ``x`` is in range here just when it is in eager, as an input or a sigmoid is."""
+    while is_view(x) or x.target is CAST:
+        x = x.args[0]
+    return x.op == "placeholder" or packet_of(x) is aten.sigmoid

@@ -174,3 +174,11 @@ def test_the_checks_of_many_parameters_share_a_kernel(triton):
     assert run.kernels == [5]  # One clears the flags, and three check the results that only the next product reads.
     model[2].bias[10] = NAN
     assert failure(triton.compile(model, options=CHECK), x).startswith("the input 2.bias, ")
+
+
+def test_a_checked_value_is_not_written_to_memory(triton):
+    def fn(*parts):
+        return (sum(parts[1:], parts[0]) * parts[0]).half()
+
+    args = [torch.ones(9, 33) for _ in range(7)]
+    assert triton.check(fn, *args, options=CHECK).code.count("tl.store(out_ptr") == 2  # The other clears the flags.

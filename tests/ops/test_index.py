@@ -423,3 +423,12 @@ def test_traps_and_flags_build_for_sm90_beside_stocks_assert_and_need_no_shared_
     ptx = [each.ptx for each in sm90_builds(sources, tmp_path)]
     assert any(",".join(map(str, AWKWARD.encode())) in each and "assertMessage" in each for each in ptx)
     assert any("@fails st.global" in each for each in ptx) and not any("st.shared" in each for each in ptx)
+
+
+def test_the_host_waits_for_checks_of_the_inputs_before_the_heavy_work():
+    def fn(table, ids, labels):
+        return F.cross_entropy(F.embedding(ids, table) @ table.T, labels)
+
+    args = torch.randn(40, 48), torch.arange(40), torch.arange(40)
+    calls = inductor_ext.generated_code(fn, *args, options={"ext.asserts": "raise"}).partition("- calls -")[2]
+    assert calls.count(".tolist()") == 1 and calls.index(".tolist()") < calls.index("extern_kernels.mm")
