@@ -5,13 +5,20 @@ from typing import Any
 
 import sympy
 from torch._inductor.ops_handler import WrapperHandler
-from torch._inductor.scheduler import SchedulerNode
+from torch._inductor.scheduler import BaseSchedulerNode, SchedulerNode
 from torch._inductor.virtualized import V
 
 from inductor_ext._core.compat.single_objects import NODE_CODEGEN
+from inductor_ext.codegen.common.target import target_of
 
 
-def trust_clamps(node: SchedulerNode) -> None:
+def trust_clamps(node: BaseSchedulerNode) -> None:
+    """It acts on Triton alone. Without the check, stock's C++ for a scatter beside a gather uses a variable early."""
+    if not isinstance(node, SchedulerNode) or node.is_template() or not node._body.indirect_vars:
+        return
+    if not target_of(node.group[0]).has_tile_kernels:
+        return
+
     def codegen(stock: Callable[..., None], index_vars: Sequence[Sequence[sympy.Expr]]) -> None:
         with V.set_ops_handler(_ClampHandler(V.get_ops_handler())):
             stock(index_vars)

@@ -41,8 +41,7 @@ def order_asserts(nodes: list[BaseSchedulerNode]) -> list[BaseSchedulerNode]:
     checks: defaultdict[tuple[str, int], list[BaseSchedulerNode]] = defaultdict(list)
     earlier_failures: list[BaseSchedulerNode] = []
     for node in nodes:
-        if isinstance(node, SchedulerNode) and not node.is_template() and node._body.indirect_vars:
-            trust_clamps(node)
+        trust_clamps(node)
         if isinstance(effect := node.node, KernelEffect):
             assert isinstance(node, SchedulerNode)
             take_over_codegen(node)

@@ -82,8 +82,9 @@ def trap_on_offender(kernel: Any, offender: CSEVariable, index: sympy.Expr, mess
 
 def _offending_words(kernel: Any, offender: CSEVariable, index: sympy.Expr) -> str:
     """Defines a tensor with the bits of ``offender`` in the live lanes, and zero elsewhere. Returns its name."""
-    unsigned = {torch.int64: "tl.uint64", torch.bool: "tl.int1"}.get(offender.dtype, "tl.uint32")
-    is_float = offender.dtype is not None and offender.dtype.is_floating_point
+    assert offender.dtype is not None
+    is_float = offender.dtype.is_floating_point
+    unsigned = "tl.uint32" if is_float else "tl.int1" if offender.dtype == torch.bool else "tl.uint64"
     bits = f"{offender}.to(tl.float32).to({unsigned}, bitcast=True)" if is_float else f"{offender}.to({unsigned})"
     indexing, name = kernel.indexing(index, dense_indexing=True), f"offenders{next(kernel.cse.iter_buffer_ids)}"
     is_live = indexing.mask_str if indexing.has_mask() else "True"

@@ -28,7 +28,7 @@ from inductor_ext.codegen.asserts.schedule import order_asserts
 from inductor_ext.codegen.sycl.scheduling import claim_nodes
 from inductor_ext.lowerings import FAMILIES
 from inductor_ext.lowerings.asserts import offenders
-from inductor_ext.lowerings.common.family import LEAVE_TO_STOCK, Family, Stage
+from inductor_ext.lowerings.common.family import LEAVE_TO_STOCK, Family, Stage, TraceAgain
 from inductor_ext.lowerings.common.graph_edits import erase_unused
 from inductor_ext.lowerings.corrections import arg_reductions, extreme_gradients
 from inductor_ext.lowerings.first_nan.checks import FirstNaN
@@ -63,7 +63,7 @@ def _decompose(op: Any, family: Family, is_disabled: bool, stock: Any, /, *args:
             with blaming(op, get_current_meta().get("stack_trace")):
                 result = family.decompositions[op](*args, **kwargs)
             if result is not LEAVE_TO_STOCK:
-                return result
+                return result.trace() if isinstance(result, TraceAgain) else result
     return stock(*args, **kwargs) if stock else NotImplemented
 
 

@@ -17,6 +17,11 @@ def packet_of(node: fx.Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
 
 
+def example_of(node: fx.Node) -> Any:
+    """Returns the example value of a node in a graph from Dynamo or from export."""
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
 def storage_of(x: ir.IRNode) -> ir.IRNode:
     """Returns the buffer or the expression that ``x`` is, or is a view of."""
     while isinstance(x, (ir.MutableBox, ir.BaseView)):

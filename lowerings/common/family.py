@@ -33,6 +33,12 @@ class Stage(enum.Enum):
     POST_GRAD = "post_grad_custom_post_pass"
 
 
+class TraceAgain(NamedTuple):
+    """A decomposition returns this to have ATen's op traced with other operands. An error from that is not ours."""
+
+    trace: Callable[[], Any]
+
+
 class Call(NamedTuple):
     """The call of our op that a recogniser wants in place of a node."""
 

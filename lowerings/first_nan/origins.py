@@ -54,8 +54,9 @@ class Origins:
 
     def input_name(self, placeholder: fx.Node) -> str:
         description: Any = placeholder.meta.get("desc")
-        while hasattr(description, "base"):  # It is a part of a tensor subclass, or the base of several inputs.
-            description = description.base
+        # It may be a part of a tensor subclass, or the memory that several inputs share.
+        while whole := getattr(description, "base", None) or getattr(description, "base_of", None):
+            description = whole
         position = getattr(description, "idx", None)
         return getattr(description, "target", placeholder.name) if position is None else self.inputs[position]
 

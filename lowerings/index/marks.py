@@ -1,20 +1,22 @@
 """Marks each operand that eager checks, while the graph is traced. Only then is the user's own op still known."""
 
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._inductor import config, ir
+from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 from torch.fx.traceback import get_current_meta
 from torch.utils._pytree import tree_map_only
 
 from inductor_ext._core.blame import users_place
 from inductor_ext._core.decisions import Choice
-from inductor_ext._core.nodes import graph_modules
+from inductor_ext._core.nodes import example_of, graph_modules
 from inductor_ext.codegen.asserts.text import inert
-from inductor_ext.lowerings.common.family import LEAVE_TO_STOCK, define_op
+from inductor_ext.lowerings.common.family import LEAVE_TO_STOCK, TraceAgain, define_op
 from inductor_ext.lowerings.common.routes import decide
 from inductor_ext.lowerings.index.rules import LIBRARY_RULES, LOSSES, RULES, Indices, Reals
 
@@ -55,7 +57,7 @@ def is_users_op(*args: Any) -> bool:
 def call_with_marks(op: Any, *args: Any, **kwargs: Any) -> Any:
     """Calls ``op`` with a mark on each operand that it checks."""
     demands = RULES[op](*args)
-    if any(statically_known_true(each.operand.numel() == 0) for each in demands):
+    if not demands or any(statically_known_true(each.operand.numel() == 0) for each in demands):
         return LEAVE_TO_STOCK
     # Stock calls ATen if the indices are on another device than the tensor.
     is_library_call = op in LIBRARY_RULES or any(
@@ -65,9 +67,14 @@ def call_with_marks(op: Any, *args: Any, **kwargs: Any) -> Any:
     for demand in demands:
         key = id(demand.operand)
         marked[key] = _marked(marked.get(key, demand.operand), demand, is_library_call)
+    args = tree_map_only(Tensor, lambda each: marked.get(id(each), each), args)
+    return TraceAgain(lambda: _trace(op, args, kwargs))
+
+
+def _trace(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     outer = _is_inside_marked_op.set(True)
     try:
-        return op(*tree_map_only(Tensor, lambda each: marked.get(id(each), each), args), **kwargs)
+        return op(*args, **kwargs)
     finally:
         _is_inside_marked_op.reset(outer)
 
@@ -90,8 +97,9 @@ def mark_classes(root: fx.GraphModule) -> None:
     for module in graph_modules(root) if config.use_joint_graph_passes else ():
         for node in [each for each in module.graph.nodes if any(each.target is op for op in _ONE_HOT)]:
             given = dict(zip(("input", "num_classes"), node.args)) | node.kwargs
-            if (count := given.get("num_classes", -1)) != -1:
-                classes = given["input"]
+            classes, count = given.get("input"), given.get("num_classes", -1)
+            # A tensor subclass would not know our op.
+            if classes and count != -1 and type(example_of(classes)) in (Tensor, FakeTensor):
                 with module.graph.inserting_before(node):
                     texts = "one_hot: class", inert(_in_brackets(node.stack_trace))
                     mark = module.graph.call_function(valid_indices, (classes, *texts, False, 0, count))

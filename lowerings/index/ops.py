@@ -5,6 +5,7 @@ import functools
 import torch
 from torch import Tensor, fx
 
+from inductor_ext._core.nodes import example_of
 from inductor_ext.lowerings.asserts.offenders import check_range
 from inductor_ext.lowerings.common.family import Family, Probe, Stage
 from inductor_ext.lowerings.index import checks, marks
@@ -15,7 +16,7 @@ _CHECKS_OF_REALS = ("bernoulli", "binary_cross_entropy", "multinomial", "normal"
 
 
 def _may_be_checked(node: fx.Node) -> bool:
-    values = [each.meta.get("example_value", each.meta.get("val")) for each in node.all_input_nodes]
+    values = map(example_of, node.all_input_nodes)
     takes_indices = any(isinstance(each, Tensor) and each.dtype in (torch.int32, torch.int64) for each in values)
     return takes_indices or any(word in str(node.target) for word in _CHECKS_OF_REALS)
 

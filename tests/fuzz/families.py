@@ -129,14 +129,14 @@ def lookup(b, v):
         f"{v}[{before}{choice}]",
         f"{v}[{before}-1 - {chosen}]",
         f"{v}.gather({dim}, {b.pick(spread, b.indices(v, dim, list))})",
-        f"{v}.float().index_add({dim}, {choice}, {v}.float().cos())",
+        f"{v}.to(f32).index_add({dim}, {choice}, {v}.to(f32).cos())",
         f"{v}.index_fill({dim}, {chosen}[:2], 0.5)",
         f"{v}.scatter({dim}, {spread}, 2)",
         f"{v}.take({chosen})",
         f"F.embedding({chosen}, {v}.movedim({dim}, 0).flatten(1))",
         f"{v}.movedim({dim}, -1)[..., None, :] * F.one_hot({chosen}[:3], {v}.shape[{dim}])",
-        f"F.cross_entropy({v}.float().transpose({dim}, 1), {spread}.transpose({dim}, 1)[:, 0], reduction='none')",
-        f"F.binary_cross_entropy({v}.float().sin() / 4 + 0.5, {v}.float().sigmoid().detach(), reduction='none')",
+        f"F.cross_entropy({v}.to(f32).transpose({dim}, 1), {spread}.transpose({dim}, 1)[:, 0], reduction='none')",
+        f"F.binary_cross_entropy({v}.to(f32).sin() / 4 + 0.5, {v}.to(f32).sigmoid().detach(), reduction='none')",
     )
 
 

@@ -432,3 +432,13 @@ def test_the_host_waits_for_checks_of_the_inputs_before_the_heavy_work():
     args = torch.randn(40, 48), torch.arange(40), torch.arange(40)
     calls = inductor_ext.generated_code(fn, *args, options={"ext.asserts": "raise"}).partition("- calls -")[2]
     assert calls.count(".tolist()") == 1 and calls.index(".tolist()") < calls.index("extern_kernels.mm")
+
+
+def test_an_op_that_stock_cannot_trace_still_runs_in_eager():
+    x = torch.randn(7, 5)
+    assert torch.compile(lambda x, i: x.take(i), backend="inductor_ext")(x, torch.tensor(6)) == x[1, 1]
+
+
+def test_a_scatter_and_a_gather_by_the_same_indices_share_a_kernel(any_target):
+    indices = torch.rand(10, 5).argsort(0)[:5]
+    any_target.check(lambda x, i: (x.scatter(0, i, 0), x.gather(0, i)), torch.randn(10, 5), indices)
