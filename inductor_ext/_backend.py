@@ -52,7 +52,8 @@ class Backend(precompile.KeyedBackend):
     def precompile_owner(self, mode: str | None = None, options: Mapping[str, Any] | None = None) -> precompile.Owner:
         with naming_untested_torch():
             from inductor_ext._compile.cache_key import precompile_key
-            from inductor_ext._compile.passes import Sources, graph_passes
+            from inductor_ext._compile.passes import graph_passes
+            from inductor_ext._compile.sources import Sources
 
             settings, patches = self._configure(mode, options)
             with config.patch(patches):

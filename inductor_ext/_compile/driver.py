@@ -10,8 +10,10 @@ from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.virtualized import V
 
+from inductor_ext._compile.decompositions import DecompositionTable
 from inductor_ext._compile.fusion import Fusion
-from inductor_ext._compile.passes import DecompositionTable, corrects_stock, graph_passes, intercepting, prepare
+from inductor_ext._compile.passes import corrects_stock, graph_passes, intercepting
+from inductor_ext._compile.sources import prepare
 from inductor_ext._core.blame import listing_suspects
 from inductor_ext._core.compat.cpp_faults import CPP_MENDS
 from inductor_ext._core.compat.ir_faults import IR_MENDS

@@ -11,6 +11,7 @@ from torch._inductor.exc import InductorError
 
 from inductor_ext._core.errors import SyclError
 from inductor_ext._core.families import family_of
+from inductor_ext._core.nodes import is_ours
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in .*\n?(?!\s*File ")(.*)', re.MULTILINE)
 _TORCH, _OUR_FRAMES = Path(torch.__file__).parent, Path(__file__).parent.parent
@@ -61,7 +62,7 @@ def listing_suspects(graph: fx.Graph) -> Iterator[None]:
     try:
         yield
     except InductorError as error:
-        ours = [node for node in graph.nodes if getattr(node.target, "namespace", None) == "inductor_ext"]
+        ours = [node for node in graph.nodes if is_ours(node)]
         if ours and _VARIABLE not in str(error) and not isinstance(error.inner_exception, SyclError):
             suspects = list(dict.fromkeys(_described(node.target, node.stack_trace) for node in ours))
             lines = [

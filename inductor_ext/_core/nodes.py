@@ -17,6 +17,10 @@ def packet_of(node: fx.Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
 
 
+def is_ours(node: fx.Node) -> bool:
+    return getattr(node.target, "namespace", None) == "inductor_ext"
+
+
 def example_of(node: fx.Node) -> Any:
     """Returns the example value of a node in a graph from Dynamo or from export."""
     return node.meta.get("example_value", node.meta.get("val"))

@@ -19,7 +19,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from inductor_ext._compile.driver import compile_graph
-from inductor_ext._compile.passes import Sources, graph_passes
+from inductor_ext._compile.passes import graph_passes
+from inductor_ext._compile.sources import Sources
 from inductor_ext._core.settings import Settings
 from inductor_ext._eager.calls import Call
 

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from inductor_ext.codegen.asserts.text import inert
-from inductor_ext.lowerings.asserts import conditions, liveness, portable, rounding, routes
+from inductor_ext.lowerings.asserts import conditions, liveness, rounding, routes
 from inductor_ext.lowerings.common.family import Call, Family, Probe, Stage, define_op
 from inductor_ext.lowerings.common.graph_edits import erase_unused
 
@@ -32,7 +32,6 @@ device_assert = define_op(
     why_aten=routes.why_aten,
 )
 fx.node.has_side_effect(device_assert)
-portable.USERS_OF_FLAGS.append(device_assert)
 
 
 def _recognise(node: fx.Node) -> Call | None:

@@ -10,6 +10,7 @@ from torch._inductor import config, ir
 from torch._inductor import lowering as stock
 from torch._inductor.virtualized import V
 
+from inductor_ext._core.nodes import is_ours
 from inductor_ext.codegen.asserts.nodes import FLAG_DTYPE, Check, OffenderCheck, OffenderTrap, Raise, Trap
 from inductor_ext.codegen.common.target import target_of
 from inductor_ext.lowerings.asserts.cases import Assertion, Offenders
@@ -18,7 +19,6 @@ from inductor_ext.lowerings.asserts.conditions import nan_unless_finite
 aten = torch.ops.aten
 
 REPORTS_AT_ONCE = "inductor_ext_reports_at_once"  # This note on a check makes its report as urgent as an assert's.
-USERS_OF_FLAGS: list[object] = []  # The module that defines an op which may take a flag adds that op.
 # For each graph and device, it holds the flags and their free slots.
 _shared_flags: weakref.WeakKeyDictionary[Any, dict[torch.device, tuple[ir.TensorBox, Iterator[int]]]]
 _shared_flags = weakref.WeakKeyDictionary()
@@ -82,8 +82,8 @@ def _shared_flag(device: torch.device) -> tuple[ir.TensorBox, int]:
     """Returns the graph's flags and this assert's slot. They lie side by side, so one kernel clears them all."""
     by_device = _shared_flags.setdefault(V.graph, {})
     if device not in by_device:
-        asserts = sum(node.target in USERS_OF_FLAGS for node in V.graph.current_node.graph.nodes)
-        flags = stock.full([asserts], 0, dtype=FLAG_DTYPE, device=device)
+        ours = [node for node in V.graph.current_node.graph.nodes if is_ours(node)]
+        flags = stock.full([sum(node.is_impure() for node in ours)], 0, dtype=FLAG_DTYPE, device=device)
         flags.realize()
         # Clearing the flags in the kernel of a check would race with that check.
         V.graph.no_fuse_buffer_names.add(flags.get_name())
