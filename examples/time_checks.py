@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import csv
-import statistics
 import sys
 import warnings
 from collections.abc import Callable
@@ -14,37 +13,37 @@ import transformers
 
 from inductor_ext._measure import timing
 
-BATCH, LENGTH, STEPS = 8, 1024, 45
+LENGTH, STEPS = 1024, 45
 GPUS = [torch.device("cuda")]
 
 
 class Way(NamedTuple):
+    title: str
     backend: str | None  # Without one, the step runs in eager.
     options: dict[str, Any] | None = None
-    base: str | None = None  # Its cost is the time that it adds to this way.
+    base: str | None = None  # Its cost is the time that it adds to the way of this name.
     detects_anomalies: bool = False
 
 
-UNCHECKED = "Ours with `ext.disable=index`"
 WAYS = {
-    UNCHECKED: Way("inductor_ext", {"ext.disable": "index"}),
-    "Ours by default": Way("inductor_ext", {}, UNCHECKED),
-    "Ours with `ext.asserts=raise`": Way("inductor_ext", {"ext.asserts": "raise"}, UNCHECKED),
-    "Ours with `ext.check=nan`": Way("inductor_ext", {"ext.check": "nan"}, UNCHECKED),
-    "Ours with `ext.check=finite`": Way("inductor_ext", {"ext.check": "finite"}, UNCHECKED),
-    "Stock": Way("inductor"),
-    "Stock with `nan_asserts`": Way("inductor", {"nan_asserts": True}, "Stock"),
-    "Eager": Way(None),
-    "Eager with `detect_anomaly`": Way(None, base="Eager", detects_anomalies=True),
+    "unchecked": Way("Ours with `ext.disable=index`", "inductor_ext", {"ext.disable": "index"}),
+    "default": Way("Ours by default", "inductor_ext", {}, "unchecked"),
+    "raise": Way("Ours with `ext.asserts=raise`", "inductor_ext", {"ext.asserts": "raise"}, "unchecked"),
+    "nan": Way("Ours with `ext.check=nan`", "inductor_ext", {"ext.check": "nan"}, "unchecked"),
+    "finite": Way("Ours with `ext.check=finite`", "inductor_ext", {"ext.check": "finite"}, "unchecked"),
+    "stock": Way("Stock", "inductor"),
+    "nan_asserts": Way("Stock with `nan_asserts`", "inductor", {"nan_asserts": True}, "stock"),
+    "eager": Way("Eager", None),
+    "anomaly": Way("Eager with `detect_anomaly`", None, base="eager", detects_anomalies=True),
 }
 
 
-def make_step(way: Way) -> Callable[[], Any]:
+def make_step(way: Way, batch: int) -> Callable[[], Any]:
     """Returns a function that computes the loss of a batch and the gradients of all parameters."""
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False)).bfloat16().train()
-        ids = torch.randint(model.config.vocab_size, (BATCH, LENGTH))
+        ids = torch.randint(model.config.vocab_size, (batch, LENGTH))
     model.loss_type = "ForCausalLM"  # Otherwise the library logs a warning, which breaks the graph.
 
     def loss(ids: torch.Tensor) -> torch.Tensor:
@@ -73,21 +72,25 @@ def count_syncs(step: Callable[[], Any]) -> int:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--batch", type=int, default=8, help=f"how many sequences of {LENGTH} tokens a step takes")
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    args = parser.parse_args()
+    wanted = {*args.ways, *(WAYS[name].base for name in args.ways)}
     torch._dynamo.config.recompile_limit = len(WAYS)
-    steps = {name: make_step(way) for name, way in WAYS.items()}
+    steps = {name: make_step(way, args.batch) for name, way in WAYS.items() if name in wanted}
     for step in steps.values():
         step()
     wall = dict(zip(steps, timing.wall_seconds(list(steps.values()), GPUS, STEPS, STEPS)))
+    kernels = {name: timing.gpu_kernel_seconds(timing.profiled_call(step, GPUS)) for name, step in steps.items()}
+    device = {name: sum(times) for name, times in kernels.items()}
     table = csv.writer(sys.stdout, lineterminator="\n")
-    table.writerow(["GPT-2 training step", "Wall ms", "Added", "Device ms", "Kernels", "Syncs"])
+    table.writerow([f"Batch of {args.batch}", "Device ms", "Added", "Wall ms", "Added", "Kernels", "Syncs"])
     for name, step in steps.items():
-        kernels = [timing.gpu_kernel_seconds(timing.profiled_call(step, GPUS)) for _ in range(3)]
-        added = f"{wall[name] / wall[base] - 1:.1%}" if (base := WAYS[name].base) else ""
-        device = statistics.median(map(sum, kernels))
-        table.writerow(
-            [name, f"{wall[name] * 1e3:.2f}", added, f"{device * 1e3:.2f}", len(kernels[0]), count_syncs(step)]
-        )
+        base, cells = WAYS[name].base, []
+        for seconds in (device, wall):
+            cells += [f"{seconds[name] * 1e3:.2f}", f"{seconds[name] / seconds[base] - 1:.1%}" if base else ""]
+        table.writerow([WAYS[name].title, *cells, len(kernels[name]), count_syncs(step)])
 
 
 if __name__ == "__main__":
