@@ -62,6 +62,11 @@ def make_step(way: Way, batch: int) -> Callable[[], Any]:
     return step
 
 
+def kernel_seconds(step: Callable[[], Any]) -> list[float]:
+    """Returns the time of each kernel, from the median of five steps."""
+    return sorted((timing.gpu_kernel_seconds(timing.profiled_call(step, GPUS)) for _ in range(5)), key=sum)[2]
+
+
 def count_syncs(step: Callable[[], Any]) -> int:
     torch.cuda.set_sync_debug_mode("warn")
     with warnings.catch_warnings(record=True) as caught:
@@ -82,7 +87,7 @@ def main() -> None:
     for step in steps.values():
         step()
     wall = dict(zip(steps, timing.wall_seconds(list(steps.values()), GPUS, STEPS, STEPS)))
-    kernels = {name: timing.gpu_kernel_seconds(timing.profiled_call(step, GPUS)) for name, step in steps.items()}
+    kernels = {name: kernel_seconds(step) for name, step in steps.items()}
     device = {name: sum(times) for name, times in kernels.items()}
     table = csv.writer(sys.stdout, lineterminator="\n")
     table.writerow([f"Batch of {args.batch}", "Device ms", "Added", "Wall ms", "Added", "Kernels", "Syncs"])

@@ -1,51 +1,46 @@
-"""Runs many checks in one kernel. With ``ext.check``, each parameter and gradient would else cost a launch."""
+"""Runs many small checks in one kernel. With ``ext.check``, each parameter and gradient would else cost a launch."""
 
-import itertools
 from collections.abc import Sequence
 
-from torch._inductor import ir
 from torch._inductor.scheduler import BaseSchedulerNode, ForeachKernelSchedulerNode
 from torch._inductor.virtualized import V
 
 from inductor_ext.codegen.asserts.nodes import OffenderCheck, Report
+from inductor_ext.codegen.common.arithmetic import hint
 from inductor_ext.codegen.common.target import target_of
+
+_MOST_ELEMENTS = 1 << 22  # A larger tensor takes much longer than a launch, and a kernel of its own is tuned for it.
 
 
 def batch_lone_checks(nodes: list[BaseSchedulerNode]) -> list[BaseSchedulerNode]:
-    """Joins checks that fused with nothing, wherever that keeps no tensor alive for longer.
+    """Joins the checks that fused with nothing, just before their report.
 
-    Those that read only inputs and outputs of the graph wait for their report. The others join their neighbours.
+    It takes only those that read inputs and outputs of the graph, since it would keep any other tensor alive longer.
     """
     lasting = {*V.graph.graph_inputs, *V.graph.get_output_names()}
     for report in [node for node in nodes if isinstance(node.node, Report)]:
-        lone = {node for node in nodes if _is_lone_check(node, report.node)}
-        waiting = [node for node in nodes if node in lone and _reads_only(node, lasting)]
-        nodes = _with_batch(nodes, waiting, report)
-        launches = [node for node in nodes if not isinstance(node.node, ir.MultiOutput)]
-        for neighbours in [list(run) for is_lone, run in itertools.groupby(launches, lone.__contains__) if is_lone]:
-            nodes = _with_batch(nodes, neighbours, neighbours[-1])
+        batch = [node for node in nodes if _can_wait(node, report, lasting)]
+        if len(batch) > 1:
+            nodes = _joined(batch, nodes, report)
     return nodes
 
 
-def _is_lone_check(node: BaseSchedulerNode, report: object) -> bool:
+def _can_wait(node: BaseSchedulerNode, report: BaseSchedulerNode, lasting: set[str]) -> bool:
     check = node.node
-    assert isinstance(report, Report)
-    is_reported = isinstance(check, OffenderCheck) and check.flags == report.flags and check.slot in report.messages
-    return is_reported and target_of(node.group[0]).has_tile_kernels
+    assert isinstance(report.node, Report)
+    if not isinstance(check, OffenderCheck) or check.flags != report.node.flags:
+        return False
+    operands = {dep.name for dep in node.read_writes.reads} - {check.flags}
+    is_unchanged = operands.isdisjoint(node.scheduler.mutation_renames)
+    is_small = target_of(check).has_tile_kernels and hint(check.get_numel()) <= _MOST_ELEMENTS
+    return check.slot in report.node.messages and operands <= lasting and is_unchanged and is_small
 
 
-def _reads_only(node: BaseSchedulerNode, lasting: set[str]) -> bool:
-    assert isinstance(node.node, OffenderCheck)
-    operands = {dep.name for dep in node.read_writes.reads} - {node.node.flags}
-    return operands <= lasting and operands.isdisjoint(node.scheduler.mutation_renames)
-
-
-def _with_batch(
-    nodes: list[BaseSchedulerNode], batch: Sequence[BaseSchedulerNode], before: BaseSchedulerNode
+def _joined(
+    batch: Sequence[BaseSchedulerNode], nodes: Sequence[BaseSchedulerNode], report: BaseSchedulerNode
 ) -> list[BaseSchedulerNode]:
-    if len(batch) < 2:
-        return nodes
-    joined = ForeachKernelSchedulerNode(before.scheduler, list(batch), use_custom_partition_algo=False)
-    before.scheduler.name_to_fused_node.update({node.get_name(): joined for node in batch})
-    position = nodes.index(before)
-    return [node for node in (*nodes[:position], joined, *nodes[position:]) if node not in batch]
+    joined = ForeachKernelSchedulerNode(report.scheduler, list(batch), use_custom_partition_algo=False)
+    report.scheduler.name_to_fused_node.update({node.get_name(): joined for node in batch})
+    others = [node for node in nodes if node not in batch]
+    others.insert(others.index(report), joined)
+    return others

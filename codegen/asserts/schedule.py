@@ -116,7 +116,8 @@ def is_guarded(node: BaseSchedulerNode) -> bool:
     if node.is_template():
         sources = getattr(getattr(node.node, "program", None), "sources", ())
         return any(_is_indirect(dep) for source in sources for dep in source.get_reads())
-    if any(map(_is_indirect, node.read_writes.reads_and_writes())):
+    # An empty tensor is never loaded, but an index into it still has a bounds check.
+    if node._body.indirect_vars or any(map(_is_indirect, node.read_writes.reads_and_writes())):
         return True
     # Only a CPU faults on an integer division by zero.
     return not node.is_gpu() and any(map(node._body.has_op, _INTEGER_DIVISIONS))

@@ -59,6 +59,14 @@ def test_asserts_survive_and_carry_their_edges(target):
     assert waits_for["write"] >= {"report 0,1", "report 2"}
 
 
+def test_an_index_into_an_empty_tensor_is_guarded_though_nothing_is_loaded(target):
+    def fn(table, i):
+        assert (i < len(table)).all()
+        return torch.embedding(table, i)
+
+    assert "report 0" in scheduled(target, fn, torch.ones(0, 3), torch.tensor([0, 0]))["embedding"]
+
+
 def test_without_the_edges_guarded_nodes_are_free_to_run_first(target, monkeypatch):
     monkeypatch.setattr(schedule, "_run_after", lambda node, earlier: None)
     waits_for = scheduled(target, guarded, *ARGS)

@@ -27,8 +27,8 @@ LOOKUPS = {
     "cross_entropy": (lambda x, i: F.cross_entropy(x[:3], i), "nll_loss", 0, 5),
     "one_hot": (lambda x, i: F.one_hot(i, num_classes=7) * x[:, 0], "one_hot", 0, 7),
     "scatter_on_zeros": (lambda x, i: torch.zeros_like(x[:3]).scatter(1, i[:, None], 1) * x[:3], "scatter", 0, 5),
-    "scatter_add": (lambda x, i: x.scatter_add(1, i[None], x), "scatter_add", 0, 5),
-    "scatter_amax": (lambda x, i: x.scatter_reduce(1, i[None], x * 2, "amax"), "scatter_reduce", 0, 5),
+    "scatter_add": (lambda x, i: x.scatter_add(1, i[None], x[:1, :3]), "scatter_add", 0, 5),
+    "scatter_amax": (lambda x, i: x.scatter_reduce(1, i[None], x[:1, :3] * 2, "amax"), "scatter_reduce", 0, 5),
     "index_put": (lambda x, i: x.index_put((i,), x[:3] * 2), "index_put", -7, 7),
     "index_copy": (lambda x, i: x.index_copy(0, i, x[:3] * 2), "index_copy", 0, 7),
     "index_fill": (lambda x, i: x.index_fill(1, i, 3), "index_fill", -5, 5),
@@ -74,7 +74,7 @@ def test_both_ends_of_the_range_pass_and_their_neighbours_fail_with_the_value(ra
 
 @pytest.mark.slow
 @pytest.mark.sampled(cpp="embedding$|entropy", interpreter="gather|select|pixel", sycl="subscript")
-@pytest.mark.parametrize("name", LOOKUPS)
+@pytest.mark.parametrize("name", [name for name in LOOKUPS if "mask" not in name])  # Torch cannot trace that gradient.
 def test_gradients_are_eagers(raising, name):
     fn, _, start, end = LOOKUPS[name]
     raising.check(fn, *table_and(start, end - 1, 1), grad=True)
