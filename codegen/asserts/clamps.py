@@ -13,7 +13,10 @@ from inductor_ext.codegen.common.target import target_of
 
 
 def trust_clamps(node: BaseSchedulerNode) -> None:
-    """It acts on Triton alone. Without the check, stock's C++ for a scatter beside a gather uses a variable early."""
+    """Makes a Triton node write no bounds check for an index that it clamps into range.
+
+    C++ keeps the check. Without it, stock's code for a scatter beside a gather uses a variable before declaring it.
+    """
     if not isinstance(node, SchedulerNode) or node.is_template() or not node._body.indirect_vars:
         return
     if not target_of(node.group[0]).has_tile_kernels:
@@ -27,7 +30,7 @@ def trust_clamps(node: BaseSchedulerNode) -> None:
 
 
 class _ClampHandler(WrapperHandler):
-    """Follows ``maximum(minimum(x, highest), lowest)``. Stock knows no bounds of a value that depends on a load."""
+    """Notes the bounds of each ``maximum(minimum(x, highest), lowest)``. Stock forgets them if ``x`` is loaded."""
 
     def __init__(self, inner: Any) -> None:
         super().__init__(inner)

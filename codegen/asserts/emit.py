@@ -29,7 +29,7 @@ _ANY_LANE = (
     " for (int part = 1; part < mask.size() / any.size(); part++) any = any | mask[part];"
     " return !at::vec::VecMask<typename decltype(any)::value_type, 1>(any).all_zero(); }"
 )
-# A float of -0.0 may be an offender that has lost its digits, so this function tests the bits.
+# This function finds the offender in a vector. It tests bits, since a tiny negative float64 arrives as a float32 -0.0.
 _FIRST_NONZERO_LANE = (
     "[](auto vector) { typename decltype(vector)::value_type lanes[decltype(vector)::size()], zero = 0;"
     " vector.store(lanes); int lane = 0; while (!std::memcmp(lanes + lane, &zero, sizeof zero)) lane++;"
@@ -64,7 +64,7 @@ class _EffectHandler(WrapperHandler):
 
     def store(self, name: str, index: sympy.Expr, value: Any, mode: Any = None) -> None:
         effect, kernel = self._effect, V.kernel
-        # Stock tells from the stores which nodes a kernel holds. It would write out each buffer that an effect reads.
+        # Stock counts only nodes with a store as part of a kernel, and would write to memory whatever an effect reads.
         kernel.store_buffer_names.add(name)
         offender = value if self._offender is None else self._offender
         if isinstance(effect, Trap):

@@ -17,9 +17,10 @@ Loops = dict[sympy.Symbol, sympy.Expr]  # It holds the size of each loop under i
 
 
 def adopt_loops(check: SchedulerNode, candidates: Sequence[BaseSchedulerNode]) -> None:
-    """On a CPU only matching loops fuse. On a GPU the sizes must match, and a check of indices is worth repeating.
+    """Rewrites ``check`` to run in the loops of the first of ``candidates`` that reads all that it checks.
 
-    An embedding, for example, loads each index once for every feature. Checking it there each time saves a launch.
+    On a CPU only matching loops fuse. On a GPU the numbers of elements must match, so a check of indices may repeat:
+    an embedding loads each index once for every feature, and checking it there each time saves a launch.
     """
     assert isinstance(check.node, KernelEffect)
     if check.is_gpu() and check.node.offender_dtype not in (torch.int32, torch.int64):
@@ -44,7 +45,7 @@ def adopt_loops(check: SchedulerNode, candidates: Sequence[BaseSchedulerNode]) -
 
 
 def _is_large_and_symbolic(elements: sympy.Expr) -> bool:
-    """With symbolic sizes Triton cannot tell that neighbours share an index, so repeats cost more than a launch."""
+    """Whether repeats of a check cost more than a launch. With symbolic sizes, Triton cannot merge the repeats."""
     return not sympy.sympify(elements).is_number and hint(elements) > 1 << 22
 
 

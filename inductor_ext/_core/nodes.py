@@ -51,5 +51,5 @@ def bodies_of(node: fx.Node) -> list[fx.GraphModule]:
 
 
 def is_root(graph: fx.Graph) -> bool:
-    """Whether a graph that AOTAutograd traced is the whole program, and no subgraph. Only that one is described."""
+    """Whether a traced graph is the whole program. AOTAutograd describes the outputs of no subgraph."""
     return "desc" in graph.output_node().meta

@@ -36,6 +36,7 @@ def _hide_from_partitioner(joint: fx.Graph) -> None:
 
 
 def _put_in_program_order(graph: fx.Graph) -> None:
+    """Moves each check back to just after its operands, now that the partitioner has run."""
     for check in reversed(_checks(graph)):
         offenders = check.args[0]
         if packet_of(offenders) is aten.full and not offenders.args[1]:  # Stock has folded the test to a constant.
@@ -69,7 +70,7 @@ def _check_before_writing(graph: fx.Graph, last_check: fx.Node) -> None:
 
 
 def _keeps_its_order(node: fx.Node) -> bool:
-    """Random numbers follow the order of their ops only where they are eager's."""
+    """Whether ``node`` has a side effect. A random op counts only if it draws from eager's generator."""
     return node.op == "call_function" and node.is_impure(impure_random=config.fallback_random)
 
 

@@ -82,6 +82,7 @@ def _shared_flag(device: torch.device) -> tuple[ir.TensorBox, int]:
     """Returns the graph's flags and this assert's slot. They lie side by side, so one kernel clears them all."""
     by_device = _shared_flags.setdefault(V.graph, {})
     if device not in by_device:
+        # Each op of ours with a side effect may need a slot.
         ours = [node for node in V.graph.current_node.graph.nodes if is_ours(node)]
         flags = stock.full([sum(node.is_impure() for node in ours)], 0, dtype=FLAG_DTYPE, device=device)
         flags.realize()

@@ -28,7 +28,7 @@ class FirstNaN:
         self._counts_infinities = counts_infinities
 
     def __call__(self, graph: fx.Graph) -> None:
-        """A subgraph does not know what calls it, so it gets its checks together with the whole program."""
+        """Adds the checks to a whole program and to its subgraphs. A subgraph alone does not know what calls it."""
         if is_root(graph):
             inputs: Any = graph.find_nodes(op="placeholder")
             is_training = any(node.meta.get("partitioner_tag") == "is_backward" for node in inputs)
@@ -48,6 +48,8 @@ class FirstNaN:
             self._check(node, start, reader, f"{subject} already holds", op.whereabouts)
 
     def _check_results(self, graph: fx.Graph, is_backward: Callable[[fx.Node], bool]) -> None:
+        """Checks each value that may hold a new NaN, and that leaves the user's op which computed it."""
+
         def op_of(node: fx.Node) -> tuple[object, bool]:
             number = op_number(node)
             return node if number is None else number, is_backward(node)
@@ -100,7 +102,7 @@ def _leaves_graph(user: fx.Node) -> bool:
 
 
 def _first_reader(placeholder: fx.Node) -> fx.Node | None:
-    """An input that is only overwritten may hold anything."""
+    """Returns the first op that reads the elements of an input. An input that no op reads may hold anything."""
     writes = (aten.copy_.default, aten.copy.default)
     readers = (user for user in placeholder.users if user.target not in writes or user.args[1] is placeholder)
     return min((user for user in readers if user.op != "output" and user.target is not aten.sym_size.int), default=None)

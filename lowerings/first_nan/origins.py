@@ -33,7 +33,7 @@ class Op(NamedTuple):
 
 @dataclass(frozen=True)
 class Origins:
-    """Its ``repr`` is part of the cache key."""
+    """Describes the ops and the inputs of Dynamo's graph, in order. Its ``repr`` is part of the cache key."""
 
     ops: tuple[Op, ...] = ()
     inputs: tuple[str, ...] = ()

@@ -28,7 +28,7 @@ aten = torch.ops.aten
 
 
 def replace_marks(graph: fx.Graph) -> None:
-    """A subgraph does not know what calls it, so its marks are replaced together with those of the whole program."""
+    """Replaces the marks of a whole program and of its subgraphs. A subgraph alone does not know what calls it."""
     if is_root(graph):
         _replace_marks(graph, is_in_kernel_function=False)
 
@@ -56,6 +56,8 @@ def _replace_marks(graph: fx.Graph, is_in_kernel_function: bool) -> None:
 
 
 class _Mark:
+    """One call of ``valid_indices`` or ``valid_reals``, which can add the nodes that replace it."""
+
     def __init__(self, node: Any, prover: Prover) -> None:
         self._node = node
         self._x, subject, place, self.is_library_call, *self._limits = node.args
@@ -67,7 +69,7 @@ class _Mark:
             self._x = self._x.args[0]
         self._dtype = self._x.meta["val"].dtype
         self._bounds = prover(self._x)
-        # With a library call, the indices may be on the CPU and the op on a GPU.
+        # This is the device of the marked op's first operand. The indices of a GPU tensor may be on the CPU.
         self.device = next(iter(node.users), node).all_input_nodes[0].meta["val"].device
         self.key = self._x, node.meta.get("partitioner_tag"), *self._limits
 
@@ -116,14 +118,14 @@ class _Mark:
         return self._call(aten.where.self, is_valid, stand_in, self._constant(1)) if may_reach_aten else stand_in
 
     def _check(self, is_valid: fx.Node, later_texts: list[str], sizes: list[Any]) -> None:
-        """Zero is in every range, so it can stand for an element that is valid."""
+        """Adds a check of the elements that are not valid. Zero is in every range, so it stands for the others."""
         offenders = self._call(aten.where.self, is_valid, self._constant(0), self._x)
         is_backward = self._node.meta.get("partitioner_tag") == "is_backward" and "backward" not in self._subject
         subject = self._subject.replace(":", " in the backward:") if is_backward else self._subject
         add_check(check_range, offenders, [f"{subject} ", *later_texts], sizes)
 
     def _drop_torchs_own_asserts(self) -> None:
-        """Newer versions of torch check the classes of ``one_hot``, but show no value and cost further launches."""
+        """Removes the asserts that newer torch puts in ``one_hot``. They show no value, and cost further launches."""
         for node in self._node.graph.find_nodes(op="call_function", target=aten._assert_async.msg):
             if node.stack_trace == self._node.stack_trace and node.args[1].startswith("one_hot: Class values"):
                 condition = node.args[0]
@@ -140,7 +142,7 @@ class _Mark:
 
 
 def _is_exactly_bounded(x: Any) -> bool:
-    """Whether ``x`` is in range here just when it is in eager, as an input or a sigmoid is."""
+    """Whether no rounding in fused code can move ``x`` out of its range. That holds for an input and a sigmoid."""
     while is_view(x) or x.target is CAST:
         x = x.args[0]
     return x.op == "placeholder" or packet_of(x) is aten.sigmoid

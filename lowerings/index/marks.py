@@ -32,7 +32,7 @@ def _unchecked(x: ir.TensorBox, *rest: Any) -> ir.TensorBox:
 
 
 def _define(name: str, bounds: str) -> Any:
-    """A mark is the identity. ``subject`` and ``place`` begin and end the message of the check that replaces it."""
+    """Defines a mark, which is an identity op. ``subject`` and ``place`` begin and end the message of its check."""
     op = define_op(
         f"{name}(Tensor x, str subject, str place, bool is_library_call, {bounds}) -> Tensor",
         eager=lambda x, *rest: x.clone(),

@@ -25,7 +25,7 @@ class Operand:
 
     @property
     def can_trap(self) -> bool:
-        """With these options Inductor times kernels on random data, and a trap inside one would fire."""
+        """Whether a kernel may hold our trap. The benchmark options time kernels on random data, and it would fire."""
         return traps(self.target) and not (config.benchmark_fusion or config.benchmark_combo_kernel)
 
 
