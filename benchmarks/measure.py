@@ -111,7 +111,7 @@ def _wrong_contenders(
         return _far_beyond_eager(contenders, names, args, exact)
     wrong = [name for name in names if not all(map(_agrees, tree_leaves(contenders[name](*args)), exact))]
     has_weights = isinstance(workload.window, Resize) and not workload.window.mode.startswith("nearest")
-    return _far_beyond_eager(contenders, wrong, args, exact) if has_weights else wrong
+    return _far_beyond_eager(contenders, wrong, args, exact) if has_weights or workload.depthwise else wrong
 
 
 def _far_beyond_eager(
@@ -119,7 +119,8 @@ def _far_beyond_eager(
 ) -> list[str]:
     """Returns those of ``names`` that are much farther from float64 than eager is.
 
-    More than one rounding is to be expected of attention, and of a resize, whose source positions are rounded too.
+    More than one rounding is to be expected of attention, of the long sums of a filter, and of a resize, whose source
+    positions are rounded too.
     """
 
     def errors(name: str) -> list[float]:

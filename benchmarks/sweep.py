@@ -1,5 +1,6 @@
 """Draws random workloads of realistic shape, to measure cases for which nobody has tuned."""
 
+import functools
 import math
 import random
 from dataclasses import replace
@@ -7,20 +8,21 @@ from dataclasses import replace
 import torch
 
 from inductor_ext.benchmarks import workloads
-from inductor_ext.benchmarks.windows import FixedPool, Resize, result_shape
-from inductor_ext.benchmarks.workloads import FIXED_POOL, RESIZE, Conv, Workload
+from inductor_ext.benchmarks.windows import Depthwise, FixedPool, Resize, result_shape
+from inductor_ext.benchmarks.workloads import DEPTHWISE, FIXED_POOL, RESIZE, Conv, Workload
 
 _DTYPES = [torch.bfloat16] * 4 + [torch.float16] * 3 + [torch.float32] * 4 + [torch.float64]
 _CHANNELS = [3, 24, 64, 80, 96, 160, 256, 320, 512, 768, 1024, 2048]
 
 
 def sweep(count: int, seed: int) -> list[Workload]:
-    """Draws ``count`` workloads, every second of which is a fixed pool or a resize.
+    """Draws ``count`` workloads. Of every three, one is a fixed pool or a resize, and one a depthwise conv2d or conv3d.
 
     With the same seed, a longer sweep starts with the workloads of a shorter one.
     """
-    draw, of_windows = random.Random(seed), random.Random(f"windows {seed}")
-    return [_window(of_windows, each // 2) if each % 2 else _drawn(draw, each // 2) for each in range(count)]
+    kinds = [(_drawn, seed), (_window, f"windows {seed}"), (_depthwise, f"depthwise {seed}")]
+    makers = [functools.partial(make, random.Random(each)) for make, each in kinds]
+    return [makers[number % 3](number // 3) for number in range(count)]
 
 
 def _drawn(draw: random.Random, number: int) -> Workload:
@@ -34,7 +36,7 @@ def _with_a_batch(draw: random.Random, one: Workload, elements: int, number: int
     batch = max(round(_between(draw, 8 << 20, 256 << 20) / (elements * one.dtype.itemsize)), 2)
     shape, is_dynamic = (batch, *one.shape), draw.random() < 0.2
     details = [f"out {_joined(one.out)}"] * bool(one.out) + ([f"taps {one.conv.taps}"] if one.conv else [])
-    details += [str(one.window)] * bool(one.window) + ["train"] * one.has_backward
+    details += [str(each) for each in (one.window, one.depthwise) if each] + ["train"] * one.has_backward
     details += ["last"] * one.channels_last + ["dynamic"] * is_dynamic
     name = " ".join([one.name, _joined(shape), str(one.dtype).removeprefix("torch."), *details, f"#{number}"])
     return replace(one, name=name, shape=shape, dynamic=is_dynamic)
@@ -90,6 +92,23 @@ def _window(draw: random.Random, number: int) -> Workload:
     name, group = (f"fixed_{op.kind}", FIXED_POOL) if isinstance(op, FixedPool) else (f"resize_{op.mode}", RESIZE)
     one = Workload(name, group, workloads.windowed, (channels, *plane), dtype, window=op)
     one = replace(one, channels_last=rank > 1 and draw.random() < 0.4, has_backward=draw.random() < 0.5)
+    return _with_a_batch(draw, one, channels * pixels, number)
+
+
+def _depthwise(draw: random.Random, number: int) -> Workload:
+    dtype, rank = draw.choice(_DTYPES), draw.choice([2] * 5 + [3])
+    plane = [_between(draw, *{2: (7, 160), 3: (6, 40)}[rank]) for _ in range(rank)]
+    plane = [-(-extent // 8) * 8 for extent in plane] if draw.random() < 0.5 else plane
+    taps = [draw.choice([3, 3, 3, 5, 5, 7] + [3, 7, 9, 13, 21, 31] * (rank == 2))] * rank
+    if draw.random() < 0.15:
+        taps[draw.randrange(rank)] = 1
+    stride = draw.choice([1] * 6 + [2, 2, 2, 4])
+    dilation = draw.choice([1] * 8 + [2, 3, 6]) if stride == 1 and max(taps) <= 7 else 1
+    conv = Depthwise(tuple(taps), stride, dilation, draw.choice([1] * 8 + [2, 4]))
+    pixels = math.prod(plane) * conv.multiplier
+    channels = draw.choice([each for each in _CHANNELS if each == 3 or each * pixels * dtype.itemsize <= 64 << 20])
+    one = Workload("dw", DEPTHWISE, workloads.depthwise_filter, (channels, *plane), dtype, depthwise=conv)
+    one = replace(one, channels_last=draw.random() < 0.5, has_backward=draw.random() < 0.5)
     return _with_a_batch(draw, one, channels * pixels, number)
 
 

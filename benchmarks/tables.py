@@ -28,6 +28,8 @@ _GROUPS = {
     workloads.CONV: "Depthwise conv1d and audio stems",
     workloads.DENSE: "Dense conv1d",
     workloads.TRAINING: "Depthwise conv1d, forward and backward",
+    workloads.DEPTHWISE: "Depthwise conv2d and conv3d",
+    workloads.FUSED_DEPTHWISE: "A depthwise conv2d between norms and activations",
     workloads.ASSERT: "An assert beside an activation",
     workloads.INDEX: "Checked indices and ranges",
 }

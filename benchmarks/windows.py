@@ -1,4 +1,4 @@
-"""The fixed pools and the resizes that workloads run."""
+"""The fixed pools, the resizes and the depthwise filters that workloads run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -49,6 +49,24 @@ class Resize:
     def __str__(self) -> str:
         target = "to " + "x".join(map(str, self.size)) if self.size else f"by {self.factor}"
         return " ".join([target, *["corners"] * bool(self.align_corners), *["antialias"] * self.antialias])
+
+
+@dataclass(frozen=True)
+class Depthwise:
+    """A filter that is padded so that only its stride changes the size of the image."""
+
+    taps: tuple[int, ...]
+    stride: int = 1
+    dilation: int = 1
+    multiplier: int = 1
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        padding = [taps // 2 * self.dilation for taps in self.taps]
+        return getattr(F, f"conv{len(self.taps)}d")(x, weight, bias, self.stride, padding, self.dilation, x.shape[1])
+
+    def __str__(self) -> str:
+        options = {"s": self.stride, "d": self.dilation, "m": self.multiplier}
+        return " ".join(["k" + "x".join(map(str, self.taps)), *(f"{name}{n}" for name, n in options.items() if n > 1)])
 
 
 def result_shape(op: Any, shape: Sequence[int]) -> tuple[int, ...]:

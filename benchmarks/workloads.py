@@ -11,7 +11,7 @@ from torch import Tensor
 
 from inductor_ext.benchmarks.attention import Attention
 from inductor_ext.benchmarks.lookups import LOOKUPS
-from inductor_ext.benchmarks.windows import FixedPool, Resize, result_shape
+from inductor_ext.benchmarks.windows import Depthwise, FixedPool, Resize, result_shape
 
 aten = torch.ops.aten
 bf16, f16, f32 = torch.bfloat16, torch.float16, torch.float32
@@ -42,6 +42,7 @@ class Workload:
     dynamic: bool = False
     attention: Attention | None = None
     window: FixedPool | Resize | None = None
+    depthwise: Depthwise | None = None
     has_backward: bool = False  # If it is true, the last input is the output's gradient, and autograd runs too.
 
     def build(self, device: torch.device) -> Case:
@@ -54,8 +55,9 @@ class Workload:
             batch = min(max(elements // scores, 1), self.shape[0])
             # Few CPUs multiply half-precision matrices at a usable speed.
             return replace(self, shape=(batch, self.attention.group, *self.shape[2:]), dtype=f32)
-        if self.window:
-            plane = max(math.prod(each[2:]) for each in (self.shape, result_shape(self.window, self.shape)))
+        if self.window or self.depthwise:
+            result = result_shape(self.window, self.shape) if self.window else self.shape
+            plane = max(math.prod(each[2:]) for each in (self.shape, result))
             channels = min(max(elements // plane, 1), self.shape[1])
             batch = min(max(elements // (plane * channels), 1), self.shape[0])
             return replace(self, shape=(batch, channels, *self.shape[2:]))
@@ -201,6 +203,38 @@ def windowed(w: Workload, device: torch.device) -> Case:
     return w.window.__call__, lambda: tuple(w.random(device, shape) for shape in shapes)
 
 
+def depthwise_filter(w: Workload, device: torch.device) -> Case:
+    conv = w.depthwise
+    assert conv is not None
+    channels, plane = w.shape[1] * conv.multiplier, [(size - 1) // conv.stride + 1 for size in w.shape[2:]]
+
+    def inputs() -> tuple[Tensor, ...]:
+        weight = w.random(device, (channels, 1, *conv.taps)).contiguous() / math.sqrt(math.prod(conv.taps))
+        grads = [w.random(device, (w.shape[0], channels, *plane))] if w.has_backward else []
+        return w.random(device), weight, w.random(device, [channels]), *grads
+
+    return conv.__call__, inputs
+
+
+def depthwise_between_norms(w: Workload, device: torch.device) -> Case:
+    """MobileNet's filter, with a batch norm and an activation on each side."""
+    conv, inputs = depthwise_filter(w, device)
+
+    def activated(x: Tensor, norm: Tensor) -> Tensor:
+        return F.relu6(F.batch_norm(x, norm[0], norm[1], norm[2], norm[3]))
+
+    def fn(x: Tensor, weight: Tensor, norms: Tensor) -> Tensor:
+        return activated(conv(activated(x, norms[0]), weight, None), norms[1])
+
+    return fn, lambda: (*inputs()[:2], w.random(device, (2, 4, w.shape[1])).abs() + 0.5)
+
+
+def _depthwise(name: str, shape: tuple[int, ...], dtype: torch.dtype, conv: Depthwise, last: bool = False) -> Workload:
+    """A workload whose name ends in ``_train`` also runs the backward."""
+    row = Workload(name, DEPTHWISE, depthwise_filter, shape, dtype, channels_last=last, depthwise=conv)
+    return replace(row, has_backward=name.endswith("_train"))
+
+
 def _window(
     name: str, shape: tuple[int, ...], dtype: torch.dtype, op: FixedPool | Resize, last: bool = False
 ) -> Workload:
@@ -219,6 +253,7 @@ def _attention(
 POOL, BACKWARD, SOFTMAX, ASSERT = "pool", "pool backward", "softmax", "assert"
 CONV, DENSE, TRAINING = "conv1d", "dense conv1d", "conv1d training"
 ATTENTION, FIXED_POOL, RESIZE, INDEX = "attention", "fixed pool", "resize", "index"
+DEPTHWISE, FUSED_DEPTHWISE = "depthwise", "fused depthwise"
 
 WORKLOADS = [
     Workload("avg_vgg_448", POOL, avg, (128, 512, 14, 14), bf16, (7, 7)),
@@ -301,6 +336,22 @@ WORKLOADS = [
     _window("resize_nearest_x2_train", (8, 512, 64, 64), bf16, Resize("nearest", (128, 128)), last=True),
     _window("resize_trilinear_x2_train", (2, 32, 48, 48, 48), bf16, Resize("trilinear", (96, 96, 96))),
     _window("resize_antialias_down", (32, 3, 720, 1280), f32, Resize("bicubic", (224, 224), antialias=True)),
+    _depthwise("dw_mobilenet3", (128, 144, 56, 56), bf16, Depthwise((3, 3)), last=True),
+    _depthwise("dw_mobilenet3_train", (128, 144, 56, 56), bf16, Depthwise((3, 3)), last=True),
+    _depthwise("dw_mobilenet3_s2_train", (128, 96, 112, 112), bf16, Depthwise((3, 3), stride=2), last=True),
+    _depthwise("dw_efficientnet5_nchw", (128, 240, 28, 28), bf16, Depthwise((5, 5))),
+    _depthwise("dw_efficientnet5_nchw_train", (128, 240, 28, 28), bf16, Depthwise((5, 5))),
+    _depthwise("dw_convnext7", (128, 96, 56, 56), bf16, Depthwise((7, 7)), last=True),
+    _depthwise("dw_convnext7_train", (128, 96, 56, 56), bf16, Depthwise((7, 7)), last=True),
+    _depthwise("dw_convnext7_small_train", (128, 384, 14, 14), bf16, Depthwise((7, 7)), last=True),
+    _depthwise("dw_aspp_dilated", (8, 2048, 64, 64), f16, Depthwise((3, 3), dilation=12), last=True),
+    _depthwise("dw_replknet13_nchw", (64, 256, 28, 28), bf16, Depthwise((13, 13))),
+    _depthwise("dw_x3d_train", (8, 108, 16, 28, 28), bf16, Depthwise((3, 3, 3))),
+    replace(
+        _depthwise("dw_fused_norms", (128, 144, 56, 56), bf16, Depthwise((3, 3)), last=True),
+        group=FUSED_DEPTHWISE,
+        kind=depthwise_between_norms,
+    ),
     *_attention("math_vit", (32, 12, 577, 64), bf16, Attention("math")),
     *_attention("math_causal_gqa", (2, 32, 2048, 128), bf16, Attention("math", group=4, is_causal=True)),
     *_attention("math_padded_f32", (16, 12, 512, 64), f32, Attention("padded math"), is_also_trained=False),

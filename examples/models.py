@@ -1,4 +1,4 @@
-"""Library models with four blocks and random weights, as factories for ``inductor-ext compare`` and ``time_model``.
+"""Small library models with random weights, as factories for ``inductor-ext compare`` and ``time_model``.
 
 Needs ``pip install transformers timm``. Those in ``TRAINED`` are in training mode, for ``--backward``.
 """
@@ -78,5 +78,14 @@ def upernet() -> Made:
     return lambda images: model(images).logits, (_random(8, 3, side, side),)
 
 
-INFERRED = {"vit": vit, "conformer": conformer}
-TRAINED = {"t5": t5, "lfm2": lfm2, "pvt": pvt, "upernet": upernet}
+def mobilenet() -> Made:
+    return timm.create_model("mobilenetv2_100").to(**_PLACE).eval(), (_random(256, 3, 224, 224),)
+
+
+def convnext() -> Made:
+    """This is the whole of ConvNeXt-T, with 18 blocks."""
+    return _without_dropout(timm.create_model("convnext_tiny")), (_random(128, 3, 224, 224),)
+
+
+INFERRED = {"vit": vit, "conformer": conformer, "mobilenet": mobilenet}
+TRAINED = {"t5": t5, "lfm2": lfm2, "pvt": pvt, "upernet": upernet, "convnext": convnext}

@@ -1,7 +1,7 @@
 """The op families. Each folder says which ATen ops a family takes over, and what each of them is lowered to."""
 
 from inductor_ext._core.families import register_ops
-from inductor_ext.lowerings import asserts, attention, conv, index, pool, resize, softmax
+from inductor_ext.lowerings import asserts, attention, conv, depthwise, index, pool, resize, softmax
 from inductor_ext.lowerings.common.family import Family
 
 # The keys are the words of ``ext.disable``.
@@ -12,6 +12,7 @@ FAMILIES: dict[str, Family] = {
     "softmax": softmax.FAMILY,
     "attention": attention.FAMILY,
     "conv1d": conv.FAMILY,
+    "depthwise": depthwise.FAMILY,
     "assert": asserts.FAMILY,
 }
 

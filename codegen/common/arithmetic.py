@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import sympy
 import torch
+from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
@@ -49,3 +50,20 @@ def ravel(coordinates: Sequence[sympy.Expr], sizes: Sequence[sympy.Expr]) -> sym
     for coordinate, size in zip(coordinates, sizes, strict=True):
         flat = flat * size + coordinate
     return flat
+
+
+def regroup(
+    coordinates: Sequence[sympy.Expr], sizes: Sequence[sympy.Expr], new_sizes: Sequence[sympy.Expr]
+) -> list[sympy.Expr]:
+    """Returns the coordinates of the same element after a reshape to ``new_sizes``.
+
+    Each depends on as few of the old coordinates as it can, so a dimension that the reshape keeps needs no division.
+    """
+    for new in range(1, len(new_sizes)):
+        for old in range(len(sizes), -1, -1):
+            if V.graph.sizevars.statically_known_equals(sympy_product(sizes[:old]), sympy_product(new_sizes[:new])):
+                outer = regroup(coordinates[:old], sizes[:old], new_sizes[:new])
+                return outer + regroup(coordinates[old:], sizes[old:], new_sizes[new:])
+    varying = [dim for dim, size in enumerate(sizes) if size != 1]
+    flat = ravel([coordinates[dim] for dim in varying], [sizes[dim] for dim in varying])
+    return unravel(flat, new_sizes, range(len(new_sizes)))

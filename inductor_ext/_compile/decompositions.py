@@ -11,9 +11,10 @@ from torch.fx.traceback import get_current_meta
 from inductor_ext._core import decisions
 from inductor_ext._core.blame import blaming
 from inductor_ext._core.decisions import FAMILY_IS_DISABLED, Choice
+from inductor_ext._core.families import claimed_by
 from inductor_ext._core.settings import Settings
 from inductor_ext.lowerings import FAMILIES
-from inductor_ext.lowerings.common.family import LEAVE_TO_STOCK, Family, TraceAgain
+from inductor_ext.lowerings.common.family import LEAVE_TO_STOCK, TraceAgain
 
 
 class DecompositionTable(dict[Any, Callable[..., Any]]):
@@ -24,20 +25,22 @@ class DecompositionTable(dict[Any, Callable[..., Any]]):
         self._settings = settings
         for name, family in FAMILIES.items():
             for op in family.decompositions:
-                self[op] = functools.partial(_decompose, op, family, name in settings.disabled, self.get(op))
+                self[op] = functools.partial(_decompose, op, name, name in settings.disabled, self.get(op))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The FX graph cache pickles the table into its key, and would turn itself off on meeting the functions in it.
         return type(self), (self._settings,)
 
 
-def _decompose(op: Any, family: Family, is_disabled: bool, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if family.claims(*args):
-        if is_disabled:
-            decisions.record(op, next(filter(torch.is_tensor, args)), Choice.STOCK, FAMILY_IS_DISABLED)
-        else:
-            with blaming(op, get_current_meta().get("stack_trace")):
-                result = family.decompositions[op](*args, **kwargs)
-            if result is not LEAVE_TO_STOCK:
-                return result.trace() if isinstance(result, TraceAgain) else result
-    return stock(*args, **kwargs) if stock else NotImplemented
+def _decompose(op: Any, name: str, is_disabled: bool, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = LEAVE_TO_STOCK
+    if FAMILIES[name].claims(*args):
+        with claimed_by(name):
+            if is_disabled:
+                decisions.record(op, next(filter(torch.is_tensor, args)), Choice.STOCK, FAMILY_IS_DISABLED)
+            else:
+                with blaming(op, get_current_meta().get("stack_trace")):
+                    result = FAMILIES[name].decompositions[op](*args, **kwargs)
+    if result is LEAVE_TO_STOCK:
+        return stock(*args, **kwargs) if stock else NotImplemented
+    return result.trace() if isinstance(result, TraceAgain) else result

@@ -12,6 +12,8 @@ from torch import fx
 from torch.fx.traceback import get_current_meta
 from torch.utils._pytree import tree_leaves
 
+from inductor_ext._core.families import family_of
+
 log = logging.getLogger("inductor_ext")
 
 
@@ -31,6 +33,7 @@ FAMILY_IS_DISABLED = "its family is disabled"
 
 class Decision(NamedTuple):
     op: object
+    family: str | None
     operand: str
     choice: Choice
     reason: str
@@ -57,7 +60,7 @@ def record(op: object, operand: torch.Tensor, choice: Choice, reason: str, node:
     log.info("%s on %s -> %s: %s", op, described, choice.value, reason)
     if (decisions := _collected.get()) is not None:
         stack_trace = (node.meta if node else get_current_meta()).get("stack_trace") or ""
-        decisions.append(Decision(op, described, choice, reason, stack_trace, node))
+        decisions.append(Decision(op, family_of(op), described, choice, reason, stack_trace, node))
 
 
 def record_node(node: fx.Node, choice: Choice, reason: str) -> None:

@@ -12,7 +12,6 @@ from torch._inductor.utils import fresh_cache
 
 from inductor_ext._core.compat.watching import GeneratedGraph, watching_codegen
 from inductor_ext._core.decisions import Choice, collecting_decisions
-from inductor_ext._core.families import family_of
 from inductor_ext._core.settings import OPTION_PREFIX, Settings
 from inductor_ext._flops.counter import FlopCounter
 from inductor_ext._reports import usage, verdict
@@ -103,7 +102,7 @@ def compare(
         contenders = [bench.eager(), bench.compiled("inductor", "inductor", stock)]
         with collecting_decisions() as decisions:
             contenders.append(bench.compiled(OURS, OURS, ours))
-        in_use = {family_of(each.op) for each in decisions if each.choice is not Choice.STOCK}
+        in_use = {each.family for each in decisions if each.choice is not Choice.STOCK}
         for family in (name for name in FAMILIES if name in in_use):
             contenders.append(bench.compiled(f"without {family}", OURS, {**ours, "ext.disable": [*disabled, family]}))
     devices = sorted(map(str, subject.state.devices - {torch.device("cpu")})) or ["cpu"]

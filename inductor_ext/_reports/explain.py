@@ -98,7 +98,7 @@ def _explained(decision: Decision, groups: Sequence[FusedGroup]) -> ExplainedOp:
     file, line, code = users_line(decision.stack_trace)
     return ExplainedOp(
         str(decision.op).removesuffix(".default"),
-        family_of(decision.op),
+        decision.family,
         decision.operand,
         file,
         line,

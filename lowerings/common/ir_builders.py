@@ -7,7 +7,9 @@ import sympy
 import torch
 from torch._inductor import config, dependencies, ir
 from torch._inductor.utils import sympy_product
+from torch._inductor.virtualized import ops
 
+from inductor_ext._core.dtypes import compute_dtype
 from inductor_ext.codegen.common.target import target_of
 from inductor_ext.lowerings.common.cpp_workarounds import fills_no_vector, unvectorised
 from inductor_ext.lowerings.common.layouts import accesses_of
@@ -25,6 +27,11 @@ def expression(like: ir.IRNode, size: Sequence[sympy.Expr], load: Loader, dtype:
 def inlined(x: ir.IRNode) -> ir.Pointwise:
     """Returns ``x`` as an expression that is evaluated wherever it is read."""
     return expression(x, x.get_size(), x.make_loader(), x.get_dtype())
+
+
+def widened(source: ir.Pointwise, index: Index) -> Any:
+    """Returns an element of ``source`` in the type in which kernels compute."""
+    return ops.to_dtype(source.inner_fn(index), compute_dtype(source.dtype), src_dtype=source.dtype)
 
 
 def tensor(values: ir.Pointwise) -> ir.TensorBox:

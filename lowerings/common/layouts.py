@@ -6,6 +6,7 @@ it. The other functions change nothing, and see an open layout as contiguous.
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
@@ -19,9 +20,14 @@ from inductor_ext.lowerings.common.graph_queries import readers
 WIDEST_ALIGNMENT = 16  # This many elements fill the widest load for any type.
 
 
+def leaving_layouts_open() -> AbstractContextManager[Any]:
+    """Lets the code in the block index buffers whose layouts are open. Inductor's own queries set the same flag."""
+    return mock.patch.object(ir.FlexibleLayout, "allow_indexing", True)
+
+
 def accesses_of(body: Callable[..., Any], *sizes: Sequence[sympy.Expr]) -> dependencies.ReadWrites:
     """Returns what ``body`` reads and writes, and leaves open layouts open."""
-    with mock.patch.object(ir.FlexibleLayout, "allow_indexing", True):  # Inductor's own queries set this flag too.
+    with leaving_layouts_open():
         return dependencies.extract_read_writes(body, *sizes)
 
 
@@ -93,3 +99,14 @@ def alignment(size: Sequence[sympy.Expr], strides: Sequence[int]) -> int:
     if 1 not in strides or not size[strides.index(1)].is_number:
         return 1
     return math.gcd(WIDEST_ALIGNMENT, int(size[strides.index(1)]), *(stride for stride in strides if stride != 1))
+
+
+def vector_length(x: ir.IRNode, dim: int) -> int:
+    """Returns how many neighbours along ``dim`` one aligned load takes from the largest buffer that ``x`` reads."""
+    (read, variables), size = _largest_read(x), x.get_size()[dim]
+    if read is None or not size.is_number:
+        return 1
+    rest = sympy.expand(read.index - variables[dim])
+    if variables[dim].is_symbol and rest.has(variables[dim]):
+        return 1
+    return math.gcd(WIDEST_ALIGNMENT, int(size), *(int(term.as_coeff_Mul()[0]) for term in sympy.Add.make_args(rest)))

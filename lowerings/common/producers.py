@@ -3,10 +3,23 @@
 from collections.abc import Sequence
 
 from torch._inductor import dependencies, ir
+from torch._inductor.loop_body import LoopBody
 
 from inductor_ext._core.nodes import storage_of
 from inductor_ext.codegen.triton.tile.build_cost import ACCESS, BuildCost
-from inductor_ext.lowerings.common.layouts import accesses_of
+from inductor_ext.lowerings.common.layouts import accesses_of, leaving_layouts_open
+
+# A fused producer runs again for each load of an element. It may add this many operations for each element.
+_MOST_REPEATED_OPERATIONS = 64
+# A GPU spends about this many instructions on an operation. One that is not listed is a function such as ``erf``.
+_INSTRUCTIONS = {
+    **dict.fromkeys(("constant", "to_dtype", "neg", "abs", "load"), 0),
+    **dict.fromkeys(("add", "sub", "mul", "fma", "square", "maximum", "minimum", "relu", "where", "index_expr"), 1),
+    **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "logical_and", "logical_or", "logical_not"), 1),
+    **dict.fromkeys(("truediv", "reciprocal", "exp", "sqrt", "rsqrt"), 6),
+    "sigmoid": 12,
+}
+_FUNCTION_INSTRUCTIONS = 25
 
 
 def is_computed(x: ir.IRNode) -> bool:
@@ -37,6 +50,33 @@ def read_cost(x: ir.IRNode, dims: Sequence[int]) -> BuildCost:
     walked = [variable for dim in dims for variable in (accesses.range_vars or [])[dim].free_symbols]
     reads = [dep for dep in accesses.reads if isinstance(dep, dependencies.MemoryDep)]
     return ACCESS * sum(dep.is_indirect() or dep.index.has(*walked) for dep in reads) + BuildCost(0, operation_count(x))
+
+
+def cost_of_each_element(x: ir.IRNode, dims: Sequence[int]) -> BuildCost:
+    """Returns how many loads and other instructions each element of ``x`` takes in a thread that steps along ``dims``.
+
+    What does not vary along those dimensions, such as the scale of a batch norm, is computed once and is not counted.
+    """
+    if not operation_count(x):
+        return BuildCost(1)
+    (variables,), ranges = dependencies.index_vars_no_squeeze(x.get_size(), prefix="q")
+    with leaving_layouts_open():
+        body = LoopBody(x.make_loader(), [variables], ranges, variables, [])
+    walked, varying = [variables[dim] for dim in dims], set()
+    for node in body.get_nodes():
+        is_index = node.target == "get_index" and body.indexing_exprs[node.args[0]].has(*walked, *body.indirect_vars)
+        if is_index or not varying.isdisjoint(node.all_input_nodes):
+            varying.add(node)
+    names = [node.target for node in varying if node.op == "call_method"]
+    return BuildCost(
+        max(names.count("load"), 1), sum(_INSTRUCTIONS.get(name, _FUNCTION_INSTRUCTIONS) for name in names)
+    )
+
+
+def store_if_repeated(x: ir.TensorBox, reads: int) -> None:
+    """Gives ``x`` a buffer, unless its producer is cheap enough to run again for each of the ``reads`` of an element."""
+    if operation_count(x) * reads > _MOST_REPEATED_OPERATIONS:
+        x.realize()
 
 
 def store_if_costly(x: ir.TensorBox, dims: Sequence[int], reads: int, rest: BuildCost = ACCESS) -> None:

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import fx
 from torch._ops import OpOverload
-from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from inductor_ext.lowerings.common.graph_edits import erase_unused
 from inductor_ext.lowerings.common.graph_queries import readers
+from inductor_ext.lowerings.common.zero_padding import without_zeros
 
 aten = torch.ops.aten
 
@@ -19,45 +20,15 @@ def absorb_pads_and_slices(conv1d: OpOverload, weight_gradient: OpOverload, grap
     node: Any
     for node in graph.find_nodes(op="call_function", target=conv1d):
         x, weight, bias, stride, left, dilation, length = node.args
-        bare, in_front = _without_zeros(x)
+        bare, (in_front,) = without_zeros(x)
         node.args = bare, weight, bias, stride, left + in_front, dilation, length
         erase_unused([x])
         _absorb_slice(node)
     for node in graph.find_nodes(op="call_function", target=weight_gradient):
         grad, x, inputs, taps, stride, left, dilation = node.args
-        (bare_grad, skipped), (bare, in_front) = _without_zeros(grad), _without_zeros(x)
+        (bare_grad, (skipped,)), (bare, (in_front,)) = without_zeros(grad), without_zeros(x)
         node.args = bare_grad, bare, inputs, taps, stride, left + in_front - skipped * stride, dilation
         erase_unused([grad, x])
-
-
-def _is_zeros(node: Any) -> bool:
-    return node.target is aten.full.default and node.args[1] == 0
-
-
-def _without_zeros(node: fx.Node) -> tuple[fx.Node, int]:
-    """Returns the tensor that ``node`` extends with zeros along its rows, and the number of zeros in front.
-
-    It returns ``node`` itself for a scatter that also casts or broadcasts, and for an empty tensor, which has no
-    address.
-    """
-    bare, in_front = _padded_operand(node)
-    inner, outer = bare.meta["val"], node.meta["val"]
-    is_alike = (inner.dtype, inner.device, inner.dim()) == (outer.dtype, outer.device, outer.dim())
-    is_alike = is_alike and all(statically_known_true(a == b) for a, b in zip(inner.shape[:2], outer.shape))
-    return (bare, in_front) if is_alike and not guard_or_false(inner.shape[2] == 0) else (node, 0)
-
-
-def _padded_operand(node: Any) -> tuple[fx.Node, int]:
-    if node.target is aten.constant_pad_nd.default and not node.kwargs:
-        x, pads, *value = node.args
-        if pads and all(isinstance(pad, int) and pad >= 0 for pad in pads) and not any([*pads[2:], *value]):
-            return x, pads[0]
-    # The gradient of a slice has this form.
-    if node.target is aten.slice_scatter.default and len(node.args) == 5 and not node.kwargs:
-        base, x, dim, start, _ = node.args
-        if _is_zeros(base) and dim in (2, -1) and isinstance(start, int) and start >= 0:
-            return x, start
-    return node, 0
 
 
 def _absorb_slice(conv: Any) -> None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import sympy
 import torch
-from torch import Tensor
 from torch._inductor import ir
 from torch._inductor import lowering as stock
 from torch._inductor.virtualized import V
@@ -17,6 +16,7 @@ from inductor_ext.codegen.common.target import Target, target_of
 from inductor_ext.codegen.common.windows import Filter
 from inductor_ext.codegen.cpp.loop_buffer import is_worth_a_loop
 from inductor_ext.codegen.triton.conv.plan import MATRIX_SIDE, SHARING_CHANNELS, SHORT_FILTER
+from inductor_ext.lowerings.common.convolutions import TracedCall
 from inductor_ext.lowerings.common.graph_queries import all_readers_fuse
 from inductor_ext.lowerings.common.ir_builders import Index, expression
 from inductor_ext.lowerings.common.layouts import is_channels_last
@@ -37,8 +37,6 @@ _WIDEST_LOOP_STRIDE = 64  # Our C++ loop keeps twice this many vectors on the st
 _LONGEST_LOOP_FILTER = 1 << 14  # It keeps the weights on the stack too.
 _SHORT_ROW = 256  # In a shorter row, the padded ends take much of the time.
 _SHORT_PADDING = 64  # This many elements of padding are cheap, however short the row is.
-# A fused producer runs again for each load of an element. It may add this many operations for each element.
-_MOST_REPEATED_OPERATIONS = 64
 
 
 def is_narrow(conv: Filter) -> bool:
@@ -59,34 +57,14 @@ def needs_padded_copy(x: ir.IRNode, conv: Filter) -> bool:
     return is_slow and conv.taps > 1 and target_of(x).has_explicit_vectors and pads_compactly(x, conv)
 
 
-def store_if_repeated(x: ir.TensorBox, conv: Filter) -> None:
-    """Gives ``x`` a buffer, unless its producer is cheap enough to run again for each output that reads it."""
-    rereads = conv.group_outputs * math.ceil(min(conv.taps, SHORT_FILTER) / conv.stride)
-    if operation_count(x) * rereads > _MOST_REPEATED_OPERATIONS:
-        x.realize()
-
-
-@dataclass(frozen=True)
-class TracedCall:
-    """A call of ATen's convolution while the graph is traced, when we can still leave it to stock."""
-
-    x: Tensor
-    weight: Tensor
-    conv: Filter
-    groups: int
-    is_transposed: bool
-
-    @property
-    def target(self) -> Target:
-        return target_of(self.x.device)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.x.dtype
+def rereads(conv: Filter) -> int:
+    """Returns about how often a kernel loads each input."""
+    return conv.group_outputs * math.ceil(min(conv.taps, SHORT_FILTER) / conv.stride)
 
 
 @dataclass(frozen=True)
 class TracedForward(TracedCall):
+    conv: Filter
     length: torch.SymInt | int  # This is the length of an output row.
 
     @property
@@ -117,7 +95,6 @@ class TracedForward(TracedCall):
 
 @dataclass(frozen=True)
 class TracedBackward(TracedCall):
-    grad: Tensor
     # These are the forward's filter, and the mirrored one if the gradient of the input is wanted.
     filters: Sequence[Filter]
 

@@ -16,6 +16,7 @@ from torch.nn.grad import conv1d_weight
 from inductor_ext._core import decisions
 from inductor_ext._core.decisions import Choice
 from inductor_ext.codegen.common.windows import Filter
+from inductor_ext.lowerings.common.convolutions import are_alike, padded, sizes_fit
 from inductor_ext.lowerings.common.family import LEAVE_TO_STOCK, Family, Probe, Stage, define_op
 from inductor_ext.lowerings.conv import routes
 from inductor_ext.lowerings.conv.absorb import absorb_pads_and_slices
@@ -24,23 +25,18 @@ from inductor_ext.lowerings.conv.cases import TracedBackward, TracedForward
 aten = torch.ops.aten
 
 
-def _padded(x: Tensor, taps: int, stride: int, left: int, dilation: int, length: int) -> Tensor:
-    needed = (length - 1) * stride + (taps - 1) * dilation + 1
-    return F.pad(F.pad(x, (max(left, 0), needed + abs(left))), (min(left, 0), 0))[..., :needed]
-
-
 def _eager(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, left: int, dilation: int, length: int
 ) -> Tensor:
-    padded = _padded(x, weight.shape[2], stride, left, dilation, length)
-    return F.conv1d(padded, weight, bias, stride, 0, dilation, x.shape[1] // weight.shape[1]).contiguous()
+    whole = padded(x, weight.shape[2:], [stride], [left], [dilation], [length])
+    return F.conv1d(whole, weight, bias, stride, 0, dilation, x.shape[1] // weight.shape[1]).contiguous()
 
 
 def _eager_weight_gradient(
     grad: Tensor, x: Tensor, group_inputs: int, taps: int, stride: int, left: int, dilation: int
 ) -> tuple[Tensor, Tensor]:
-    padded, size = _padded(x, taps, stride, left, dilation, grad.shape[2]), (grad.shape[1], group_inputs, taps)
-    return conv1d_weight(padded, size, grad, stride, 0, dilation, x.shape[1] // group_inputs), grad.sum((0, 2))
+    whole, size = padded(x, [taps], [stride], [left], [dilation], grad.shape[2:]), (grad.shape[1], group_inputs, taps)
+    return conv1d_weight(whole, size, grad, stride, 0, dilation, x.shape[1] // group_inputs), grad.sum((0, 2))
 
 
 conv1d = define_op(
@@ -90,12 +86,10 @@ def _forward(
     conv = _filter(weight, stride, padding, dilation, groups)
     span = x.shape[2] + 2 * conv.left - conv.dilation * (conv.taps - 1)
     length = (span - 1) // conv.stride + 1
-    alike = all((each.dtype, each.device) == (x.dtype, x.device) for each in (weight, bias) if each is not None)
-    fits = x.shape[1] == conv.group_inputs * groups and weight.shape[0] == conv.group_outputs * groups
-    fits = fits and (bias is None or bias.shape == weight.shape[:1])
-    if not transposed and (not alike or not fits or conv.left < 0 or guard_or_false(span <= 0)):
+    fits = are_alike(x, weight, bias) and sizes_fit(x, weight, bias, groups)
+    if not transposed and (not fits or conv.left < 0 or guard_or_false(span <= 0)):
         return rejected(x, weight, bias, conv.stride, conv.left, conv.dilation, groups, torch.sym_max(length, 0))
-    if reason := routes.ROUTES.reason(TracedForward(x, weight, conv, groups, transposed, length)):
+    if reason := routes.ROUTES.reason(TracedForward(x, weight, bias, groups, transposed, conv, length)):
         decisions.record(aten.convolution.default, x, Choice.STOCK, reason)
         return LEAVE_TO_STOCK
     return conv1d(x, weight, bias, conv.stride, conv.left, conv.dilation, length)
@@ -119,7 +113,7 @@ def _backward(
         conv.taps, 1, conv.dilation * (conv.taps - 1) - conv.left, conv.dilation, conv.group_outputs, conv.group_inputs
     )
     filters = [conv, reverse] if wanted[0] else [conv]
-    if reason := routes.ROUTES.reason(TracedBackward(x, weight, conv, groups, transposed, grad, filters)):
+    if reason := routes.ROUTES.reason(TracedBackward(x, weight, grad, groups, transposed, filters)):
         decisions.record(aten.convolution_backward.default, x, Choice.STOCK, reason)
         return LEAVE_TO_STOCK
     of_input = _input_gradient(grad, weight, reverse, conv.stride, x.shape[2]) if wanted[0] else None

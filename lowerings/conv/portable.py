@@ -16,13 +16,19 @@ from inductor_ext._core.dtypes import compute_dtype
 from inductor_ext.codegen.common.windows import Filter
 from inductor_ext.codegen.triton.conv.plan import SHORT_FILTER, UNROLLED_TAPS
 from inductor_ext.lowerings.common.cpp_workarounds import fills_no_vector
-from inductor_ext.lowerings.common.ir_builders import Index, expression, inlined, realized, reduce, stored, tensor
+from inductor_ext.lowerings.common.ir_builders import (
+    Index,
+    expression,
+    inlined,
+    realized,
+    reduce,
+    stored,
+    tensor,
+    widened,
+)
 from inductor_ext.lowerings.common.layouts import freeze_layout
-from inductor_ext.lowerings.conv.cases import Forward, WeightGradientCase, needs_padded_copy, store_if_repeated
-
-
-def _widened(source: ir.Pointwise, index: Index) -> Any:
-    return ops.to_dtype(source.inner_fn(index), compute_dtype(source.dtype), src_dtype=source.dtype)
+from inductor_ext.lowerings.common.producers import store_if_repeated
+from inductor_ext.lowerings.conv.cases import Forward, WeightGradientCase, needs_padded_copy, rereads
 
 
 def _padded(x: ir.Pointwise, index: Index, lowest: sympy.Expr, highest: sympy.Expr) -> Any:
@@ -32,8 +38,8 @@ def _padded(x: ir.Pointwise, index: Index, lowest: sympy.Expr, highest: sympy.Ex
     if not sizes.statically_known_lt(highest, length):
         tests.append(ops.lt(position, ops.index_expr(length, torch.int64)))
     if not tests:
-        return _widened(x, index)
-    return ops.masked(functools.reduce(ops.and_, tests), lambda: _widened(x, index), 0.0)
+        return widened(x, index)
+    return ops.masked(functools.reduce(ops.and_, tests), lambda: widened(x, index), 0.0)
 
 
 def _input(x: ir.Pointwise, conv: Filter, length: sympy.Expr, index: Index, tap: sympy.Expr) -> Any:
@@ -64,13 +70,13 @@ def _reader(
     def read(index: Index, tap: sympy.Expr) -> Any:
         offset = tap * conv.dilation
         phase, step = ModularIndexing(offset, 1, conv.stride), FloorDiv(offset, sympy.Integer(conv.stride))
-        return _widened(staged, [*index[:2], phase, index[2] + step])
+        return widened(staged, [*index[:2], phase, index[2] + step])
 
     return read
 
 
 def convolution(case: Forward) -> ir.TensorBox:
-    store_if_repeated(case.x, case.conv)
+    store_if_repeated(case.x, rereads(case.conv))
     (x, weight, *bias), size, conv = map(inlined, case.operands), case.size, case.conv
     freeze_layout(case.x)
     channels_last = case.is_channels_last
@@ -81,7 +87,7 @@ def convolution(case: Forward) -> ir.TensorBox:
     def term(index: Index, inner: Index) -> Any:
         (batch, channel, output), (member, tap) = index, map(sympy.sympify, inner)
         value = read([batch, conv.input_channel(channel, member, size[1]), output], tap)
-        return ops.mul(value, _widened(weight, [channel, member, tap]))
+        return ops.mul(value, widened(weight, [channel, member, tap]))
 
     def unrolled(index: Index) -> Any:
         pairs = itertools.product(range(conv.group_inputs), range(conv.taps))
@@ -92,7 +98,7 @@ def convolution(case: Forward) -> ir.TensorBox:
     total = unrolled if conv.terms <= most_unrolled else reduce(x, "sum", wide, size, over, term).make_loader()
 
     def output(index: Index) -> Any:
-        value = functools.reduce(ops.add, [total(index), *(_widened(each, index[1:2]) for each in bias)])
+        value = functools.reduce(ops.add, [total(index), *(widened(each, index[1:2]) for each in bias)])
         return ops.to_dtype(value, x.dtype, src_dtype=wide)
 
     return realized(tensor(expression(x, size, output, x.dtype)))
@@ -114,7 +120,7 @@ def weight_gradient(case: WeightGradientCase) -> tuple[ir.TensorBox, ...]:
     def sums(taps: range) -> ir.TensorBox:
         def term(index: Index, inner: Index) -> Any:
             element = [inner[0], index[0], inner[1]]
-            return ops.mul(_widened(grad, element), read(element, sympy.sympify(taps.start + index[1])))
+            return ops.mul(widened(grad, element), read(element, sympy.sympify(taps.start + index[1])))
 
         return reduce(x, "sum", wide, [channels, sympy.Integer(len(taps))], [batch, length], term)
 

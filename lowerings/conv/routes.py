@@ -6,12 +6,12 @@ from typing import Any
 import sympy
 from torch._inductor import ir
 from torch._inductor.virtualized import V
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from inductor_ext._core.decisions import Choice
-from inductor_ext._core.dtypes import FLOAT_DTYPES, HALF_DTYPES
+from inductor_ext._core.dtypes import HALF_DTYPES
 from inductor_ext.codegen.common.windows import Filter
 from inductor_ext.codegen.triton.conv.plan import MATRIX_SIDE, UNROLLED_TAPS
+from inductor_ext.lowerings.common.convolutions import NOT_COVERED, TYPES_DIFFER
 from inductor_ext.lowerings.common.layouts import freeze_layout
 from inductor_ext.lowerings.common.routes import Route, RouteTable, without_tile_kernels
 from inductor_ext.lowerings.conv import cpp, portable, triton
@@ -68,24 +68,10 @@ def _if_loop_fits(condition: Condition) -> Condition:
     return lambda case: case.fits_cpp_loop and condition(case) and not case.is_channels_last
 
 
-_NOT_COVERED = [
-    Route(Choice.STOCK, "it is transposed", when=lambda case: case.is_transposed),
-    Route(
-        Choice.STOCK,
-        "{case.dtype} is not a floating-point type that we convolve",
-        when=lambda case: case.dtype not in FLOAT_DTYPES,
-    ),
-    Route(
-        Choice.STOCK,
-        "the input or the weight is empty",
-        when=lambda case: any(guard_or_false(size == 0) for size in (*case.x.shape, *case.weight.shape)),
-    ),
-]
-
 ROUTES = RouteTable(
     {
         TracedForward: [
-            *_NOT_COVERED,
+            *NOT_COVERED,
             Route(
                 Choice.STOCK,
                 "on a CPU, the library is faster on many depthwise rows that are too short to fill our vectors",
@@ -94,17 +80,13 @@ ROUTES = RouteTable(
             *(Route(Choice.STOCK, f"it is dense, and {why}", _if_dense(holds)) for why, holds in _AGAINST_GEMM.items()),
         ],
         TracedBackward: [
-            *_NOT_COVERED,
+            *NOT_COVERED,
             Route(
                 Choice.STOCK,
                 "its gradients are dense, and the library computes those faster",
                 when=lambda case: not all(map(is_narrow, case.filters)),
             ),
-            Route(
-                Choice.STOCK,
-                "the types of its operands differ",
-                when=lambda case: not case.grad.dtype == case.x.dtype == case.weight.dtype,
-            ),
+            TYPES_DIFFER,
         ],
         Forward: [
             *(

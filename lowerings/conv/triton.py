@@ -27,12 +27,12 @@ from inductor_ext.codegen.triton.tile.kernel import TileProgram
 from inductor_ext.lowerings.common.graph_queries import leaves_with_unit_stride
 from inductor_ext.lowerings.common.ir_builders import inlined, stored
 from inductor_ext.lowerings.common.layouts import alignment, freeze_layout, memory_order, memory_strides
-from inductor_ext.lowerings.common.producers import operation_count, read_cost, store_if_costly
-from inductor_ext.lowerings.conv.cases import Forward, WeightGradientCase, store_if_repeated
+from inductor_ext.lowerings.common.producers import operation_count, read_cost, store_if_costly, store_if_repeated
+from inductor_ext.lowerings.conv.cases import Forward, WeightGradientCase, rereads
 
 
 def direct_convolution(case: Forward) -> ir.TensorBox:
-    store_if_repeated(case.x, case.conv)
+    store_if_repeated(case.x, rereads(case.conv))
     plan = _affordable_plan(case)
     return _launched(Conv(list(map(inlined, case.operands)), case.size, case.conv, plan), case)
 

@@ -166,6 +166,7 @@ _OWN_STEPS = {
     "softmax": [softmax, softmax, softmax, softmax, sharp_softmax, attention.math_backend],
     "attention": [*[attention.written_out] * 4, attention.math_backend],
     "conv1d": [conv1d],
+    "depthwise": [windows.depthwise],
     "assert": [true_assert],
 }
 STEPS = {name: _OWN_STEPS.get(name) or steps_from_probes(family) for name, family in FAMILIES.items()}

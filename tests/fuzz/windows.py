@@ -1,4 +1,4 @@
-"""The steps that use fixed pools and resizes."""
+"""The steps that use fixed pools, resizes and depthwise filters."""
 
 import math
 
@@ -69,6 +69,32 @@ def resize(b, v):
         if is_antialiased and after.shape[-1] == 1:  # On a CPU, eager then gives every row the values of the first.
             raise Unfit
     return b.pick(*[result] * 4, f"torch.cat([{result}, {b.like(result, list)}], {b.pick(1, 1, 0, -1)})")
+
+
+def depthwise(b, v):
+    if v.rank == 3 and b.chance(0.7):  # These are tokens, viewed as an image with its channels last.
+        v = b.let(f"{v}.mT.unflatten(2, ({b.pick(1, 2, 3, 4)}, -1))")
+    if v.rank not in (3, 4, 5) or not (channels := v.fixed_size(int(v.rank > 3))):
+        raise Unfit
+    rank, outputs = max(v.rank - 2, 2), channels * b.pick(1, 1, 1, 1, 2, 3)
+
+    def for_each_axis(*choices):
+        return [b.pick(*choices)] * rank if b.chance(0.6) else [b.pick(*choices) for _ in range(rank)]
+
+    taps = for_each_axis(1, 2, 3, 3, 3, 4, 5, *[5, 7, 7, 13, 31] * (rank == 2))
+    stride, dilation = for_each_axis(*[1] * 7, 2, 2, 2, 3, 4, 9), for_each_axis(*[1] * 8, 2, 3, 12)
+    reaches = [(count - 1) * gap for count, gap in zip(taps, dilation)]
+    padding = [b.pick(0, 1, *[reach // 2] * 5, reach) for reach in reaches]
+    for each in v.examples:
+        plane = [size + 2 * pad for size, pad in zip(each.shape[-rank:], padding)]
+        if math.prod([*each.shape[:-rank], *plane]) > 4 * b.most_elements:
+            raise Unfit
+    weight = b.like(v, lambda shape: [outputs, 1, *taps], scale=round(math.prod(taps) ** -0.5, 2))
+    weight = b.pick(*[weight] * 4, f"{weight}.tanh()", f"{weight}.flip(2)")
+    bias = b.like(v, lambda shape: [outputs]) if b.chance(0.5) else None
+    pads = [b.pick(0, 1, 1, 2) for _ in range(2 * rank)]
+    x = b.pick(*[v] * 5, f"F.pad({v}, {pads})", f"F.pad({v}, {pads})", f"F.pad({v}, {pads}, {b.pick('replicate', 'reflect')!r})")
+    return f"F.conv{rank}d({x}, {weight}, {bias}, {stride}, {padding}, {dilation}, {channels})"
 
 
 def _kernels_disagree(mode, size, resized, factor):

@@ -62,3 +62,25 @@ def test_conv1d(any_target, data):
     any_target.check(
         lambda *args: F.conv1d(*args, stride, padding, dilation, groups), x, *rest, grad=True, dynamic=dynamic
     )
+
+
+@pytest.mark.slow
+@pytest.mark.sampled(cpp="no case, since it calls the library")
+@given(data=st.data())
+def test_depthwise(any_target, data):
+    rank = data.draw(st.sampled_from([2, 2, 3]))
+
+    def for_each_axis(values):
+        return data.draw(st.lists(values, min_size=rank, max_size=rank))
+
+    taps, padding = for_each_axis(st.integers(1, {2: 9, 3: 3}[rank])), for_each_axis(st.integers(0, 5))
+    stride, dilation = (for_each_axis(st.sampled_from([2, 1, 1, 3])) for _ in range(2))
+    spare = for_each_axis(st.integers(0, {2: 14, 3: 4}[rank]))
+    plane = [max(gap * (n - 1) + 1 - 2 * pad, 1) + more for n, pad, gap, more in zip(taps, padding, dilation, spare)]
+    batch, channels, multiplier = (data.draw(st.sampled_from(each)) for each in ([2, 1], [4, 1, 3, 6], [1, 1, 2]))
+    x = data.draw(tensors([batch, channels, *plane]))
+    x.copy_((x * 4).round() / 8)
+    _, *rest = conv_operands([], (channels * multiplier, 1, *taps), x.dtype)
+    note(f"{x.shape}, strides {x.stride()}, {x.dtype}")
+    conv, dynamic = getattr(F, f"conv{rank}d"), data.draw(st.sampled_from([False, False, True]))
+    any_target.check(lambda *args: conv(*args, stride, padding, dilation, channels), x, *rest, grad=True, dynamic=dynamic)

@@ -9,7 +9,6 @@ from torch.utils.checkpoint import checkpoint
 
 from inductor_ext import generated_code
 from inductor_ext._core.decisions import Choice, collecting_decisions
-from inductor_ext._core.families import family_of
 from tests.support.harness import INF, NAN, channels_last, deterministic_mode, evaluate, layout_of
 
 # Each holds the size of the input, and the arguments.
@@ -257,7 +256,7 @@ def test_a_disabled_resize_is_recorded_once(cpp, antialias, grad):
     with collecting_decisions() as decisions:
         cpp.compile(fn, options={"ext.disable": "resize"})(torch.randn(1, 2, 4, 4, requires_grad=grad))
     forward = [each for each in decisions if "backward" not in str(each.op)]
-    assert [(family_of(each.op), each.choice) for each in forward] == [("resize", Choice.STOCK)]
+    assert [(each.family, each.choice) for each in forward] == [("resize", Choice.STOCK)]
 
 
 def test_a_producer_with_many_loads_gets_a_buffer_before_a_kernel_with_many_taps():

@@ -25,9 +25,11 @@ from torch.utils._sympy.value_ranges import ValueRanges
 from inductor_ext._core.compat.versions import SeesSchedule
 from inductor_ext._core.dtypes import compute_dtype
 from inductor_ext._core.settings import wants_determinism
+from inductor_ext.codegen.common.arithmetic import regroup
 from inductor_ext.codegen.common.target import TritonTarget
 from inductor_ext.codegen.triton.tile.in_place import overwrite_dead_input
 from inductor_ext.codegen.triton.tile.loads import OVERHANG, Padding, is_size, load_can_pad, split_offset
+from inductor_ext.codegen.triton.tile.operations import TileOperations
 
 Masks = Mapping[sympy.Symbol, str | None]
 
@@ -49,6 +51,7 @@ class TileProgram(abc.ABC):
     # It is true if no element of the first source is read after the output at its position is stored.
     may_overwrite_input = False
     may_tune_warps = True  # It is false if the tiles suit only the planned number of warps.
+    is_bound_by_arithmetic = False  # It is true if saving an instruction is worth a longer source.
     helpers = ""  # This is the source of the Triton functions that the body calls.
 
     @property
@@ -69,6 +72,8 @@ class TileProgram(abc.ABC):
 
 
 class TileKernel(SeesSchedule, TritonTemplateKernel):
+    overrides = TileOperations
+
     def __init__(self, program: TileProgram, outputs: Sequence[ir.Buffer], others: Sequence[ir.Buffer]) -> None:
         self._wide_indices = False
         self._target = TritonTarget(outputs[0].get_device_or_error())
@@ -88,6 +93,7 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         self._others = others
         self._names: collections.Counter[str] = collections.Counter()
         self._tiles = {"arange", "zeros"}  # An expression with one of these words is a tensor, and not a scalar.
+        self._steps: set[sympy.Symbol] = set()
         self._bodies: dict[int, LoopBody] = {}
         self._masks: Masks = {}
         self._load_options = ""
@@ -126,6 +132,11 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         """Works like ``let`` for a tensor of non-negative indices, and returns a symbol for index expressions."""
         assert not name.startswith(("s", "u", "ps", "tmp", "x", "y", "z")), "Inductor reads meaning into this prefix"
         return sympy.Symbol(self.let(name, value), integer=True, nonnegative=True)
+
+    def step(self, name: str, value: str) -> sympy.Symbol:
+        """Works like ``index`` for a tile that is the same in all threads, and so is a constant in each register."""
+        self._steps.add(symbol := self.index(name, value))
+        return symbol
 
     def opaque(self, name: str, value: sympy.Expr) -> sympy.Symbol:
         """Works like ``index`` for a small value that will be divided, and adds a zero that the compiler cannot see.
@@ -207,11 +218,7 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
 
     def store_tile(self, offset: sympy.Expr | str, values: Sequence[str], *masks: str | None) -> None:
         """Stores one value in each output, and runs the fused consumers on them."""
-        results = [
-            self.cse.generate(self.body, f"({value}).to({triton_type(dtype)})", dtype=dtype, shape=_ANY_SHAPE)
-            for value, dtype in zip(values, (compute_dtype(each.get_dtype()) for each in self._outputs), strict=True)
-        ]
-        self.line(f"xindex = {self.text(offset)} + tl.zeros({results[0]}.shape, {self.index_dtype})")
+        results = self._results(offset, values)
         if mask := all_of(*masks):
             self.line(f"xindex, xmask = tl.broadcast(xindex, {mask})")
         self._masks = {self.range_trees[0].index_sym(): "xmask" if mask else None}
@@ -224,6 +231,20 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
                 ops.store(output.get_name(), flat, result)
             for node in self.epilogue:
                 node.codegen(self.split_and_set_ranges(node.get_ranges()))
+
+    def store_at(self, index: Sequence[sympy.Symbol], order: Sequence[int], value: str, mask: str | None) -> None:
+        """Works like ``store_tile``, but gives the consumers ``index``, whose dimensions lie in ``order`` in memory.
+
+        They then need no division to find their place, and a thread computes each value of a channel only once. The
+        index must be valid even where ``mask`` is false, because their loads are not masked.
+        """
+        (result,), size = self._results(self.offset(index), [value]), self.output_node.get_size()
+        self.mask_operations({self.range_trees[0].index_sym(): mask})
+        with self._scope():
+            ops.store(self.output_node.get_name(), self.offset(index), result)
+            for node in self.epilogue:
+                places = regroup([index[dim] for dim in order], [size[dim] for dim in order], node.get_ranges()[0])
+                node.codegen([[each if each in index else self.index("place", each) for each in places], []])
 
     def store_other(self, number: int, index: Sequence[sympy.Expr], value: str, *masks: str | None) -> None:
         """Stores a tile in one of the outputs that have shapes of their own, and with which no consumer fuses."""
@@ -309,7 +330,7 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
     def load(self, name: str, index: sympy.Expr) -> CSEVariable:
         if V.graph.is_unspec_arg(name) or (not index.free_symbols and self._load_mask is None):
             return super().load(name, index)
-        varying, shared = split_offset(self.prepare_indexing(index))
+        varying, shared = split_offset(self.prepare_indexing(index), self._steps)
         indexing = self.indexing(varying)
         offsets = [indexing.index_str, *(self.index_to_str(each) for each in shared)]
         address = self.args.input(name) + "".join(f" + ({each})" for each in offsets)
@@ -317,11 +338,24 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         other = f", other={constant_repr(padding)}" if padding is not None and indexing.has_mask() else ""
         stored = V.graph.get_dtype(name)
         dtype = compute_dtype(stored)
-        cast = "" if dtype == stored != torch.bool else f".to({triton_type(dtype)})"
-        line = f"tl.load({address}, {indexing.mask_str}{other}{self._load_options}){cast}"
+        line = f"tl.load({address}, {indexing.mask_str}{other}{self._load_options})"
+        if stored == torch.bfloat16 and dtype == torch.float32 and self._program.is_bound_by_arithmetic:
+            # ptxas spends two instructions on the upper half of a register for a cast, and one for this shift.
+            line = f"({line}.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)"
+        elif not dtype == stored != torch.bool:
+            line += f".to({triton_type(dtype)})"
         value = self.cse.generate(self.body, line, dtype=dtype, shape=_ANY_SHAPE)
         value.mask_vars = indexing.mask_vars
         return value
+
+    def _results(self, offset: sympy.Expr | str, values: Sequence[str]) -> list[CSEVariable]:
+        """Returns ``values`` in the types in which consumers compute, and defines ``xindex`` as their offsets."""
+        results = [
+            self.cse.generate(self.body, f"({value}).to({triton_type(dtype)})", dtype=dtype, shape=_ANY_SHAPE)
+            for value, dtype in zip(values, (compute_dtype(each.get_dtype()) for each in self._outputs), strict=True)
+        ]
+        self.line(f"xindex = {self.text(offset)} + tl.zeros({results[0]}.shape, {self.index_dtype})")
+        return results
 
     def _body_of(self, source: ir.Pointwise) -> LoopBody:
         if id(source) not in self._bodies:

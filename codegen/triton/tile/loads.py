@@ -1,5 +1,6 @@
 """Helpers for the loads of a tile kernel: their addresses, and the values of their masked lanes."""
 
+from collections.abc import Set
 from typing import NamedTuple
 
 import sympy
@@ -32,15 +33,18 @@ def load_can_pad(body: LoopBody, padding: float) -> bool:
     return len(loads) == 1 and len(calls) == 1 + len(casts) and holds_padding
 
 
-def split_offset(index: sympy.Expr) -> tuple[sympy.Expr, list[sympy.Expr]]:
+def split_offset(index: sympy.Expr, steps: Set[sympy.Symbol]) -> tuple[sympy.Expr, list[sympy.Expr]]:
     """Splits an offset into the part that varies between lanes, and the terms that are added to the pointer after it.
 
     The steps of an unrolled loop then share their first sum, and a constant term becomes the load's immediate offset.
+    So does a term in ``steps``, which are constants in each register.
     Large negative terms stay in the first sum, which could overflow without them.
     """
     constant, rest = index.as_coeff_Add()
     sizes = [term for term in sympy.Add.make_args(rest) if is_size(term) and term.is_nonnegative]
-    shared = [each for each in (sympy.Add(*sizes), constant) if each != 0 and not (each.is_number and each < -OVERHANG)]
+    stepped = [term for term in sympy.Add.make_args(rest) if term.free_symbols and term.free_symbols <= steps]
+    late = sympy.Add(*sizes), sympy.Add(*stepped), constant
+    shared = [each for each in late if each != 0 and not (each.is_number and each < -OVERHANG)]
     return index - sympy.Add(*shared), shared
 
 

@@ -20,7 +20,7 @@ _LATENCY = 0.25  # A thread waits this long for its loads.
 # In one microsecond, one multiprocessor moves this many bytes of memory, runs this many of its threads' instructions,
 # and takes this many lines of its L1 cache.
 _MEMORY_RATE, _INSTRUCTION_RATE, _LINE_RATE = 23_000, 195_000, 2_600
-_LINE_BYTES = 128
+LINE_BYTES = 128
 _DIVISION_COST, _SYMBOLIC_DIVISION_COST = 6, 25  # A division by a constant, or by a size, takes this many instructions.
 _SYMBOLIC_SCALE_COST = 70  # Working out the scale of a resize from symbolic sizes takes this many instructions.
 _LOOP_COST = 4  # Each iteration of a loop takes this many instructions besides its taps.
@@ -129,7 +129,7 @@ def estimate(shape: WindowShape, plan: WindowPlan, work: Sequence[Work], element
 
     def lines(itemsize: int, width: int, distance: float) -> float:
         """A warp's access takes every line between its first and last thread, and a line for each row that it meets."""
-        spanned = WARP * min(max(distance, width) * itemsize, _LINE_BYTES) / _LINE_BYTES
+        spanned = WARP * min(max(distance, width) * itemsize, LINE_BYTES) / LINE_BYTES
         return max(spanned, 1.5) + min(WARP * lanes / inner.items, WARP) / 4
 
     threads = math.prod(each.items for each in work) // lanes

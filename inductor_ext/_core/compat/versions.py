@@ -11,6 +11,7 @@ from torch._C._dynamo import eval_frame
 from torch._inductor import custom_graph_pass
 from torch._inductor.runtime import triton_heuristics
 from torch._inductor.scheduler import SchedulerNode
+from torch.utils._triton import get_triton_version
 
 # Newer versions tell passes of this class whether the graph is for inference.
 GraphPass: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", custom_graph_pass.CustomGraphPass)
@@ -42,6 +43,11 @@ def builds_asserts_on_rocm() -> bool:
     """Torch 2.11 never has Triton build device asserts for ROCm. Later versions do from Triton 3.7 on."""
     decides = getattr(triton_heuristics, "_should_enable_triton_debug_asserts", None)
     return bool(decides and decides({"is_hip": True}))
+
+
+def spreads_first_axis_over_threads() -> bool:
+    """If no axis of an access is contiguous, Triton 3.6 gives its threads the first one, and later versions the last."""
+    return get_triton_version(fallback=(3, 7)) < (3, 7)
 
 
 class SeesSchedule:

@@ -1,0 +1,105 @@
+"""What the depthwise kernels share. Each thread holds a patch of outputs for a few channels, and the inputs that they read.
+
+No product involves a tap that the filter lacks or an output that does not exist, so a NaN or an infinity in the input
+spreads no further than in eager.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import sympy
+from torch._inductor import ir
+from torch._inductor.utils import sympy_product, triton_type
+from torch.utils._sympy.functions import FloorDiv
+
+from inductor_ext._core.dtypes import compute_dtype
+from inductor_ext.codegen.common.arithmetic import ceil_div
+from inductor_ext.codegen.common.target import TritonTarget
+from inductor_ext.codegen.triton.depthwise.box import Box, Side
+from inductor_ext.codegen.triton.depthwise.shape import DepthwisePlan, DepthwiseShape
+from inductor_ext.codegen.triton.depthwise.stretch import Block, Product
+from inductor_ext.codegen.triton.depthwise.tiling import Tiling
+from inductor_ext.codegen.triton.tile.kernel import TileKernel, TileProgram
+from inductor_ext.codegen.triton.tile.operations import multiply_add_source
+
+Place = tuple[int, ...]
+
+
+class Turn(NamedTuple):
+    """One repetition of a block of taps."""
+
+    block: Block
+    number: sympy.Expr = sympy.S.Zero
+
+
+class PatchProgram(TileProgram):
+    may_tune_warps = False  # A tile has one row for each thread.
+    is_bound_by_arithmetic = True
+
+    tiling: Tiling
+    batch: sympy.Symbol
+    first_channel: sympy.Expr
+    channel: sympy.Symbol  # It holds all the channels of a thread.
+    firsts: list[sympy.Symbol]  # These are the coordinates of the first output of the patch.
+
+    def __init__(self, name: str, sources: Sequence[ir.Pointwise], shape: DepthwiseShape, plan: DepthwisePlan) -> None:
+        self.name, self.sources, self.shape, self.plan = name, sources, shape, plan
+        self.warps = plan.warps
+        self.stretches = plan.stretches(shape)
+        self.items = [stretch.items for stretch in self.stretches]
+        self.groups = ceil_div(shape.channels, plan.lanes * plan.columns)
+        self.rows = plan.threads * plan.lanes
+        wide = compute_dtype(sources[0].dtype)
+        self.zeros = f"tl.zeros([{self.rows}, 1], {triton_type(wide)})"
+        self.helpers = multiply_add_source(TritonTarget(self.device), wide)
+
+    def large_indices(self) -> Sequence[sympy.Expr]:
+        """Masked loads may lie a whole patch and a whole filter beyond each end of an axis."""
+        reaches = [
+            (each.items * each.length + each.spacing) * each.filter.stride
+            + each.filter.taps * each.filter.dilation
+            + abs(each.filter.padding)
+            for each in self.stretches
+        ]
+        threads = self.shape.batch * self.shape.channels * sympy_product(self.items)
+        return [*super().large_indices(), threads, *reaches]
+
+    def place_channels(self, k: TileKernel, vector: sympy.Expr | str) -> None:
+        lanes = self.plan.lanes
+        self.first_channel = self.variable(k, "vector", vector) * lanes
+        self.channel = k.index("channel", f"{k.text(self.first_channel)} + {self.tiling.vector(lanes)}")
+
+    def place_patch(self, k: TileKernel, batch: sympy.Expr, items: Sequence[sympy.Expr]) -> None:
+        self.batch = self.variable(k, "batch", batch)
+        self._items = [self.variable(k, "item", item) for item in items]
+        self.firsts = [k.index("first", each.first_output(item)) for each, item in zip(self.stretches, self._items)]
+
+    def variable(self, k: TileKernel, name: str, value: sympy.Expr | str) -> sympy.Symbol:
+        """A mask applies to the loads whose addresses hold its variable, so even a constant gets one."""
+        return k.index(name, value if value != 0 else "thread * 0")
+
+    def each_lane(self) -> list[sympy.Expr]:
+        return [self.first_channel + lane for lane in range(self.plan.lanes)]
+
+    def inputs(self, k: TileKernel, turns: Sequence[Turn], member: sympy.Expr, live: str | None = None) -> Box:
+        shape, sides = self.shape, []
+        for stretch, item, (block, number) in zip(self.stretches, self._items, turns):
+            origin = stretch.origin(stretch.first_output(item)) + number * stretch.filter.dilation
+            last = stretch.origin(stretch.last_first_output) + (block.repeats - 1) * stretch.filter.dilation
+            sides.append(Side(k.index("origin", origin), block.positions, last))
+        sides[-1] = sides[-1]._replace(chunk=self.plan.chunk)
+        channels = [self.channel] if shape.group_inputs == shape.group_outputs == 1 else self.each_lane()
+        leading = [[self.batch, FloorDiv(each, shape.group_outputs) * shape.group_inputs + member] for each in channels]
+        return Box(self.tiling, self.sources[0], leading, sides, live)
+
+    def products(self, turns: Sequence[Turn], inputs: Box) -> Iterator[tuple[Place, Place, Place]]:
+        """Yields the output, the position and the tap of each product. It finishes a line of inputs before the next."""
+
+        def line_then_tap(products: Sequence[Product]) -> list[int]:
+            others = [each.position for axis, each in enumerate(products) if axis != inputs.line_axis]
+            return [*others, *(each.tap for each in products)]
+
+        for products in sorted(itertools.product(*(turn.block.products for turn in turns)), key=line_then_tap):
+            output, position, tap = zip(*products)
+            yield output, position, tap

@@ -1,0 +1,5 @@
+"""The depthwise family: conv2d and conv3d in which each output channel reads one input channel, with their gradients."""
+
+from inductor_ext.lowerings.depthwise.ops import FAMILY
+
+__all__ = ["FAMILY"]

@@ -1,0 +1,39 @@
+"""Merges the zero padding before a depthwise filter into the filter and into its gradients."""
+
+from typing import Any
+
+from torch import fx
+from torch._ops import OpOverload
+
+from inductor_ext.lowerings.common.graph_edits import erase_unused
+from inductor_ext.lowerings.common.zero_padding import constant_pads, without_zeros
+
+
+def absorb_pads(forward: OpOverload, input_gradient: OpOverload, weight_gradient: OpOverload, graph: fx.Graph) -> None:
+    """Runs before the partitioner, so that training saves the unpadded input."""
+    node: Any
+    for op, operand in ((forward, 0), (weight_gradient, 1)):
+        for node in graph.find_nodes(op="call_function", target=op):
+            x = node.args[operand]
+            bare, in_front = without_zeros(x)
+            node.update_arg(operand, bare)
+            _add_padding(node, in_front)
+            erase_unused([x])
+    for node in graph.find_nodes(op="call_function", target=input_gradient):
+        _absorb_crop(node)
+
+
+def _add_padding(node: Any, in_front: list[int]) -> None:
+    node.update_arg(len(node.args) - 3, [old + new for old, new in zip(node.args[-3], in_front, strict=True)])
+
+
+def _absorb_crop(gradient: Any) -> None:
+    """Makes ``gradient`` compute only what the gradient of a pad keeps of it, if that has a fixed size."""
+    crop: Any = next(iter(gradient.users), None)
+    if len(gradient.users) != 1 or not (pads := constant_pads(crop)) or max(pads) > 0:
+        return
+    plane = list(crop.meta["val"].shape[2:])
+    if all(isinstance(size, int) and size > 0 for size in plane):
+        crop.target, crop.args = gradient.target, (*gradient.args[:3], plane, *gradient.args[4:])
+        _add_padding(crop, [-pad for pad in (pads[::2] + [0] * len(plane))[: len(plane)]][::-1])
+        gradient.graph.erase_node(gradient)
