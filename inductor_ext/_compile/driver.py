@@ -16,6 +16,7 @@ from inductor_ext._compile.passes import corrects_stock, graph_passes, intercept
 from inductor_ext._compile.sources import prepare
 from inductor_ext._core.blame import listing_suspects
 from inductor_ext._core.compat.cpp_faults import CPP_MENDS
+from inductor_ext._core.compat.inlining import INLINING
 from inductor_ext._core.compat.ir_faults import IR_MENDS
 from inductor_ext._core.compat.triton_faults import TRITON_MENDS
 from inductor_ext._core.errors import naming_untested_torch
@@ -58,6 +59,7 @@ def compile_graph(settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
         listing_suspects(args[0].graph),
         donation.mended(args[0].graph, kwargs.get("is_backward", False)) if mends_training else nullcontext(),
         settings.in_force(),
+        INLINING.applied(mends or None),
         IR_MENDS.applied(mends or None),
         CPP_MENDS.applied(mends or None),
         TRITON_MENDS.applied(mends or None),

@@ -1,7 +1,9 @@
 """What it costs to compute an operand inside our kernel, where the operand is an expression and not yet a buffer."""
 
 from collections.abc import Sequence
+from typing import Any
 
+from torch import fx
 from torch._inductor import dependencies, ir
 from torch._inductor.loop_body import LoopBody
 
@@ -13,7 +15,7 @@ from inductor_ext.lowerings.common.layouts import accesses_of, leaving_layouts_o
 _MOST_REPEATED_OPERATIONS = 64
 # A GPU spends about this many instructions on an operation. One that is not listed is a function such as ``erf``.
 _INSTRUCTIONS = {
-    **dict.fromkeys(("constant", "to_dtype", "neg", "abs", "load"), 0),
+    **dict.fromkeys(("constant", "to_dtype", "neg", "abs", "load", "get_index", "output"), 0),
     **dict.fromkeys(("add", "sub", "mul", "fma", "square", "maximum", "minimum", "relu", "where", "index_expr"), 1),
     **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "logical_and", "logical_or", "logical_not"), 1),
     **dict.fromkeys(("truediv", "reciprocal", "exp", "sqrt", "rsqrt"), 6),
@@ -62,15 +64,17 @@ def cost_of_each_element(x: ir.IRNode, dims: Sequence[int]) -> BuildCost:
     (variables,), ranges = dependencies.index_vars_no_squeeze(x.get_size(), prefix="q")
     with leaving_layouts_open():
         body = LoopBody(x.make_loader(), [variables], ranges, variables, [])
-    walked, varying = [variables[dim] for dim in dims], set()
+    walked = [*(variables[dim] for dim in dims), *body.indirect_vars]
+    values: dict[fx.Node, str] = {}  # Nodes that compute the same value get the same name, and count only once.
+    names: dict[tuple[Any, str], str] = {}
+    varying: dict[str, Any] = {}
     for node in body.get_nodes():
-        is_index = node.target == "get_index" and body.indexing_exprs[node.args[0]].has(*walked, *body.indirect_vars)
-        if is_index or not varying.isdisjoint(node.all_input_nodes):
-            varying.add(node)
-    names = [node.target for node in varying if node.op == "call_method"]
-    return BuildCost(
-        max(names.count("load"), 1), sum(_INSTRUCTIONS.get(name, _FUNCTION_INSTRUCTIONS) for name in names)
-    )
+        values[node] = names.setdefault((node.target, str(fx.map_arg(node.args, values.get))), node.name)
+        is_walked = node.target == "get_index" and body.indexing_exprs[node.args[0]].has(*walked)
+        if is_walked or any(values[each] in varying for each in node.all_input_nodes):
+            varying[values[node]] = node.target
+    steps = list(varying.values())
+    return BuildCost(max(steps.count("load"), 1), sum(_INSTRUCTIONS.get(each, _FUNCTION_INSTRUCTIONS) for each in steps))
 
 
 def store_if_repeated(x: ir.TensorBox, reads: int) -> None:

@@ -1,12 +1,17 @@
-"""Merges the zero padding before a depthwise filter into the filter and into its gradients."""
+"""Prepares the graph so that a depthwise filter can take in the pads and the pointwise ops before it."""
 
 from typing import Any
 
+import torch
 from torch import fx
 from torch._ops import OpOverload
 
+from inductor_ext._core.compat.inlining import STAYS_INLINED
 from inductor_ext.lowerings.common.graph_edits import erase_unused
+from inductor_ext.lowerings.common.graph_queries import is_pointwise, is_view
 from inductor_ext.lowerings.common.zero_padding import constant_pads, without_zeros
+
+aten = torch.ops.aten
 
 
 def absorb_pads(forward: OpOverload, input_gradient: OpOverload, weight_gradient: OpOverload, graph: fx.Graph) -> None:
@@ -21,6 +26,25 @@ def absorb_pads(forward: OpOverload, input_gradient: OpOverload, weight_gradient
             erase_unused([x])
     for node in graph.find_nodes(op="call_function", target=input_gradient):
         _absorb_crop(node)
+
+
+def keep_producers_inlined(forward: OpOverload, graph: fx.Graph) -> None:
+    """Marks the pointwise ops that only a filter needs, so that its lowering decides whether they get a buffer."""
+    for conv in graph.find_nodes(op="call_function", target=forward):
+        private, pending = {conv}, [conv.args[0]]
+        while pending:
+            node = pending.pop()
+            is_private = all(user in private or _gives_only_sizes(user) for user in node.users)
+            if node not in private and is_private and (is_pointwise(node) or is_view(node)):
+                node.meta[STAYS_INLINED] = True
+                private.add(node)
+                pending += node.all_input_nodes
+
+
+def _gives_only_sizes(node: fx.Node) -> bool:
+    """Whether ``node`` is a symbolic size, or an absorbed pad that stays in the graph because its sizes are used."""
+    is_pad = node.target is aten.constant_pad_nd.default
+    return node.target is aten.sym_size.int or (is_pad and all(map(_gives_only_sizes, node.users)))
 
 
 def _add_padding(node: Any, in_front: list[int]) -> None:

@@ -19,7 +19,7 @@ from inductor_ext._core.decisions import Choice
 from inductor_ext.lowerings.common.family import LEAVE_TO_STOCK, Family, Probe, Stage, define_op
 from inductor_ext.lowerings.common.memory_formats import empty_with_plane, has_channels_last
 from inductor_ext.lowerings.depthwise import eager, routes
-from inductor_ext.lowerings.depthwise.absorb import absorb_pads
+from inductor_ext.lowerings.depthwise.absorb import absorb_pads, keep_producers_inlined
 from inductor_ext.lowerings.depthwise.cases import TracedFilter
 
 aten = torch.ops.aten
@@ -118,5 +118,8 @@ FAMILY = Family(
     },
     decompositions={aten.convolution.default: _forward, aten.convolution_backward.default: _backward},
     claims=_is_depthwise,
-    passes={Stage.JOINT: functools.partial(absorb_pads, depthwise, input_gradient, weight_gradient)},
+    passes={
+        Stage.JOINT: functools.partial(absorb_pads, depthwise, input_gradient, weight_gradient),
+        Stage.POST_GRAD: functools.partial(keep_producers_inlined, depthwise),
+    },
 )

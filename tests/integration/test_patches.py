@@ -129,7 +129,7 @@ REACHED_BY = {
         reduction_with_row_masks masked_value_in_a_register
         marked_kernel node_codegen kernel_metadata module_that_is_not_built reference_gpu_properties gpu_counts_as_big
         reference_gpu_generation bfloat16_counts_as_supported triton_counts_as_usable no_hash_of_triton
-        shapes_from_the_cpu constant_with_its_values""",
+        shapes_from_the_cpu constant_with_its_values node_with_higher_limits""",
     cpp_graph: """range_of_sum stride_in_a_loop reduction_with_a_tail one_vector_axis
         position_within_a_tile reference_vectors reference_instruction_set reference_compiler""",
     size_that_a_later_op_fixes: "arithmetic_on_sizes",

@@ -91,13 +91,14 @@ def test_mobilenets_filter_is_one_kernel_with_its_pad_norms_activations_and_resi
     assert triton.check(fn, x, weight, norm_of(8), norm_of(8), residual, dynamic=dynamic).kernels == [1]
 
 
-@pytest.mark.parametrize("activation", [F.relu6, F.hardswish, F.silu])
+@pytest.mark.parametrize("activation", [F.relu6, F.hardswish, F.silu], ids=lambda each: each.__name__)
 def test_at_a_real_size_it_is_one_kernel_that_works_out_each_norm_once(activation):
     def fn(x, weight, first, second):
         return activation(F.batch_norm(conv(activation(F.batch_norm(x, *first)), weight, padding=1), *second))
 
-    x, weight, _ = conv_operands((16, 96, 28, 28), (96, 1, 3, 3))
-    code = inductor_ext.generated_code(fn, channels_last(x), weight, norm_of(96), norm_of(96))
+    x, weight, _ = conv_operands((16, 96, 28, 28), (96, 1, 3, 3), torch.bfloat16)
+    norms = [[each.bfloat16() for each in norm_of(96)] for _ in range(2)]
+    code = inductor_ext.generated_code(fn, channels_last(x), weight, *norms)
     assert code.count(".run(") == 1
     assert code.count("sqrt") == 2
 
@@ -146,8 +147,8 @@ def test_a_nan_or_an_infinity_reaches_only_what_it_does_in_eager(target, layout)
     x, weight, _ = conv_operands((2, 4, 11, 13), (4, 1, 3, 5))
     x[0, 0, 5, 6], x[1, 1, 0, 0], x[1, 2, -1, -1] = NAN, INF, -INF
     run = target.check(lambda *args: conv(*args, stride=(1, 2)), LAYOUTS[layout](x), weight, grad=True)
-    assert run.outputs[0].isnan().sum() == 3 * 3
-    assert run.outputs[2][1:3].isfinite().sum() == 2 * (3 * 5 - 1)
+    assert (~run.outputs[0].isfinite()).sum() == 3 * 3 + 2
+    assert (~run.outputs[2][1:].isfinite()).sum() == 2
 
 
 PLANS = {

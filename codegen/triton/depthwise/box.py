@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import sympy
 from torch._inductor import ir
-from torch._inductor.virtualized import V
 
 from inductor_ext.codegen.triton.depthwise.tiling import Tiling
 from inductor_ext.codegen.triton.tile.kernel import all_of
@@ -88,8 +87,8 @@ class Box:
         k, side, size = self._k, self._sides[axis], self._source.get_size()[axis + 2]
         if side.last_origin is None:
             return None
-        origin, is_below = k.text(side.origin), V.graph.sizevars.statically_known_lt
-        unsafe = [start for start in starts if not is_below(side.last_origin + start, size)]
+        origin, room = k.text(side.origin), size - side.last_origin
+        unsafe = [start for start in starts if not (room.is_number and start < room)]
 
         def test(of_thread: str, of_step: str) -> str:
             return f"({of_thread})" if at.is_number else f"(({k.text(at)} {of_step}) | ({of_thread}))"

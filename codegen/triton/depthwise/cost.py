@@ -50,7 +50,6 @@ class Work(NamedTuple):
     products: int
     repeats: int
     advance: int  # The next thread's inputs lie this far on.
-    whole: float  # This share of the outputs exists in every stretch.
     output_chunk: int
 
 
@@ -67,7 +66,6 @@ def work_of(shape: DepthwiseShape, stretch: Stretch, chunk: int) -> Work:
         products=max((len(block.products) for block in blocks), default=1),
         repeats=max(sum(block.repeats for block in blocks), 1),
         advance=int(stretch.origin(stretch.length)) if stretch.spacing == 1 else 1,
-        whole=sum(not stretch.may_lack(output) for output in stretch.outputs) / len(stretch.outputs),
         output_chunk=shape.output_chunk(stretch),
     )
 
@@ -122,7 +120,7 @@ class Costs:
         iterations = math.ceil(self.patches / (slots * parts))
         programs = parts * patch.repeats * math.ceil(shape.channels / (plan.lanes * plan.columns))
         grads = self._output_accesses * _LOAD * self._addressing + patch.outputs * (self._words + self._widening)
-        products = patch.products * self._words * _PRODUCT * (2 - patch.whole)
+        products = patch.products * self._words * _PRODUCT
         body = _PLACING * self._addressing + self._reading + grads + products
         return Estimate(
             threads=programs * plan.threads,
@@ -168,6 +166,7 @@ class Costs:
 
     @property
     def _build(self) -> BuildCost:
-        line = self.work[line_axis([each.tile for each in self.work])]
+        line, taps = self.work[line_axis([each.tile for each in self.work])], max(each.taps for each in self.work)
         lines = self._patch.loads // line.loads
-        return BuildCost(lines, self._patch.products + lines * line.tile * self.plan.chunk)
+        values = lines * line.tile * self.plan.chunk + 2 * self._patch.taps
+        return BuildCost(lines + self._patch.taps // taps, self._patch.products + values)

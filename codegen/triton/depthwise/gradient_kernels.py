@@ -76,12 +76,14 @@ class WeightGradient(PatchProgram):
         grads = Box(self.tiling, self.sources[1], [[self.batch, self.channel]], sides, live)
         if all(turn.block.products for turn in turns):
             inputs = self.inputs(k, turns, sympy.S.Zero, live)
+            masks = {output: self._exists(k, output) for output in self.outputs}
             for output, position, tap in self.products(turns, inputs):
-                added = f"multiply_add({grads[output]}, {inputs[position]}, {sums[tap]})"
+                operands = f"{grads[output]}, {inputs[position]}, {sums[tap]}"
                 # Past the end of an axis the gradient is zero, but the input may be infinite.
-                exists = self._exists(k, output)
-                k.line(f"{sums[tap]} = {f'tl.where({exists}, {added}, {sums[tap]})' if exists else added}")
-        for output in itertools.product(*(stretch.outputs for stretch in self.stretches)):
+                exists = masks[output]
+                added = f"multiply_add_where({operands}, {exists})" if exists else f"multiply_add({operands})"
+                k.line(f"{sums[tap]} = {added}")
+        for output in self.outputs:
             k.line(f"{bias} += {grads[output]}")
 
     def _exists(self, k: TileKernel, output: Place) -> str | None:

@@ -36,8 +36,7 @@ class Filtering(PatchProgram):
         start = self.zeros
         for bias in self.sources[2:]:
             start = k.let("bias", self.tiling.value(k.read(bias, [self.channel], {})))
-        outputs = itertools.product(*(stretch.outputs for stretch in self.stretches))
-        totals = {output: k.let("total", start) for output in outputs}
+        totals = {output: k.let("total", start) for output in self.outputs}
         for member in self._repetitions(k, self.shape.group_inputs):
             for turns in self._turns(k, []):
                 self._add_products(k, totals, turns, member)

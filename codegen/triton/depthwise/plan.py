@@ -19,7 +19,8 @@ Candidates = Iterator[tuple[DepthwisePlan, Estimate]]
 Planner = Callable[[DepthwiseShape], tuple[DepthwisePlan, float]]
 
 MOST_OUTPUTS = 64  # A thread computes at most this many outputs, in all of its lanes.
-_MOST_OPERATIONS = 2000  # Triton builds a kernel with this many multiply-adds and loaded values in about four seconds.
+# Triton takes about four seconds to build a kernel with this many multiply-adds and loaded values, and lines of loads.
+_MOST_OPERATIONS, _MOST_LINES = 2000, 36
 _MOST_REGISTERS = 200
 _SMALL_FILTER = 9  # A kernel with up to this many taps reads its weights where they are, and so is one launch.
 _TRANSPOSING = 2.0  # A kernel that transposes the weights takes this many microseconds.
@@ -40,7 +41,8 @@ def _fastest(shape: DepthwiseShape, candidates: Candidates) -> tuple[DepthwisePl
 
     def rank(candidate: tuple[DepthwisePlan, Estimate]) -> tuple[float, float]:
         plan, estimate = candidate
-        excess = max(estimate.registers / _MOST_REGISTERS, estimate.build.operations / _MOST_OPERATIONS, 1)
+        build = estimate.build.operations / _MOST_OPERATIONS, estimate.build.accesses / _MOST_LINES
+        excess = max(estimate.registers / _MOST_REGISTERS, *build, 1)
         return excess, estimate.microseconds(shape.multiprocessors) + _TRANSPOSING * plan.transposes_weights
 
     best = min(candidates, key=rank)

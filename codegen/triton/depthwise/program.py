@@ -48,6 +48,7 @@ class PatchProgram(TileProgram):
         self.warps = plan.warps
         self.stretches = plan.stretches(shape)
         self.items = [stretch.items for stretch in self.stretches]
+        self.outputs = list(itertools.product(*(stretch.outputs for stretch in self.stretches)))
         self.groups = ceil_div(shape.channels, plan.lanes * plan.columns)
         self.rows = plan.threads * plan.lanes
         wide = compute_dtype(sources[0].dtype)

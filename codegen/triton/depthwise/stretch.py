@@ -79,12 +79,16 @@ class Stretch:
     def last_first_output(self) -> sympy.Expr:
         return sympy.expand((self.items - self.spacing) * self.length + self.spacing - 1)
 
+    @cached_property
+    def sure_outputs(self) -> int:
+        """Every stretch has the outputs whose distance from its first one is less than this."""
+        bins = self.window.bins
+        if V.graph.sizevars.statically_known_multiple_of(bins, self.length * self.spacing):
+            return self.length * self.spacing
+        return int(bins - self.last_first_output) if bins.is_number else int(self.spacing == 1)
+
     def may_lack(self, output: int) -> bool:
-        """Whether the last stretch may end before ``output``."""
-        sizes, bins = V.graph.sizevars, self.window.bins
-        if sizes.statically_known_multiple_of(bins, self.length * self.spacing) or (output, self.spacing) == (0, 1):
-            return False
-        return not sizes.statically_known_lt(self.last_first_output + output, bins)
+        return output >= self.sure_outputs
 
     @cached_property
     def blocks(self) -> list[Block]:

@@ -8,6 +8,16 @@ from torch._inductor.utils import triton_type
 
 from inductor_ext.codegen.common.target import TritonTarget
 
+_MULTIPLY_ADDS = """
+@triton.jit
+def multiply_add(a, b, c):
+    return {plain}
+
+@triton.jit
+def multiply_add_where(a, b, c, mask):
+    return {masked}
+"""
+
 
 class TileOperations(TritonKernelOverrides):
     """Gives a float32 maximum or minimum one instruction, as torch 2.14 does. Torch 2.11 spends three on it."""
@@ -28,12 +38,21 @@ def _extreme(name: str, a: Any, b: Any) -> str:
 
 
 def multiply_add_source(target: TritonTarget, dtype: torch.dtype) -> str:
-    """Returns the Triton function ``multiply_add``, which on NVIDIA's GPUs hides its instruction from LLVM.
+    """Returns the Triton functions ``multiply_add`` and ``multiply_add_where``.
 
-    LLVM would gather the sums of a loop into long vectors, and in Triton 3.6 that can abort the process. This function
-    can go once Triton stops running LLVM's SLP vectoriser without a description of the GPU.
+    On NVIDIA's GPUs they hide their instruction from LLVM. It would gather the sums of a loop into long vectors, and in
+    Triton 3.6 that can abort the process. They can go once Triton tells LLVM's vectoriser which GPU it builds for.
     """
     kind, register = ("f64", "d") if dtype == torch.float64 else ("f32", "f")
-    operands = f'"={",".join(register * 4)}", [a, b, c], {triton_type(dtype)}, True, 1'
-    hidden = f'tl.inline_asm_elementwise("fma.rn.{kind} $0, $1, $2, $3;", {operands})'
-    return f"@triton.jit\ndef multiply_add(a, b, c):\n    return {hidden if target.has_ptx else 'tl.fma(a, b, c)'}\n"
+
+    def assembly(code: str, further_operand: str = "") -> str:
+        registers = f"={','.join(register * 4)}{',r' * bool(further_operand)}"
+        operands = f"[a, b, c, {further_operand}], {triton_type(dtype)}, True, 1"
+        return f'tl.inline_asm_elementwise("{code}", "{registers}", {operands})'
+
+    plain, masked = "tl.fma(a, b, c)", "tl.where(mask, tl.fma(a, b, c), c)"
+    if target.has_ptx:
+        plain = assembly(f"fma.rn.{kind} $0, $1, $2, $3;")
+        steps = f".reg .pred p; setp.ne.b32 p, $4, 0; mov.{kind} $0, $3; @p fma.rn.{kind} $0, $1, $2, $0;"
+        masked = assembly(f"{{ {steps} }}", "mask.to(tl.int32)")
+    return _MULTIPLY_ADDS.format(plain=plain, masked=masked)

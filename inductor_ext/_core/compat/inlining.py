@@ -1,0 +1,27 @@
+"""Keeps Inductor from giving a buffer to a value that one of our kernels may want to compute itself."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+from torch._inductor import config
+
+from inductor_ext._core.compat.patches import PatchSet
+
+INLINING: PatchSet[bool] = PatchSet("inlined producers")
+STAYS_INLINED = "inductor_ext_stays_inlined"  # A node asks for the patch with this key in its ``meta``.
+
+# These still bound the depth to which Inductor recurses through an expression.
+_HIGHER_LIMITS = {"realize_reads_threshold": 16, "realize_acc_reads_threshold": 16, "realize_opcount_threshold": 90}
+
+
+@INLINING.wraps("torch._inductor.graph.GraphLowering.run_node", until="a node can ask Inductor not to store it")
+def node_with_higher_limits(stock: Callable[..., Any], graph: Any, node: fx.Node) -> Any:
+    """Lowers a marked node with higher limits on the size of an expression.
+
+    Stock stores a value with over four reads if it has two users, as a batch norm has in ``x * sigmoid(x)``. It can
+    fuse that buffer with its own pointwise kernels afterwards, but not with a kernel of ours that reads it.
+    """
+    with config.patch(_HIGHER_LIMITS) if node.meta.get(STAYS_INLINED) else contextlib.nullcontext():
+        return stock(graph, node)
