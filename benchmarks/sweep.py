@@ -1,6 +1,5 @@
 """Draws random workloads of realistic shape, to measure cases for which nobody has tuned."""
 
-import functools
 import math
 import random
 from dataclasses import replace
@@ -20,9 +19,8 @@ def sweep(count: int, seed: int) -> list[Workload]:
 
     With the same seed, a longer sweep starts with the workloads of a shorter one.
     """
-    kinds = [(_drawn, seed), (_window, f"windows {seed}"), (_depthwise, f"depthwise {seed}")]
-    makers = [functools.partial(make, random.Random(each)) for make, each in kinds]
-    return [makers[number % 3](number // 3) for number in range(count)]
+    draws = random.Random(seed), random.Random(f"windows {seed}"), random.Random(f"depthwise {seed}")
+    return [(_drawn, _window, _depthwise)[each % 3](draws[each % 3], each // 3) for each in range(count)]
 
 
 def _drawn(draw: random.Random, number: int) -> Workload:

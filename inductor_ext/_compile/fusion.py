@@ -47,6 +47,8 @@ class Fusion:
                 return False  # A bounds check could fail on the value that is later replaced.
             if tile.program.stores > 1 and not _builds_quickly(tile.program.stores, first, second):
                 return False
+            if tile.program.rejects_transposes and _walks_across(second):
+                return False
             # Stock may see no shared data, since our write is flat and the consumer's loops are not merged yet.
             score = max(score, 1)
         return self._stock.can_fuse(scheduler, first, second, score)
@@ -75,6 +77,13 @@ def _is_window_kernel(node: ir.Operation | None) -> bool:
 def _fills_part_of_a_cat(node: BaseSchedulerNode) -> bool:
     layout = node.node.layout if isinstance(node.node, ir.ComputedBuffer) else None
     return isinstance(layout, ir.NonOwningLayout) and isinstance(storage_of(layout.view), ir.ConcatKernel)
+
+
+def _walks_across(node: BaseSchedulerNode) -> bool:
+    """Whether ``node`` reads or writes a buffer that is transposed against its own innermost loop."""
+    return any(
+        isinstance(dep, MemoryDep) and not dep.stride1_for_last_dim() for dep in node.read_writes.reads_and_writes()
+    )
 
 
 def _builds_quickly(stores: int, *fused: BaseSchedulerNode) -> bool:

@@ -16,7 +16,7 @@ from inductor_ext.lowerings.common.routes import Route
 
 @dataclass(frozen=True)
 class TracedCall:
-    """A call of ATen's convolution or of its backward while the graph is traced, when we can still leave it to stock."""
+    """A call of ATen's convolution or its backward while the graph is traced, when we can still leave it to stock."""
 
     x: Tensor
     weight: Tensor

@@ -103,7 +103,7 @@ def alignment(size: Sequence[sympy.Expr], strides: Sequence[int]) -> int:
 
 def vector_length(x: ir.IRNode, dim: int) -> int:
     """Returns how many neighbours along ``dim`` one aligned load takes from the largest buffer that ``x`` reads."""
-    (read, variables), size = _largest_read(x), x.get_size()[dim]
+    (read, variables), size = _largest_read(x), sympy.sympify(x.get_size()[dim])
     if read is None or not size.is_number:
         return 1
     rest = sympy.expand(read.index - variables[dim])

@@ -74,11 +74,13 @@ def cost_of_each_element(x: ir.IRNode, dims: Sequence[int]) -> BuildCost:
         if is_walked or any(values[each] in varying for each in node.all_input_nodes):
             varying[values[node]] = node.target
     steps = list(varying.values())
-    return BuildCost(max(steps.count("load"), 1), sum(_INSTRUCTIONS.get(each, _FUNCTION_INSTRUCTIONS) for each in steps))
+    return BuildCost(
+        max(steps.count("load"), 1), sum(_INSTRUCTIONS.get(each, _FUNCTION_INSTRUCTIONS) for each in steps)
+    )
 
 
 def store_if_repeated(x: ir.TensorBox, reads: int) -> None:
-    """Gives ``x`` a buffer, unless its producer is cheap enough to run again for each of the ``reads`` of an element."""
+    """Gives ``x`` a buffer, unless its producer is cheap enough to run ``reads`` times for each element."""
     if operation_count(x) * reads > _MOST_REPEATED_OPERATIONS:
         x.realize()
 

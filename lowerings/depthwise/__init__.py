@@ -1,4 +1,4 @@
-"""The depthwise family: conv2d and conv3d in which each output channel reads one input channel, with their gradients."""
+"""The depthwise family: conv2d and conv3d in which each filter reads one channel, with their gradients."""
 
 from inductor_ext.lowerings.depthwise.ops import FAMILY
 

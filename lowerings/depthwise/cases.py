@@ -87,7 +87,7 @@ class Filtered(_Lowered):
 
     @property
     def phases(self) -> int:
-        """After how many outputs the pattern of taps repeats. It is over one only in the gradient of a strided filter."""
+        """After how many outputs the pattern of taps repeats. Only the gradient of a strided filter has over one."""
         return math.prod(window.period.outputs for window in self.windows)
 
 

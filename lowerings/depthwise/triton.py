@@ -49,6 +49,7 @@ def weight_gradient(case: WeightGradientCase) -> tuple[ir.TensorBox, ...]:
     grad = inlined(case.grad)
     is_across = _has_channels_last(case.grad, shape.channels_last) != shape.channels_last
     if is_across or (plan.looped and operation_count(case.grad)):
+        # Otherwise the threads would load far-apart elements, or each turn of the taps would compute them again.
         grad = inlined(stored(grad, memory_order(len(case.size), shape.channels_last)))
     program, wide = WeightGradient("depthwise weight gradient", [x, grad], shape, plan), compute_dtype(x.dtype)
     (parts,) = launch(program, program.result_size, range(len(program.result_size)), [wide])
@@ -91,7 +92,7 @@ def _shape(case: Case) -> DepthwiseShape:
 
 
 def _has_channels_last(x: ir.IRNode, if_unclear: bool) -> bool:
-    """The strides are unclear if ``x`` is broadcast along its spatial axes, as the gradient of a sum is."""
+    """Whether ``x`` has its channels last. That is unclear if it is broadcast, as the gradient of a sum is."""
     freeze_layout(x)
     if not any(memory_strides(x)[2:]):
         return if_unclear

@@ -93,7 +93,12 @@ def depthwise(b, v):
     weight = b.pick(*[weight] * 4, f"{weight}.tanh()", f"{weight}.flip(2)")
     bias = b.like(v, lambda shape: [outputs]) if b.chance(0.5) else None
     pads = [b.pick(0, 1, 1, 2) for _ in range(2 * rank)]
-    x = b.pick(*[v] * 5, f"F.pad({v}, {pads})", f"F.pad({v}, {pads})", f"F.pad({v}, {pads}, {b.pick('replicate', 'reflect')!r})")
+    x = b.pick(
+        *[v] * 5,
+        f"F.pad({v}, {pads})",
+        f"F.pad({v}, {pads})",
+        f"F.pad({v}, {pads}, {b.pick('replicate', 'reflect')!r})",
+    )
     return f"F.conv{rank}d({x}, {weight}, {bias}, {stride}, {padding}, {dilation}, {channels})"
 
 

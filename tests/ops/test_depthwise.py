@@ -116,6 +116,21 @@ def test_tokens_viewed_as_an_image_are_not_copied(triton):
     assert triton.check(fn, *conv_operands((3, 35, 10), (20, 1, 3, 3))).kernels == [1]
 
 
+def test_a_consumer_that_transposes_has_a_kernel_of_its_own(triton):
+    x, *rest = conv_operands((2, 8, 6, 8), (8, 1, 3, 3))
+    assert triton.check(lambda *args: conv(*args).sin().contiguous(), channels_last(x), *rest).kernels == [2]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_no_result_overwrites_an_input_that_other_threads_still_read(triton, layout):
+    def fn(x, weight, bias):
+        y = x.cumsum(0)
+        return x.add_(conv(x, weight, bias, padding=1)), conv(y, weight, padding=1) + y
+
+    x, *rest = conv_operands((2, 4, 20, 24), (4, 1, 3, 3))
+    triton.check(fn, LAYOUTS[layout](x), *rest)
+
+
 def test_pads_are_absorbed_in_training_or_left_whole(triton):
     def fn(x, weight, bias):
         others = F.pad(x, (1, 1), value=1.0), F.pad(x, (-1, 2, 1, 0)), F.pad(x, (1, 1, 1, 1), "reflect")
@@ -138,7 +153,9 @@ def test_each_gradient_alone(triton, trained):
         leaf = dict(zip(operands, args))[trained].requires_grad_()
         return torch.autograd.grad(fn(*args).sum(), leaf)[0].cpu()
 
-    torch.testing.assert_close(gradient(triton.compile(fn), triton.place(*operands.values())), gradient(fn, operands.values()))
+    torch.testing.assert_close(
+        gradient(triton.compile(fn), triton.place(*operands.values())), gradient(fn, operands.values())
+    )
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

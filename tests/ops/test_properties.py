@@ -83,4 +83,6 @@ def test_depthwise(any_target, data):
     _, *rest = conv_operands([], (channels * multiplier, 1, *taps), x.dtype)
     note(f"{x.shape}, strides {x.stride()}, {x.dtype}")
     conv, dynamic = getattr(F, f"conv{rank}d"), data.draw(st.sampled_from([False, False, True]))
-    any_target.check(lambda *args: conv(*args, stride, padding, dilation, channels), x, *rest, grad=True, dynamic=dynamic)
+    any_target.check(
+        lambda *args: conv(*args, stride, padding, dilation, channels), x, *rest, grad=True, dynamic=dynamic
+    )

@@ -73,7 +73,8 @@ class Box:
             self._values[(*place[:-1], place[-1] + number % chunk)] = value
 
     def _read(self, first: list[int]) -> list[str]:
-        k, index, masks = self._k, [], {}
+        k, index = self._k, []
+        masks: dict[sympy.Symbol, str | None] = {}
         for axis, (side, start) in enumerate(zip(self._sides, first)):
             at, starts = (self._along, side.starts) if axis == self.line_axis else (sympy.Integer(start), [start])
             index.append(side.origin + at)

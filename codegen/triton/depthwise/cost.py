@@ -1,6 +1,6 @@
 """Estimates how long a launch of a depthwise kernel takes, with the window kernel's model of a multiprocessor.
 
-The counts follow the machine code of sample kernels, and were then fitted to the times of some 1300 plans on an H100.
+The counts follow the machine code of sample kernels, and were then fitted to the times of some 900 plans on an H100.
 """
 
 import math
@@ -31,6 +31,7 @@ _OUTPUT_LINES = 2.0
 _SPLIT_LINES = 0.3  # A stretch of memory touches this many more lines than it fills.
 _REREAD = 0.05  # An input that a neighbouring thread has read costs this share of a read from memory.
 _SHARED_READ = 0.4  # One that another program has read comes from the L2 cache, and costs this share.
+_PART_BYTES = 8  # A sum of a weight gradient is written and read again, which costs as much as this many bytes.
 _LOADS_IN_FLIGHT = 64
 # A thread has a fixed number of registers, some for each sum, and some for each load that the compiler starts early.
 _FIXED_REGISTERS = 24
@@ -79,7 +80,7 @@ class Costs:
     work: Sequence[Work]
 
     def __post_init__(self) -> None:
-        self._patch = Work(*map(math.prod, zip(*self.work)))  # type: ignore[arg-type]
+        self._patch = Work(*map(math.prod, zip(*self.work)))
         self._words = self.plan.lanes * max(self.shape.itemsize // 4, 1)
         self._widening = self.plan.lanes * _INPUT * (self.shape.itemsize < 4)
         self._addressing = 1 if self.shape.is_static else 2
@@ -128,7 +129,7 @@ class Costs:
             lines=iterations * (self._input_lines + self._output_lines * _INPUT_LINES),
             memory_bytes=self._bytes(programs * plan.threads * iterations)
             + shape.example_bytes * (patch.repeats - 1) * _SHARED_READ
-            + 8 * programs * plan.columns * sums,
+            + _PART_BYTES * programs * plan.columns * sums,
             registers=self._registers(patch.taps + patch.outputs / 2),
             waits=iterations * math.ceil((self._loads + self._output_accesses) / _LOADS_IN_FLIGHT),
             build=self._build,

@@ -23,11 +23,11 @@ _SUMMED_AT_ONCE = 8192  # A program that adds up parts holds this many sums.
 
 
 class WeightGradient(PatchProgram):
-    """Sums the gradients of the weights and the bias over parts of the batch. Its sources are the input and the gradient.
+    """Sums the gradients of the weights and the bias in parts. Its sources are the input and the result's gradient.
 
-    The threads of a program are *slots* × columns. Each slot walks over patches, with a sum for each tap in its
-    registers. The output has the dimensions parts × turns of the looped axes × channels × sums, and the last sum is
-    the bias's.
+    A *slot* is the threads of a program that take the same patch. Each slot walks over patches, with a sum for each tap
+    in its registers. The dimensions of the output are the part, the turn along each axis, the channel and the sum. The
+    last sum is that of the bias.
     """
 
     @property
@@ -79,8 +79,7 @@ class WeightGradient(PatchProgram):
             masks = {output: self._exists(k, output) for output in self.outputs}
             for output, position, tap in self.products(turns, inputs):
                 operands = f"{grads[output]}, {inputs[position]}, {sums[tap]}"
-                # Past the end of an axis the gradient is zero, but the input may be infinite.
-                exists = masks[output]
+                exists = masks[output]  # Past the end of an axis the gradient is zero, but the input may be infinite.
                 added = f"multiply_add_where({operands}, {exists})" if exists else f"multiply_add({operands})"
                 k.line(f"{sums[tap]} = {added}")
         for output in self.outputs:

@@ -1,6 +1,5 @@
 """The kernel of a depthwise filter, which with transposed windows also computes the gradient of its input."""
 
-import itertools
 import math
 from collections.abc import Iterator
 

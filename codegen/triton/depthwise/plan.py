@@ -23,8 +23,10 @@ MOST_OUTPUTS = 64  # A thread computes at most this many outputs, in all of its 
 _MOST_OPERATIONS, _MOST_LINES = 2000, 36
 _MOST_REGISTERS = 200
 _SMALL_FILTER = 9  # A kernel with up to this many taps reads its weights where they are, and so is one launch.
+_MOST_WITHOUT_LOOP = 27  # A filter with up to this many taps is always faster if they are all written out.
 _TRANSPOSING = 2.0  # A kernel that transposes the weights takes this many microseconds.
-_RESIDENT_WARPS = (8, 16, 32)  # A weight gradient gives each multiprocessor one of these numbers of programs.
+# A weight gradient gives each multiprocessor this many programs, which all fit at once with 128 registers a thread.
+_RESIDENT_WARPS = 16
 _MOST_IDLE_CHANNELS = 0.15  # Its programs may leave this share of their columns without a channel.
 
 
@@ -50,10 +52,9 @@ def _fastest(shape: DepthwiseShape, candidates: Candidates) -> tuple[DepthwisePl
 
 
 def filter_candidates(shape: DepthwiseShape) -> Candidates:
-    taps = math.prod(Stretch(window).filter.taps for window in shape.windows)
     for patch, work in _patches(shape):
         columns = shape.channels // patch.lanes if shape.channels_last else 1
-        for transposes in {False, shape.channels_last and taps > _SMALL_FILTER}:
+        for transposes in {False, shape.channels_last and shape.taps > _SMALL_FILTER}:
             plan = replace(patch, columns=columns, transposes_weights=transposes)
             yield plan, Costs(shape, plan, work).of_filter()
 
@@ -64,8 +65,8 @@ def weight_gradient_candidates(shape: DepthwiseShape) -> Candidates:
         plan = replace(patch, columns=_columns(shape.channels // patch.lanes) if shape.channels_last else 1, warps=1)
         costs = Costs(shape, plan, work)
         programs, steps = costs.of_weight_gradient(1).threads // WARP, math.ceil(costs.patches * plan.columns / WARP)
-        for parts in {max(min(shape.multiprocessors * each // programs, steps), 1) for each in _RESIDENT_WARPS}:
-            yield replace(plan, parts=parts), costs.of_weight_gradient(parts)
+        parts = max(min(shape.multiprocessors * _RESIDENT_WARPS // programs, steps), 1)
+        yield replace(plan, parts=parts), costs.of_weight_gradient(parts)
 
 
 def _columns(vectors: int) -> int:
@@ -78,7 +79,9 @@ def _columns(vectors: int) -> int:
 def _patches(shape: DepthwiseShape) -> Iterator[tuple[DepthwisePlan, Sequence[Work]]]:
     work, vector = functools.cache(functools.partial(work_of, shape)), math.gcd(shape.aligned, shape.widest_vector)
     most_lanes = math.gcd(vector, shape.channels) if shape.channels_last else 1
-    for stretches in itertools.product(*map(_stretches, shape.windows)):
+    for stretches in itertools.product(
+        *(_stretches(window, shape.taps > _MOST_WITHOUT_LOOP) for window in shape.windows)
+    ):
         patch, spacing = zip(*((each.length, each.spacing) for each in stretches))
         if math.prod(patch) > MOST_OUTPUTS:
             continue
@@ -98,7 +101,7 @@ def _chunk(inner: Stretch, vector: int) -> int:
     return math.gcd(vector, 0 if inner.items == 1 else int(inner.origin(inner.length)))
 
 
-def _stretches(window: Sliding | Covering) -> list[Stretch]:
+def _stretches(window: Sliding | Covering, may_loop: bool) -> list[Stretch]:
     """Offers powers of two, the lengths that cut the axis into a few equal stretches, and short ones with a loop."""
     conv, period, stretches = Stretch(window).filter, window.period.outputs, []
     for spacing in {1, conv.dilation if conv.stride == 1 and conv.taps > 1 else 1}:
@@ -107,6 +110,6 @@ def _stretches(window: Sliding | Covering) -> list[Stretch]:
         if window.bins.is_number:
             counts |= {math.ceil(periods / math.ceil(periods / count)) for count in counts}
         stretches += [Stretch(window, count * period, spacing) for count in sorted(counts)]
-    if conv.taps >= 3 * period:
+    if may_loop and conv.taps >= 2 * period:
         stretches += [Stretch(window, count * period, is_looped=True) for count in (1, 2, 4)]
     return stretches

@@ -1,5 +1,6 @@
-"""What the depthwise kernels share. Each thread holds a patch of outputs for a few channels, and the inputs that they read.
+"""What the kernels of a depthwise filter and of its weight gradient share.
 
+Each thread holds a patch of outputs for a few channels in its registers, together with the inputs that they read.
 No product involves a tap that the filter lacks or an output that does not exist, so a NaN or an infinity in the input
 spreads no further than in eager.
 """
@@ -34,8 +35,10 @@ class Turn(NamedTuple):
 
 
 class PatchProgram(TileProgram):
+    """Places a thread among the channels and the patches, and lists the products of its patch."""
+
     may_tune_warps = False  # A tile has one row for each thread.
-    is_bound_by_arithmetic = True
+    is_bound_by_arithmetic = rejects_transposes = True
 
     tiling: Tiling
     batch: sympy.Symbol
@@ -56,15 +59,14 @@ class PatchProgram(TileProgram):
         self.helpers = multiply_add_source(TritonTarget(self.device), wide)
 
     def large_indices(self) -> Sequence[sympy.Expr]:
-        """Masked loads may lie a whole patch and a whole filter beyond each end of an axis."""
-        reaches = [
-            (each.items * each.length + each.spacing) * each.filter.stride
-            + each.filter.taps * each.filter.dilation
-            + abs(each.filter.padding)
-            for each in self.stretches
-        ]
-        threads = self.shape.batch * self.shape.channels * sympy_product(self.items)
-        return [*super().large_indices(), threads, *reaches]
+        """Adds the number of threads, and the offsets of the loads that lie in the padding of each axis."""
+        stride, bounds = sympy.Integer(self.shape.channels * self.shape.group_inputs), []
+        for stretch in reversed(self.stretches):
+            conv, size = stretch.filter, stretch.window.size
+            patch = stretch.length * stretch.spacing * conv.stride
+            bounds.append((size + patch + conv.taps * conv.dilation + 2 * abs(conv.padding)) * stride)
+            stride *= size
+        return [*super().large_indices(), self.shape.batch * self.shape.channels * sympy_product(self.items), *bounds]
 
     def place_channels(self, k: TileKernel, vector: sympy.Expr | str) -> None:
         lanes = self.plan.lanes
@@ -77,13 +79,14 @@ class PatchProgram(TileProgram):
         self.firsts = [k.index("first", each.first_output(item)) for each, item in zip(self.stretches, self._items)]
 
     def variable(self, k: TileKernel, name: str, value: sympy.Expr | str) -> sympy.Symbol:
-        """A mask applies to the loads whose addresses hold its variable, so even a constant gets one."""
+        """Returns a variable for ``value``, even for zero, because a mask finds its loads by their variables."""
         return k.index(name, value if value != 0 else "thread * 0")
 
     def each_lane(self) -> list[sympy.Expr]:
         return [self.first_channel + lane for lane in range(self.plan.lanes)]
 
     def inputs(self, k: TileKernel, turns: Sequence[Turn], member: sympy.Expr, live: str | None = None) -> Box:
+        """Returns the inputs of the patch for some taps. ``member`` picks one of the channels that a result sums."""
         shape, sides = self.shape, []
         for stretch, item, (block, number) in zip(self.stretches, self._items, turns):
             origin = stretch.origin(stretch.first_output(item)) + number * stretch.filter.dilation

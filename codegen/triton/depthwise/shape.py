@@ -28,6 +28,10 @@ class DepthwiseShape:
     multiprocessors: int
 
     @cached_property
+    def taps(self) -> int:
+        return math.prod(Stretch(window).filter.taps for window in self.windows)
+
+    @cached_property
     def is_static(self) -> bool:
         return all(window.is_static for window in self.windows)
 

@@ -51,6 +51,8 @@ class TileProgram(abc.ABC):
     # It is true if no element of the first source is read after the output at its position is stored.
     may_overwrite_input = False
     may_tune_warps = True  # It is false if the tiles suit only the planned number of warps.
+    # It is true if a consumer that transposes is faster in a kernel of its own, which takes square tiles.
+    rejects_transposes = False
     is_bound_by_arithmetic = False  # It is true if saving an instruction is worth a longer source.
     helpers = ""  # This is the source of the Triton functions that the body calls.
 
@@ -348,7 +350,7 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         value.mask_vars = indexing.mask_vars
         return value
 
-    def _results(self, offset: sympy.Expr | str, values: Sequence[str]) -> list[CSEVariable]:
+    def _results(self, offset: sympy.Expr | str, values: Sequence[str]) -> Sequence[CSEVariable]:
         """Returns ``values`` in the types in which consumers compute, and defines ``xindex`` as their offsets."""
         results = [
             self.cse.generate(self.body, f"({value}).to({triton_type(dtype)})", dtype=dtype, shape=_ANY_SHAPE)

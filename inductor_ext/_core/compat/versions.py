@@ -46,7 +46,7 @@ def builds_asserts_on_rocm() -> bool:
 
 
 def spreads_first_axis_over_threads() -> bool:
-    """If no axis of an access is contiguous, Triton 3.6 gives its threads the first one, and later versions the last."""
+    """Whether Triton prefers the first axis of a load among equally contiguous ones. From 3.7 on it takes the last."""
     return get_triton_version(fallback=(3, 7)) < (3, 7)
 
 
