@@ -53,7 +53,7 @@ class Resize:
 
 @dataclass(frozen=True)
 class Depthwise:
-    """A filter that is padded so that only its stride changes the size of the image."""
+    """A depthwise filter that is padded by half of its reach on each side."""
 
     taps: tuple[int, ...]
     stride: int = 1

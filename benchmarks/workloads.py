@@ -206,12 +206,13 @@ def windowed(w: Workload, device: torch.device) -> Case:
 def depthwise_filter(w: Workload, device: torch.device) -> Case:
     conv = w.depthwise
     assert conv is not None
-    channels, plane = w.shape[1] * conv.multiplier, [(size - 1) // conv.stride + 1 for size in w.shape[2:]]
+    size = (w.shape[1] * conv.multiplier, 1, *conv.taps)
+    result = result_shape(lambda x: conv(x, x.new_empty(size), None), w.shape)
 
     def inputs() -> tuple[Tensor, ...]:
-        weight = w.random(device, (channels, 1, *conv.taps)).contiguous() / math.sqrt(math.prod(conv.taps))
-        grads = [w.random(device, (w.shape[0], channels, *plane))] if w.has_backward else []
-        return w.random(device), weight, w.random(device, [channels]), *grads
+        weight = w.random(device, size).contiguous() / math.sqrt(math.prod(conv.taps))
+        grads = [w.random(device, result)] if w.has_backward else []
+        return w.random(device), weight, w.random(device, size[:1]), *grads
 
     return conv.__call__, inputs
 

@@ -8,6 +8,7 @@ import torch
 
 from inductor_ext._core.compat.watching import watching_codegen
 from inductor_ext._core.decisions import Choice, collecting_decisions
+from inductor_ext._core.families import family_of
 from inductor_ext._reports import verdict
 from inductor_ext._reports.subject import Subject, cause_of, without_graph_caches
 from inductor_ext.lowerings import FAMILIES
@@ -42,7 +43,9 @@ def try_out(name: str, device: str, options: Mapping[str, Any]) -> Cell:
             got, want = (verdict.Outcome.of(subject.call(fn), subject.state) for fn in (compiled, subject.eager))
     except Exception as error:  # Any failure is a result that the report has to show.
         return dataclasses.replace(cell, fault=cause_of(error))
-    decision = next((each for each in decisions if each.op is probe.op), None)
+    # A family may leave its op to stock on this target while the graph is traced, before our op exists.
+    declined = (each for each in decisions if each.choice is Choice.STOCK and each.family == family_of(probe.op))
+    decision = next((each for each in decisions if each.op is probe.op), next(declined, None))
     if not decision:
         return dataclasses.replace(cell, fault="the op did not reach its lowering")
     kernels = [group.kernel for graph in graphs for group in graph.groups if decision.node in group.nodes]

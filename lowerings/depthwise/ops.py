@@ -109,10 +109,10 @@ FAMILY = Family(
     ops=[depthwise, input_gradient, weight_gradient],
     probes={
         "depthwise conv2d": Probe(depthwise, lambda x, w: F.conv2d(x, w, padding=1, groups=4), [_IMAGE, _FILTERS]),
-        "its input gradient": Probe(
+        "depthwise input gradient": Probe(
             input_gradient, functools.partial(_gradients, [True, False, False]), [_IMAGE, _IMAGE, _FILTERS]
         ),
-        "its weight gradient": Probe(
+        "depthwise weight gradient": Probe(
             weight_gradient, functools.partial(_gradients, [False, True, True]), [_IMAGE, _IMAGE, _FILTERS]
         ),
     },

@@ -22,12 +22,13 @@ class EveryFamily(nn.Module):
     def __init__(self):
         super().__init__()
         self.filter = nn.Conv1d(4, 4, 3, padding=1, groups=4)
+        self.blur = nn.Conv2d(4, 4, 3, padding=1, groups=4)
 
     def forward(self, x):
         torch._assert_async(x.isfinite().all(), 'x is "not" finite')
         y = self.filter(x.flatten(2)).view_as(x)
         corner = avg_pool(x[:, :, :7, :9], (3, 4))
-        resized = F.interpolate(F.avg_pool2d(x, 3, 2, 1), (3, 4), mode="bilinear")
+        resized = F.interpolate(F.avg_pool2d(self.blur(x), 3, 2, 1), (3, 4), mode="bilinear")
         return safe_softmax(avg_pool(y, (3, 4)) + max_pool(y, (3, 4)) + corner + resized, -1)
 
 

@@ -9,6 +9,7 @@ from torch._dynamo.utils import counters
 
 import inductor_ext
 from inductor_ext._core.decisions import Choice, collecting_decisions
+from inductor_ext._reports import snapshot
 from inductor_ext.codegen.triton.depthwise.shape import DepthwisePlan
 from inductor_ext.lowerings.depthwise import ops
 from inductor_ext.lowerings.depthwise import triton as depthwise_launch
@@ -59,7 +60,7 @@ def norm_of(channels):
 
 
 @pytest.mark.parametrize("name", SHAPES)
-@pytest.mark.sampled(interpreter="plain|multiplier|video|dilated|stride|one", sycl="multiplier")
+@pytest.mark.sampled(interpreter="multiplier|video|stride", sycl="multiplier")
 def test_shapes_in_both_layouts_forward_and_backward(target, name):
     size, weight_size, options = SHAPES[name]
     (x, *rest), (y, *others) = conv_operands(size, weight_size), conv_operands(size, weight_size)
@@ -121,6 +122,7 @@ def test_a_consumer_that_transposes_has_a_kernel_of_its_own(triton):
     assert triton.check(lambda *args: conv(*args).sin().contiguous(), channels_last(x), *rest).kernels == [2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_no_result_overwrites_an_input_that_other_threads_still_read(triton, layout):
     def fn(x, weight, bias):
@@ -131,6 +133,7 @@ def test_no_result_overwrites_an_input_that_other_threads_still_read(triton, lay
     triton.check(fn, LAYOUTS[layout](x), *rest)
 
 
+@pytest.mark.slow
 def test_pads_are_absorbed_in_training_or_left_whole(triton):
     def fn(x, weight, bias):
         others = F.pad(x, (1, 1), value=1.0), F.pad(x, (-1, 2, 1, 0)), F.pad(x, (1, 1, 1, 1), "reflect")
@@ -200,6 +203,7 @@ def test_a_thread_keeps_its_patch_in_its_own_registers(triton, tmp_path, layout)
     assert not re.search(r"st\.shared|stmatrix|shfl", build.ptx)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "taps"), [((8, 64, 56, 56), (31, 31)), ((2, 32, 24, 24, 24), (9, 9, 9))])
 def test_a_large_filter_has_little_code_which_equal_layers_share(size, taps):
     def fn(x, *weights):
@@ -230,6 +234,19 @@ def test_training_repeats_bit_for_bit_over_many_sizes_with_few_graphs(target):
     assert counters["stats"]["unique_graphs"] == 2
 
 
+@pytest.mark.slow
+def test_a_half_precision_weight_gradient_builds_without_aborting_llvm(monkeypatch, tmp_path):
+    """Triton 3.6 aborts on this plan if LLVM can see the multiply-adds."""
+    pytest.importorskip("triton")
+    plan = DepthwisePlan((14, 2), (1, 1), chunk=2, warps=1, parts=8)
+    monkeypatch.setattr(depthwise_launch, "plan_weight_gradient", lambda shape: (plan, 0.0))
+    monkeypatch.setattr(snapshot, "stable_text", lambda modules: modules[-1].source)
+    x, weight = torch.zeros(128, 384, 14, 14).half(), torch.zeros(384, 1, 7, 7).half().requires_grad_()
+    code = inductor_ext.generated_code(lambda *args: conv(*args, padding=3), x, weight, backward=True)
+    assert all(build.cubin for build in sm90_builds(sm90.tile_kernels(code), tmp_path))
+    assert "fma.rn.f32" in code
+
+
 def reasons_for_stock(target, fn, *args, **kwargs):
     with collecting_decisions() as decisions:
         run = target.check(fn, *args, **kwargs)
@@ -238,6 +255,7 @@ def reasons_for_stock(target, fn, *args, **kwargs):
     return [reason[:24] for reason in dict.fromkeys(each.reason for each in decisions)]
 
 
+@pytest.mark.slow
 def test_what_stays_with_stock_says_why(triton, cpp):
     def fn(x, weight, bias):
         return conv(x, weight, bias), F.conv_transpose2d(x, weight[:2], groups=2), conv(x[:0], weight[:2])

@@ -42,6 +42,7 @@ def products(x, weight, stride, padding, dilation, transposed, groups):
 
 def test_what_stock_gets_wrong():
     assert flops(lambda: F.conv1d(ones(2, 16, 12), ones(16, 1, 3), groups=16).sum().backward()) == 5760
+    assert flops(lambda: F.conv2d(ones(2, 4, 6, 6), ones(8, 1, 3, 3), groups=4).sum().backward()) == 3 * 2 * 256 * 9
     assert flops(lambda: F.conv_transpose1d(ones(2, 4, 10), ones(4, 2, 3), stride=2, groups=4).sum().backward()) == 2880
     assert flops(lambda: F.scaled_dot_product_attention(*[torch.ones(1, 2, 8, 16)] * 3)) == 8192
 

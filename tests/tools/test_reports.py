@@ -354,6 +354,9 @@ def test_no_op_loses_its_lowering_on_any_target(any_target, name):
     if name == "attention" and any_target.name != "triton":
         assert (cell.fault, cell.choice) == (None, "ATen")
         return
+    if probes.PROBES[name] in FAMILIES["depthwise"].probes.values() and any_target.name == "cpp":
+        assert (cell.fault, cell.choice) == (None, "stock")
+        return
     assert (cell.fault, cell.generators) == (None, [any_target.name])
     assert cell.choice in ("Triton tile kernel", "Inductor IR")
 

@@ -29,7 +29,7 @@ from inductor_ext.codegen.common.arithmetic import regroup
 from inductor_ext.codegen.common.target import TritonTarget
 from inductor_ext.codegen.triton.tile.in_place import overwrite_dead_input
 from inductor_ext.codegen.triton.tile.loads import OVERHANG, Padding, is_size, load_can_pad, split_offset
-from inductor_ext.codegen.triton.tile.operations import TileOperations
+from inductor_ext.codegen.triton.tile.operations import ShorterOperations
 
 Masks = Mapping[sympy.Symbol, str | None]
 
@@ -53,7 +53,7 @@ class TileProgram(abc.ABC):
     may_tune_warps = True  # It is false if the tiles suit only the planned number of warps.
     # It is true if a consumer that transposes is faster in a kernel of its own, which takes square tiles.
     rejects_transposes = False
-    is_bound_by_arithmetic = False  # It is true if saving an instruction is worth a longer source.
+    is_bound_by_arithmetic = False  # If it is true, casts and maxima are written with the fewest instructions.
     helpers = ""  # This is the source of the Triton functions that the body calls.
 
     @property
@@ -74,8 +74,6 @@ class TileProgram(abc.ABC):
 
 
 class TileKernel(SeesSchedule, TritonTemplateKernel):
-    overrides = TileOperations
-
     def __init__(self, program: TileProgram, outputs: Sequence[ir.Buffer], others: Sequence[ir.Buffer]) -> None:
         self._wide_indices = False
         self._target = TritonTarget(outputs[0].get_device_or_error())
@@ -91,6 +89,8 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
             call_sizes=(),
         )
         self._program = program
+        if program.is_bound_by_arithmetic:
+            self.overrides = ShorterOperations
         self._outputs = outputs
         self._others = others
         self._names: collections.Counter[str] = collections.Counter()

@@ -1,4 +1,4 @@
-"""The operations that a tile kernel writes differently from stock's kernels."""
+"""The operations of tile kernels whose time depends on the number of their instructions."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def multiply_add_where(a, b, c, mask):
 """
 
 
-class TileOperations(TritonKernelOverrides):
+class ShorterOperations(TritonKernelOverrides):
     """Gives a float32 maximum or minimum one instruction, as torch 2.14 does. Torch 2.11 spends three on it."""
 
     @staticmethod
