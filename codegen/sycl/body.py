@@ -42,6 +42,10 @@ class _Loop(_Block):
     results: list[Callable[[], None]] = field(default_factory=list)
 
 
+class _Branch(_Block):
+    """A scope that only some work-items enter."""
+
+
 class _Optional(DeferredLineBase):
     def __init__(self, is_needed: Callable[[], bool], line: str) -> None:
         super().__init__(line)
@@ -135,7 +139,7 @@ class Body(PointwiseOps):
             self.require(" && ".join(tests), f"index out of bounds for a dimension of size {size}")
 
     def masked(self, mask: Value, body: Callable[[], Value], other: Any) -> Value:
-        with self._inside(branch := _Block()):
+        with self._inside(branch := _Branch()):
             inner = body()
         result = Value(f"v{next(self._numbers)}", inner.dtype)
         self.code.writeline(f"{TYPES[result.dtype]} {result} = {self._typed(other, result.dtype)};")
@@ -156,7 +160,10 @@ class Body(PointwiseOps):
         if name in self._kernel.store_buffer_names:
             self._kernel.must_keep_buffers.add(name)  # This work-item stored the buffer in an earlier loop.
         stored = V.graph.get_dtype(name)
-        text = cast(Value(f"{self._kernel.args.input(name)}[{self._grid.text(index)}]", stored), compute_dtype(stored))
+        element = f"{self._kernel.args.input(name)}[{self._grid.text(index)}]"
+        if isinstance(self._blocks[-1], _Branch) and self._grid.may_skip_masked_load(sympy.sympify(index)):
+            element = f"ext::load_in_each_lane({element})"
+        text = cast(Value(element, stored), compute_dtype(stored))
         return self.let(compute_dtype(stored), f"ok ? {text} : 0" if self.errors else text)
 
     def store(self, name: str, index: sympy.Expr, value: Value, mode: str | None = None) -> None:

@@ -54,6 +54,11 @@ class Grid:
         index = V.graph.sizevars.simplify_with_ranges(sympy.sympify(index), self.space.dims)
         return self._printed(self._joined(index))
 
+    def may_skip_masked_load(self, index: sympy.Expr) -> bool:
+        """Whether the driver may miscompile a masked load at ``index``, which it can if no lane's variable is in it."""
+        of_lanes = self._axes[_FAST] if self.mapping.lanes == 1 else list(self.space.loop_dims)[-1:]
+        return self._target.is_host and not V.graph.sizevars.simplify_with_ranges(index, self.space.dims).has(*of_lanes)
+
     def _printed(self, index: sympy.Expr) -> str:
         self.needs_int64 = self.needs_int64 or not self._fits_int32(index)
         printer = IndexPrinter(lambda dividend: self._prefers_int64 and self._fits_int32(dividend))

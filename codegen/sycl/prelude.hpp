@@ -64,6 +64,15 @@ template <class T> bool shifts_out(T by) { return by < 0 || by >= T(8 * sizeof(T
 template <class T> T shift_left(T a, T by) { return shifts_out(by) ? 0 : T(uint64_t(a) << by); }
 template <class T> T shift_right(T a, T by) { return shifts_out(by) ? -T(a < 0) : a >> by; }
 
+// Intel's CPU driver can skip a load that some lanes make, if all lanes have the same address. A volatile load is made
+// by each lane on its own. This function can go once every supported driver is right.
+template <class T> T load_in_each_lane(const T &element) {
+  using Narrow = std::conditional_t<sizeof(T) == 1, uint8_t, uint16_t>;
+  using Bits = std::conditional_t<sizeof(T) <= 2, Narrow, std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>;
+  Bits bits = *reinterpret_cast<const volatile Bits *>(&element);
+  return sycl::bit_cast<T>(bits);
+}
+
 template <class T> auto atomically(T &target) {
   return sycl::atomic_ref<T, sycl::memory_order::relaxed, sycl::memory_scope::device>(target);
 }

@@ -16,6 +16,7 @@ from tests.support.harness import (
     NAN,
     avg_pool,
     channels_last,
+    conv_operands,
     evaluate,
     indexed_max_pool,
     max_pool,
@@ -253,3 +254,16 @@ def test_models_train_with_every_fused_kernel_in_sycl(sycl, build):
     got, graphs = torch._inductor.utils.run_and_get_code(train, sycl.compile(loss))
     torch.testing.assert_close(got, train(loss))
     assert [("sycl_fused" in graph, "cpp_fused" in graph) for graph in graphs] == [(True, False)] * 2
+
+
+def test_a_masked_load_of_one_address_for_all_lanes_is_made(sycl):
+    """Each lane is a tap of the weight's gradient, and only the centre tap meets the image's one pixel."""
+
+    def fn(x, weight, bias):
+        return F.conv2d(F.pad(x, (2, 0, 0, 1)), weight, bias, 1, 6, 3)
+
+    operands = [conv_operands((2, 1, 1, 1), (3, 1, 5, 5), dtype) for dtype in (torch.float32, torch.float16)]
+    for x, *_ in operands:
+        x.fill_(1)
+    run = sycl.check(lambda *each: [fn(*args) for args in each], *operands, grad=True, dynamic=True)
+    assert "load_in_each_lane" in run.code
