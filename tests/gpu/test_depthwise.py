@@ -12,6 +12,13 @@ from inductor_ext.benchmarks.workloads import DEPTHWISE, WORKLOADS
 from tests.support.harness import INF, NAN, channels_last, conv_operands
 
 FILTERS = [each for each in WORKLOADS + sweep(36, seed=2) if each.group == DEPTHWISE]
+# Each case gives the options of the model, its type, and whether its gradients are compared. Those of MobileNet need
+# float64, because in float32 one rounding at the kink of a ReLU changes them far more than any kernel's error.
+MODELS = {
+    "mobilenet": ({"model_name": "mobilenetv2_100"}, torch.float32, False),
+    "mobilenet gradients": ({"model_name": "mobilenetv2_100"}, torch.float64, True),
+    "convnext": ({"model_name": "convnext_tiny", "depths": (1, 1, 2, 1), "ls_init_value": 0.5}, torch.float32, True),
+}
 
 
 @pytest.mark.parametrize("workload", FILTERS, ids=lambda each: each.name)
@@ -37,16 +44,12 @@ def test_an_input_of_over_two_billion_elements(gpu):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "options", "is_trained"),
-    [("mobilenetv2_100", {}, False), ("mobilenetv2_100", {}, True), ("convnext_tiny", {"depths": (1, 1, 2, 1)}, True)],
-    ids=["mobilenet", "mobilenet gradients", "convnext gradients"],
-)
-def test_models_are_as_near_to_float64_as_eager(gpu, name, options, is_trained):
-    """In MobileNet the norms keep their running statistics, which a first pass fills in."""
-    extra = {"ls_init_value": 0.5} if options else {}
-    model = pytest.importorskip("timm").create_model(name, **options, **extra).cuda()
-    images = channels_last(torch.randn(8, 3, 96, 96, device="cuda"))
+@pytest.mark.parametrize("name", MODELS)
+def test_models_are_as_near_to_float64_as_eager(gpu, name):
+    """The batch norms use running statistics, which some passes in training mode first fill in."""
+    options, dtype, is_trained = MODELS[name]
+    model = pytest.importorskip("timm").create_model(**options).to("cuda", dtype)
+    images = channels_last(torch.randn(8, 3, 96, 96, device="cuda", dtype=dtype))
     with torch.no_grad():
         for _ in range(30):
             model(images)
