@@ -29,8 +29,8 @@ ROUTES = RouteTable(
             ),
             Route(
                 Choice.STOCK,
-                "{case.multiplier} filters read each channel, which suits the library's matrix instructions",
-                when=lambda case: case.multiplier >= MATRIX_SIDE,
+                "with one input channel and {case.multiplier} filters, it is a dense stem that can use matrix units",
+                when=lambda case: case.groups == 1 and case.multiplier >= MATRIX_SIDE,
             ),
         ],
         Filtered: [

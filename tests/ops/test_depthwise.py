@@ -29,6 +29,7 @@ from tests.support.harness import (
 SHAPES = {
     "plain": ((2, 8, 9, 12), (8, 1, 3, 3), {"padding": 1}),
     "multiplier": ((2, 4, 9, 11), (8, 1, 3, 5), {"padding": (2, 3), "stride": 2, "dilation": (2, 1)}),
+    "many filters": ((1, 2, 4, 4), (34, 1, 3, 3), {}),
     "video": ((2, 4, 3, 6, 8), (4, 1, 3, 3, 3), {"padding": 1, "stride": (1, 2, 2)}),
     "large": ((1, 2, 9, 12), (2, 1, 13, 13), {"padding": 6}),
     "dilated": ((1, 4, 14, 16), (4, 1, 3, 3), {"padding": 5, "dilation": 5}),
@@ -258,11 +259,11 @@ def reasons_for_stock(target, fn, *args, **kwargs):
 @pytest.mark.slow
 def test_what_stays_with_stock_says_why(triton, cpp):
     def fn(x, weight, bias):
-        return conv(x, weight, bias), F.conv_transpose2d(x, weight[:2], groups=2), conv(x[:0], weight[:2])
+        return conv(x[:, :1], weight, bias), F.conv_transpose2d(x, weight[:2], groups=2), conv(x[:0], weight[:2])
 
     operands = conv_operands((2, 2, 5, 5), (32, 1, 3, 3))
     assert reasons_for_stock(triton, fn, *operands) == [
-        "16 filters read each cha",
+        "with one input channel a",
         "it is transposed",
         "the input or the weight ",
     ]
