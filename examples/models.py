@@ -1,4 +1,4 @@
-"""Small library models with random weights, as factories for ``inductor-ext compare`` and ``time_model``.
+"""Library models with random weights, as factories for ``inductor-ext compare`` and ``time_model``.
 
 Needs ``pip install transformers timm``. Those in ``TRAINED`` are in training mode, for ``--backward``.
 """

@@ -61,8 +61,10 @@ def test_a_package_runs_our_kernels_and_asserts_without_this_library(target, tmp
     before = str(program.graph)
     with collecting_decisions() as decisions:
         package = aoti_compile_and_package(program, package_path=tmp_path / "model.pt2")
-    choices = [each.choice for each in decisions]
+    choices = [each.choice for each in decisions if each.family != "depthwise"]
     assert [choice in ("Inductor IR", "C++ loop", "Triton tile kernel") for choice in choices] == [True] * 8
+    of_blur = {each.choice for each in decisions if each.family == "depthwise"}
+    assert of_blur == {"stock" if target.name == "cpp" else "Triton tile kernel"}
     assert choices.count("C++ loop") == (3 if target.name == "cpp" else 0)
     assert str(program.graph) == before
     assert any(name.endswith(".cubin") for name in zipfile.ZipFile(package).namelist()) == (target.device == "cuda")
