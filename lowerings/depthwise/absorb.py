@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 
 def absorb_pads(forward: OpOverload, input_gradient: OpOverload, weight_gradient: OpOverload, graph: fx.Graph) -> None:
-    """Runs before the partitioner, so that training saves the unpadded input."""
+    """Merges zero pads into our ops. It runs before the partitioner, so that training saves the unpadded input."""
     node: Any
     for op, operand in ((forward, 0), (weight_gradient, 1)):
         for node in graph.find_nodes(op="call_function", target=op):
@@ -48,6 +48,7 @@ def _gives_only_sizes(node: fx.Node) -> bool:
 
 
 def _add_padding(node: Any, in_front: list[int]) -> None:
+    """Adds to the argument ``before``, which is the third from the end in each of our ops."""
     node.update_arg(len(node.args) - 3, [old + new for old, new in zip(node.args[-3], in_front, strict=True)])
 
 

@@ -52,7 +52,7 @@ weight_gradient = define_op(
 
 
 def _traced(x: Tensor, weight: Tensor, other: Tensor | None, bias: Tensor | None, *args: Any) -> TracedFilter:
-    """``args`` are those of ATen's convolution, from the stride to the number of groups."""
+    """Describes a call for the routes. ``args`` are those of ATen's convolution, from the stride to the groups."""
     rank, (transposed, _, groups) = x.dim() - 2, args[3:]
     stride, padding, dilation = ([guard_int(each) for each in values] * (rank // len(values)) for values in args[:3])
     return TracedFilter(x, weight, other, guard_int(groups), transposed, bias, stride, padding, dilation)
@@ -93,7 +93,7 @@ def _backward(grad: Tensor, x: Tensor, weight: Tensor, bias_size: Any, *args: An
 
 
 def _is_depthwise(*args: Any) -> bool:
-    """Takes the arguments of ATen's convolution, or those of its backward, which end in a list."""
+    """Whether each filter of a conv2d or conv3d reads one channel. The arguments of a backward end in a list."""
     x, weight = args[1:3] if isinstance(args[-1], (list, tuple)) else args[:2]
     return x.dim() == weight.dim() in (4, 5) and guard_or_false(weight.shape[1] == 1)
 

@@ -60,6 +60,7 @@ ROUTES = RouteTable(
 
 
 def _windows(inputs: Sequence[Any], outputs: Sequence[Any], taps: Sequence[Any], *geometry: Any) -> list[Sliding]:
+    """Returns the forward's window for each axis. ``geometry`` holds the strides, the paddings and the dilations."""
     sizes = V.graph.sizevars
     axes = zip(inputs, outputs, sizes.guard_int_seq(taps), *geometry, strict=True)
     return [

@@ -172,6 +172,16 @@ def test_a_nan_or_an_infinity_reaches_only_what_it_does_in_eager(target, layout)
     assert (~run.outputs[2][1:].isfinite()).sum() == 2
 
 
+def test_an_infinite_gradient_reaches_only_the_inputs_in_its_window(triton):
+    def fn(grad, x, weight):
+        geometry = [2, 3], [1, 1], [1, 1], False, [0, 0], 4
+        return torch.ops.aten.convolution_backward(grad, x, weight, None, *geometry, [True, False, False])[0]
+
+    (x, weight, _), grad = conv_operands((2, 4, 9, 10), (4, 1, 3, 3)), torch.ones(2, 4, 5, 4)
+    grad[1, 2, 2, 1] = INF
+    assert (~triton.check(fn, grad, x, weight).outputs[0].isfinite()).sum() == 3 * 3
+
+
 PLANS = {
     "ragged": ("planar", 1, DepthwisePlan((4, 4), (1, 1), chunk=4, parts=2)),
     "whole rows in a loop": ("planar", 2, DepthwisePlan((2, 12), (1, 1), looped=(0,), chunk=2, warps=1, parts=3)),

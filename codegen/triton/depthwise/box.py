@@ -47,7 +47,7 @@ class Box:
         sides: Sequence[Side],
         live: str | None = None,
     ) -> None:
-        """``leading`` holds the first two indices: once if they cover all lanes, and else once for each lane.
+        """Starts an empty box. ``leading`` has the first two indices, once for all lanes or else once for each lane.
 
         An element is zero if it lies outside ``source``, or if ``live`` is false.
         """

@@ -20,7 +20,7 @@ from inductor_ext.codegen.triton.window.cost import LINE_BYTES, Estimate
 _PLACING = 60  # It finds its patch.
 _LOAD = 3  # It loads or stores a vector. Symbolic sizes double this, and the cost of finding the patch.
 _INPUT = 1.4  # It widens a half-precision element.
-_PRODUCT = 0.7
+_PRODUCT = 0.7  # It multiplies and adds. This counts for less than one, since it overlaps well with the loads.
 _OUTPUT = 1.0  # It narrows a result, and runs typical fused consumers.
 _REPETITION = 8  # It starts another turn of a loop.
 _SUM = 2.6  # It stores one sum of a weight gradient. Each halving of the slots takes half as many again.
@@ -32,7 +32,7 @@ _SPLIT_LINES = 0.3  # A stretch of memory touches this many more lines than it f
 _REREAD = 0.05  # An input that a neighbouring thread has read costs this share of a read from memory.
 _SHARED_READ = 0.4  # One that another program has read comes from the L2 cache, and costs this share.
 _PART_BYTES = 8  # A sum of a weight gradient is written and read again, which costs as much as this many bytes.
-_LOADS_IN_FLIGHT = 64
+_LOADS_IN_FLIGHT = 64  # A thread waits once for this many loads.
 # A thread has a fixed number of registers, some for each sum, and some for each load that the compiler starts early.
 _FIXED_REGISTERS = 24
 _SUM_REGISTERS = 1.4
@@ -157,7 +157,7 @@ class Costs:
         return WARP / together * min(_SPLIT_LINES + together * gap * self.shape.itemsize / LINE_BYTES, together)
 
     def _bytes(self, boxes: int) -> float:
-        """``boxes`` says how often a thread loads its inputs, in all."""
+        """Returns the traffic to memory, if the threads load ``boxes`` boxes of inputs in all."""
         loaded = boxes * self._loads * self.plan.lanes * self.plan.chunk * self.shape.itemsize
         return self.shape.example_bytes + _REREAD * loaded
 

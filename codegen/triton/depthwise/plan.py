@@ -60,7 +60,7 @@ def filter_candidates(shape: DepthwiseShape) -> Candidates:
 
 
 def weight_gradient_candidates(shape: DepthwiseShape) -> Candidates:
-    """Each program is one warp, because Triton is slow to add up the sums of several."""
+    """Yields the plans of a weight gradient. A program is one warp, because Triton is slow to sum over several."""
     for patch, work in _patches(shape):
         plan = replace(patch, columns=_columns(shape.channels // patch.lanes) if shape.channels_last else 1, warps=1)
         costs = Costs(shape, plan, work)
@@ -70,6 +70,7 @@ def weight_gradient_candidates(shape: DepthwiseShape) -> Candidates:
 
 
 def _columns(vectors: int) -> int:
+    """Returns the most threads of a warp that can lie along ``vectors`` of channels without leaving many idle."""
     columns = WARP
     while -vectors % columns > _MOST_IDLE_CHANNELS * vectors:
         columns //= 2
@@ -77,6 +78,7 @@ def _columns(vectors: int) -> int:
 
 
 def _patches(shape: DepthwiseShape) -> Iterator[tuple[DepthwisePlan, Sequence[Work]]]:
+    """Yields the part of a plan that both kernels share, with the work that it gives a thread along each axis."""
     work, vector = functools.cache(functools.partial(work_of, shape)), math.gcd(shape.aligned, shape.widest_vector)
     most_lanes = math.gcd(vector, shape.channels) if shape.channels_last else 1
     for stretches in itertools.product(

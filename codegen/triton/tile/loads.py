@@ -37,8 +37,8 @@ def split_offset(index: sympy.Expr, steps: Set[sympy.Symbol]) -> tuple[sympy.Exp
     """Splits an offset into the part that varies between lanes, and the terms that are added to the pointer after it.
 
     The steps of an unrolled loop then share their first sum, and a constant term becomes the load's immediate offset.
-    So does a term in ``steps``, which are constants in each register.
-    Large negative terms stay in the first sum, which could overflow without them.
+    So does a term in ``steps``, which are constants in each register. Large negative terms stay in the first sum, which
+    could overflow without them.
     """
     constant, rest = index.as_coeff_Add()
     sizes = [term for term in sympy.Add.make_args(rest) if is_size(term) and term.is_nonnegative]
