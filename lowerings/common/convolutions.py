@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from inductor_ext._core import decisions
 from inductor_ext._core.decisions import Choice
 from inductor_ext._core.dtypes import FLOAT_DTYPES
 from inductor_ext.codegen.common.target import Target, target_of
-from inductor_ext.lowerings.common.routes import Route
+from inductor_ext.lowerings.common.routes import Route, RouteTable
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,13 @@ TYPES_DIFFER = Route(
     "the types or the devices of its operands differ",
     when=lambda case: not are_alike(case.x, case.weight, case.other),
 )
+
+
+def is_left_to_stock(routes: RouteTable, op: OpOverload, call: TracedCall) -> bool:
+    """Whether one of ``routes`` gives this call of ATen's ``op`` to stock. If so, its reason is recorded."""
+    if reason := routes.reason(call):
+        decisions.record(op, call.x, Choice.STOCK, reason)
+    return reason is not None
 
 
 def are_alike(*operands: Tensor | None) -> bool:

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import fx
 from torch._inductor import dependencies, ir
-from torch._inductor.loop_body import LoopBody
 
 from inductor_ext._core.nodes import storage_of
 from inductor_ext.codegen.triton.tile.build_cost import ACCESS, BuildCost
+from inductor_ext.codegen.triton.tile.loads import loop_body_of
 from inductor_ext.lowerings.common.layouts import accesses_of, leaving_layouts_open
 
 # A fused producer runs again for each load of an element. It may add this many operations for each element.
@@ -61,10 +61,9 @@ def cost_of_each_element(x: ir.IRNode, dims: Sequence[int]) -> BuildCost:
     """
     if not operation_count(x):
         return BuildCost(1)
-    (variables,), ranges = dependencies.index_vars_no_squeeze(x.get_size(), prefix="q")
     with leaving_layouts_open():
-        body = LoopBody(x.make_loader(), [variables], ranges, variables, [])
-    walked = [*(variables[dim] for dim in dims), *body.indirect_vars]
+        body = loop_body_of(x)
+    walked = [*(body.iter_vars[dim] for dim in dims), *body.indirect_vars]
     values: dict[fx.Node, str] = {}  # Nodes that compute the same value get the same name, and count only once.
     names: dict[tuple[Any, str], str] = {}
     varying: dict[str, Any] = {}

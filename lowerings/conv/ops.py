@@ -13,10 +13,8 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_int, guard_or_false, statically_known_true
 from torch.nn.grad import conv1d_weight
 
-from inductor_ext._core import decisions
-from inductor_ext._core.decisions import Choice
 from inductor_ext.codegen.common.windows import Filter
-from inductor_ext.lowerings.common.convolutions import are_alike, padded, sizes_fit
+from inductor_ext.lowerings.common.convolutions import are_alike, is_left_to_stock, padded, sizes_fit
 from inductor_ext.lowerings.common.family import LEAVE_TO_STOCK, Family, Probe, Stage, define_op
 from inductor_ext.lowerings.conv import routes
 from inductor_ext.lowerings.conv.absorb import absorb_pads_and_slices
@@ -89,8 +87,8 @@ def _forward(
     fits = are_alike(x, weight, bias) and sizes_fit(x, weight, bias, groups)
     if not transposed and (not fits or conv.left < 0 or guard_or_false(span <= 0)):
         return rejected(x, weight, bias, conv.stride, conv.left, conv.dilation, groups, torch.sym_max(length, 0))
-    if reason := routes.ROUTES.reason(TracedForward(x, weight, bias, groups, transposed, conv, length)):
-        decisions.record(aten.convolution.default, x, Choice.STOCK, reason)
+    call = TracedForward(x, weight, bias, groups, transposed, conv, length)
+    if is_left_to_stock(routes.ROUTES, aten.convolution.default, call):
         return LEAVE_TO_STOCK
     return conv1d(x, weight, bias, conv.stride, conv.left, conv.dilation, length)
 
@@ -113,8 +111,8 @@ def _backward(
         conv.taps, 1, conv.dilation * (conv.taps - 1) - conv.left, conv.dilation, conv.group_outputs, conv.group_inputs
     )
     filters = [conv, reverse] if wanted[0] else [conv]
-    if reason := routes.ROUTES.reason(TracedBackward(x, weight, grad, groups, transposed, filters)):
-        decisions.record(aten.convolution_backward.default, x, Choice.STOCK, reason)
+    call = TracedBackward(x, weight, grad, groups, transposed, filters)
+    if is_left_to_stock(routes.ROUTES, aten.convolution_backward.default, call):
         return LEAVE_TO_STOCK
     of_input = _input_gradient(grad, weight, reverse, conv.stride, x.shape[2]) if wanted[0] else None
     geometry = conv.group_inputs, conv.taps, conv.stride, conv.left, conv.dilation

@@ -14,8 +14,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import guard_int, guard_or_false
 
-from inductor_ext._core import decisions
-from inductor_ext._core.decisions import Choice
+from inductor_ext.lowerings.common.convolutions import is_left_to_stock
 from inductor_ext.lowerings.common.family import LEAVE_TO_STOCK, Family, Probe, Stage, define_op
 from inductor_ext.lowerings.common.memory_formats import empty_with_plane, has_channels_last
 from inductor_ext.lowerings.depthwise import eager, routes
@@ -58,12 +57,6 @@ def _traced(x: Tensor, weight: Tensor, other: Tensor | None, bias: Tensor | None
     return TracedFilter(x, weight, other, guard_int(groups), transposed, bias, stride, padding, dilation)
 
 
-def _is_left_to_stock(op: Any, call: TracedFilter) -> bool:
-    if reason := routes.ROUTES.reason(call):
-        decisions.record(op, call.x, Choice.STOCK, reason)
-    return reason is not None
-
-
 def _gives_channels_last(op: Any, *args: Any) -> bool:
     """Asks ATen's ``op`` for the layout of its first result, which depends on the library that eager would call."""
     with disable_proxy_modes_tracing():
@@ -74,7 +67,7 @@ def _gives_channels_last(op: Any, *args: Any) -> bool:
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> Any:
     call = _traced(x, weight, bias, bias, *args)
-    if _is_left_to_stock(aten.convolution.default, call):
+    if is_left_to_stock(routes.ROUTES, aten.convolution.default, call):
         return LEAVE_TO_STOCK
     channels_last = _gives_channels_last(aten.convolution.default, x, weight, bias, *args)
     return depthwise(x, weight, bias, call.plane, call.stride, call.padding, call.dilation, channels_last)
@@ -82,7 +75,7 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> Any:
 
 def _backward(grad: Tensor, x: Tensor, weight: Tensor, bias_size: Any, *args: Any) -> Any:
     call, wanted = _traced(x, weight, grad, None, *args[:-1]), args[-1]
-    if _is_left_to_stock(aten.convolution_backward.default, call):
+    if is_left_to_stock(routes.ROUTES, aten.convolution_backward.default, call):
         return LEAVE_TO_STOCK
     of_input = [True, False, False]
     channels_last = _gives_channels_last(aten.convolution_backward.default, grad, x, weight, None, *args[:-1], of_input)

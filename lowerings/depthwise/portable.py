@@ -33,10 +33,8 @@ def filtered(case: Filtered) -> ir.TensorBox:
     x, weight, wide = inlined(case.x), inlined(case.weight), compute_dtype(case.x.get_dtype())
 
     def term(index: Index, inner: Index) -> Any:
-        taps, channel = (
-            _taps(case.windows, index[2:], inner[1:]),
-            sympy.sympify(index[1] * case.group_inputs + inner[0]),
-        )
+        taps = _taps(case.windows, index[2:], inner[1:])
+        channel = sympy.sympify(index[1] * case.group_inputs + inner[0])
         value = _or_zero(x, [index[0], FloorDiv(channel, case.group_outputs), *(tap.position for tap in taps)], taps)
         # In a gradient, a tap that does not exist has no weight either.
         factor = _or_zero(weight, [channel, sympy.S.Zero, *(tap.number for tap in taps)], taps * case.is_gradient)

@@ -41,7 +41,7 @@ def filtered(case: Filtered) -> ir.TensorBox:
         weight = inlined(stored(weight, range(len(case.size))))
     sources = [x, weight, *([] if case.bias is None else [inlined(case.bias)])]
     program = Filtering("depthwise input gradient" if case.is_gradient else "depthwise", sources, shape, plan)
-    return launch(program, case.size, memory_order(len(case.size), shape.channels_last), [x.dtype])[0]
+    return launch(program, case.size, shape.order, [x.dtype])[0]
 
 
 def weight_gradient(case: WeightGradientCase) -> tuple[ir.TensorBox, ...]:
@@ -50,7 +50,7 @@ def weight_gradient(case: WeightGradientCase) -> tuple[ir.TensorBox, ...]:
     is_across = _has_channels_last(case.grad, shape.channels_last) != shape.channels_last
     if is_across or (plan.looped and operation_count(case.grad)):
         # Otherwise the threads would load far-apart elements, or each turn of the taps would compute them again.
-        grad = inlined(stored(grad, memory_order(len(case.size), shape.channels_last)))
+        grad = inlined(stored(grad, shape.order))
     program, wide = WeightGradient("depthwise weight gradient", [x, grad], shape, plan), compute_dtype(x.dtype)
     (parts,) = launch(program, program.result_size, range(len(program.result_size)), [wide])
     size, of_bias = case.weight_size, Output(case.weight_size[:1], [0], x.dtype)
@@ -65,26 +65,26 @@ def _planned(case: Case, planner: Planner) -> tuple[ir.Pointwise, DepthwiseShape
     x, shape = inlined(case.x), _shape(case)
     plan, fused = planner(shape)
     if operation_count(case.x):
-        aligned = alignment([x.get_size()[1 if shape.channels_last else -1]], [1])
+        aligned = alignment([x.get_size()[shape.order[-1]]], [1])
         plain = replace(shape, producer=BuildCost(1), aligned=aligned)
         other, apart = planner(plain)
         moved = 2 * math.prod(map(hint, x.get_size())) * shape.itemsize
         if apart + copy_microseconds(moved, shape.multiprocessors) < fused:
-            return inlined(stored(x, memory_order(len(case.size), shape.channels_last))), plain, other
+            return inlined(stored(x, shape.order)), plain, other
     return x, shape, plan
 
 
 def _shape(case: Case) -> DepthwiseShape:
     x, rank = case.x, len(case.windows)
-    channels_last = _has_channels_last(x, case.is_traced_channels_last)
+    order = memory_order(rank + 2, _has_channels_last(x, case.is_traced_channels_last))
     return DepthwiseShape(
         batch=case.size[0],
         channels=case.channels,
         windows=case.windows,
         group_inputs=case.group_inputs,
         group_outputs=case.group_outputs,
-        channels_last=channels_last,
-        aligned=vector_length(x, 1 if channels_last else -1),
+        order=order,
+        aligned=vector_length(x, order[-1]),
         itemsize=x.get_dtype().itemsize,
         producer=cost_of_each_element(x, range(2, rank + 2)),
         multiprocessors=multiprocessors_of(x),

@@ -81,5 +81,4 @@ class Filtering(PatchProgram):
             if vector > 1:
                 place = k.index("place", f"tl.multiple_of({place}, [{width}] * 3) + {self.tiling.vector(width)}")
             index.append(place)
-        order = sorted(range(len(index)), key=lambda dim: self.shape.channels_last and dim == 1)
-        k.store_at(index, order, self.tiling.tile(totals, width), all_of(*masks))
+        k.store_at(index, self.shape.order, self.tiling.tile(totals, width), all_of(*masks))

@@ -11,7 +11,7 @@ from inductor_ext.codegen.common.target import WARP
 from inductor_ext.codegen.common.windows.sliding import Covering, Sliding
 from inductor_ext.codegen.triton.depthwise.cost import Costs, Work, work_of
 from inductor_ext.codegen.triton.depthwise.shape import DepthwisePlan, DepthwiseShape
-from inductor_ext.codegen.triton.depthwise.stretch import Stretch
+from inductor_ext.codegen.triton.depthwise.stretch import Stretch, filter_of
 from inductor_ext.codegen.triton.window.cost import Estimate
 
 Candidates = Iterator[tuple[DepthwisePlan, Estimate]]
@@ -19,11 +19,11 @@ Candidates = Iterator[tuple[DepthwisePlan, Estimate]]
 Planner = Callable[[DepthwiseShape], tuple[DepthwisePlan, float]]
 
 MOST_OUTPUTS = 64  # A thread computes at most this many outputs, in all of its lanes.
-# Triton takes about four seconds to build a kernel with this many multiply-adds and loaded values, and lines of loads.
+# These bound the multiply-adds and loaded values of a kernel, and its lines of loads. Triton then needs up to 7 s.
 _MOST_OPERATIONS, _MOST_LINES = 2000, 36
 _MOST_REGISTERS = 200
 _SMALL_FILTER = 9  # A kernel with up to this many taps reads its weights where they are, and so is one launch.
-_MOST_WITHOUT_LOOP = 27  # A filter with up to this many taps is always faster if they are all written out.
+_MOST_WITHOUT_LOOP = 27  # A filter with up to this many taps is fastest if they are all written out.
 _TRANSPOSING = 2.0  # A kernel that transposes the weights takes this many microseconds.
 # A weight gradient gives each multiprocessor this many programs, which all fit at once with 128 registers a thread.
 _RESIDENT_WARPS = 16
@@ -31,11 +31,11 @@ _MOST_IDLE_CHANNELS = 0.15  # Its programs may leave this share of their columns
 
 
 def plan_filter(shape: DepthwiseShape) -> tuple[DepthwisePlan, float]:
-    return _fastest(shape, filter_candidates(shape))
+    return _fastest(shape, _filter_candidates(shape))
 
 
 def plan_weight_gradient(shape: DepthwiseShape) -> tuple[DepthwisePlan, float]:
-    return _fastest(shape, weight_gradient_candidates(shape))
+    return _fastest(shape, _weight_gradient_candidates(shape))
 
 
 def _fastest(shape: DepthwiseShape, candidates: Candidates) -> tuple[DepthwisePlan, float]:
@@ -51,7 +51,7 @@ def _fastest(shape: DepthwiseShape, candidates: Candidates) -> tuple[DepthwisePl
     return best[0], rank(best)[1]
 
 
-def filter_candidates(shape: DepthwiseShape) -> Candidates:
+def _filter_candidates(shape: DepthwiseShape) -> Candidates:
     for patch, work in _patches(shape):
         columns = shape.channels // patch.lanes if shape.channels_last else 1
         for transposes in {False, shape.channels_last and shape.taps > _SMALL_FILTER}:
@@ -59,7 +59,7 @@ def filter_candidates(shape: DepthwiseShape) -> Candidates:
             yield plan, Costs(shape, plan, work).of_filter()
 
 
-def weight_gradient_candidates(shape: DepthwiseShape) -> Candidates:
+def _weight_gradient_candidates(shape: DepthwiseShape) -> Candidates:
     """Yields the plans of a weight gradient. A program is one warp, because Triton is slow to sum over several."""
     for patch, work in _patches(shape):
         plan = replace(patch, columns=_columns(shape.channels // patch.lanes) if shape.channels_last else 1, warps=1)
@@ -81,9 +81,8 @@ def _patches(shape: DepthwiseShape) -> Iterator[tuple[DepthwisePlan, Sequence[Wo
     """Yields the part of a plan that both kernels share, with the work that it gives a thread along each axis."""
     work, vector = functools.cache(functools.partial(work_of, shape)), math.gcd(shape.aligned, shape.widest_vector)
     most_lanes = math.gcd(vector, shape.channels) if shape.channels_last else 1
-    for stretches in itertools.product(
-        *(_stretches(window, shape.taps > _MOST_WITHOUT_LOOP) for window in shape.windows)
-    ):
+    choices = [_stretches(window, shape.taps > _MOST_WITHOUT_LOOP) for window in shape.windows]
+    for stretches in itertools.product(*choices):
         patch, spacing = zip(*((each.length, each.spacing) for each in stretches))
         if math.prod(patch) > MOST_OUTPUTS:
             continue
@@ -105,7 +104,7 @@ def _chunk(inner: Stretch, vector: int) -> int:
 
 def _stretches(window: Sliding | Covering, may_loop: bool) -> list[Stretch]:
     """Offers powers of two, the lengths that cut the axis into a few equal stretches, and short ones with a loop."""
-    conv, period, stretches = Stretch(window).filter, window.period.outputs, []
+    conv, period, stretches = filter_of(window), window.period.outputs, []
     for spacing in {1, conv.dilation if conv.stride == 1 and conv.taps > 1 else 1}:
         periods = max(math.ceil(hint(window.bins) / (period * spacing)), 1)
         counts = {min(count, periods) for count in (1, 2, 4, 8, 16, 32)} | {1}

@@ -10,7 +10,7 @@ import sympy
 from inductor_ext.codegen.common.arithmetic import hint
 from inductor_ext.codegen.common.target import VECTOR_BYTES, WARP
 from inductor_ext.codegen.common.windows.sliding import Covering, Sliding
-from inductor_ext.codegen.triton.depthwise.stretch import Stretch
+from inductor_ext.codegen.triton.depthwise.stretch import Stretch, filter_of
 from inductor_ext.codegen.triton.tile.build_cost import BuildCost
 
 
@@ -21,15 +21,19 @@ class DepthwiseShape:
     windows: Sequence[Sliding | Covering]
     group_inputs: int  # Each result sums over this many channels. Only an input gradient has more than one.
     group_outputs: int  # This many results read the same channel.
-    channels_last: bool
-    aligned: int  # This power of two divides the start and the length of every contiguous stretch of the operands.
+    order: Sequence[int]  # These are the dimensions of the input and the result, from the slowest to the fastest.
+    aligned: int  # This power of two divides the start and the length of every contiguous stretch of the input.
     itemsize: int
     producer: BuildCost  # Each element of the input takes this many loads, and this many other instructions.
     multiprocessors: int
 
+    @property
+    def channels_last(self) -> bool:
+        return self.order[-1] == 1
+
     @cached_property
     def taps(self) -> int:
-        return math.prod(Stretch(window).filter.taps for window in self.windows)
+        return math.prod(filter_of(window).taps for window in self.windows)
 
     @cached_property
     def is_static(self) -> bool:

@@ -12,6 +12,11 @@ from inductor_ext.codegen.common.arithmetic import ceil_div
 from inductor_ext.codegen.common.windows.sliding import Covering, Sliding
 
 
+def filter_of(window: Sliding | Covering) -> Sliding:
+    """Returns the forward's windows, which hold the taps, the stride and the dilation of its gradient too."""
+    return window.pool if isinstance(window, Covering) else window
+
+
 class Product(NamedTuple):
     """Says that an output takes the input at ``position`` times a tap. Both are counted from the thread's first."""
 
@@ -54,7 +59,7 @@ class Stretch:
 
     @property
     def filter(self) -> Sliding:
-        return self.window.pool if isinstance(self.window, Covering) else self.window
+        return filter_of(self.window)
 
     @cached_property
     def items(self) -> sympy.Expr:

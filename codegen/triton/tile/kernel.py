@@ -9,7 +9,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor import config, dependencies, ir
+from torch._inductor import config, ir
 from torch._inductor.codegen.common import CSEVariable
 from torch._inductor.codegen.simd import constant_repr
 from torch._inductor.codegen.triton import IndexingOptions, TritonScheduling
@@ -28,7 +28,7 @@ from inductor_ext._core.settings import wants_determinism
 from inductor_ext.codegen.common.arithmetic import regroup
 from inductor_ext.codegen.common.target import TritonTarget
 from inductor_ext.codegen.triton.tile.in_place import overwrite_dead_input
-from inductor_ext.codegen.triton.tile.loads import OVERHANG, Padding, is_size, load_can_pad, split_offset
+from inductor_ext.codegen.triton.tile.loads import OVERHANG, Padding, is_size, load_can_pad, loop_body_of, split_offset
 from inductor_ext.codegen.triton.tile.operations import ShorterOperations
 
 Masks = Mapping[sympy.Symbol, str | None]
@@ -240,10 +240,11 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         They then need no division to find their place, and a thread computes each value of a channel only once. The
         index must be valid even where ``mask`` is false, because their loads are not masked.
         """
-        (result,), size = self._results(self.offset(index), [value]), self.output_node.get_size()
+        offset, size = self.offset(index), self.output_node.get_size()
+        (result,) = self._results(offset, [value])
         self.mask_operations({self.range_trees[0].index_sym(): mask})
         with self._scope():
-            ops.store(self.output_node.get_name(), self.offset(index), result)
+            ops.store(self.output_node.get_name(), offset, result)
             for node in self.epilogue:
                 places = regroup([index[dim] for dim in order], [size[dim] for dim in order], node.get_ranges()[0])
                 node.codegen([[each if each in index else self.index("place", each) for each in places], []])
@@ -361,8 +362,7 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
 
     def _body_of(self, source: ir.Pointwise) -> LoopBody:
         if id(source) not in self._bodies:
-            (variables,), ranges = dependencies.index_vars_no_squeeze(source.get_size(), prefix="q")
-            self._bodies[id(source)] = LoopBody(source.make_loader(), [variables], ranges, variables, [])
+            self._bodies[id(source)] = loop_body_of(source)
         return self._bodies[id(source)]
 
     def _is_tile(self, symbol: sympy.Symbol) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Set
 from typing import NamedTuple
 
 import sympy
+from torch._inductor import dependencies, ir
 from torch._inductor.codegen.simd import constant_repr
 from torch._inductor.loop_body import LoopBody
 from torch._inductor.virtualized import V
@@ -22,6 +23,12 @@ class Padding(NamedTuple):
 
     def applied(self, tile: str) -> str:
         return f"tl.where({self.inside}, {tile}, {constant_repr(self.value)})" if self.inside else tile
+
+
+def loop_body_of(source: ir.IRNode) -> LoopBody:
+    """Returns the operations that compute one element of ``source``, with a variable for each of its dimensions."""
+    (variables,), ranges = dependencies.index_vars_no_squeeze(source.get_size(), prefix="q")
+    return LoopBody(source.make_loader(), [variables], ranges, variables, [])
 
 
 def load_can_pad(body: LoopBody, padding: float) -> bool:
