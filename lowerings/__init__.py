@@ -1,7 +1,7 @@
 """The op families. Each folder says which ATen ops a family takes over, and what each of them is lowered to."""
 
 from inductor_ext._core.families import register_ops
-from inductor_ext.lowerings import asserts, attention, conv, depthwise, index, pool, resize, softmax
+from inductor_ext.lowerings import asserts, attention, conv, depthwise, index, loss, pool, resize, softmax
 from inductor_ext.lowerings.common.family import Family
 
 # The keys are the words of ``ext.disable``.
@@ -9,8 +9,9 @@ FAMILIES: dict[str, Family] = {
     "index": index.FAMILY,  # It comes first, so that the others never meet its marks.
     "pool": pool.FAMILY,
     "resize": resize.FAMILY,
+    "attention": attention.FAMILY,  # This family and the next get the first pick of the softmaxes.
+    "loss": loss.FAMILY,
     "softmax": softmax.FAMILY,
-    "attention": attention.FAMILY,
     "conv1d": conv.FAMILY,
     "depthwise": depthwise.FAMILY,
     "assert": asserts.FAMILY,

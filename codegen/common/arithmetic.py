@@ -1,5 +1,6 @@
 """Arithmetic on sizes and indices that every code generator shares."""
 
+import math
 from collections.abc import Sequence
 
 import sympy
@@ -31,6 +32,11 @@ def floor_pow2(n: int) -> int:
 
 def ceil_div(dividend: sympy.Expr | int, divisor: sympy.Expr | int) -> sympy.Expr:
     return FloorDiv(sympy.sympify(dividend + divisor - 1), sympy.sympify(divisor))
+
+
+def known_divisor(index: sympy.Expr, multiple: int) -> int:
+    """Returns the largest divisor of ``multiple`` that divides ``index`` for all values of its variables."""
+    return math.gcd(multiple, *(int(term.as_coeff_Mul()[0]) for term in sympy.Add.make_args(index)))
 
 
 def unravel(flat: sympy.Expr, sizes: Sequence[sympy.Expr], order: Sequence[int]) -> list[sympy.Expr]:

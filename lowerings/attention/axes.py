@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from inductor_ext._core.nodes import packet_of
 from inductor_ext.codegen.common.arithmetic import traced_hint
 from inductor_ext.codegen.common.formula import Dim, Dims
+from inductor_ext.lowerings.common.graph_queries import has_same_shape
 
 aten = torch.ops.aten
 Size = Any  # A size is an int or a SymInt.
@@ -27,11 +28,6 @@ def shape_of(node: Any) -> Sequence[Size]:
 
 def is_same(first: Size, second: Size) -> bool:
     return statically_known_true(first == second)
-
-
-def has_same_shape(first: Any, second: Any) -> bool:
-    shapes = shape_of(first), shape_of(second)
-    return len(shapes[0]) == len(shapes[1]) and all(map(is_same, *shapes))
 
 
 def rearranges(node: fx.Node) -> bool:

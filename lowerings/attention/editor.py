@@ -12,7 +12,7 @@ from torch._inductor.pattern_matcher import fwd_only, stable_topological_sort
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
 from inductor_ext.lowerings.attention.search import NotFusible
-from inductor_ext.lowerings.common.graph_edits import PARTITIONER_TAGS, call_beside, erase_unused
+from inductor_ext.lowerings.common.graph_edits import PARTITIONER_TAGS, call_beside, call_in_same_pass, erase_unused
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     sympy.Add: operator.add,
@@ -35,9 +35,7 @@ class Editor:
 
     def call(self, like: fx.Node, op: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         """Adds a call that has the source line of ``like``, and that the partitioner treats as it treats ``like``."""
-        node = call_beside(like, op, *args, **kwargs)
-        node.meta |= {key: like.meta[key] for key in PARTITIONER_TAGS if key in like.meta}
-        return node
+        return call_in_same_pass(like, op, *args, **kwargs)
 
     def result(self, call: fx.Node, number: int) -> fx.Node:
         known = (user for user in call.users if user.target is operator.getitem and user.args[1] == number)

@@ -18,6 +18,7 @@ from inductor_ext.lowerings.attention.search import (
     is_plain_product,
     name_of,
 )
+from inductor_ext.lowerings.common.graph_queries import is_backward
 from inductor_ext.lowerings.common.provenance import dtype_of
 
 aten = torch.ops.aten
@@ -110,7 +111,7 @@ class RegionWithExits(Region):
         what = "probabilities" if PROBABILITY in term.givens else "scores"
         if reader.op == "output":
             return f"its {what} are returned"
-        if reader.meta.get("partitioner_tag") == "is_backward":
+        if is_backward(reader):
             return f"its backward is not that of a softmax and pointwise ops, since it holds {name_of(reader)}"
         return f"its {what} are read by {name_of(reader)}, which the kernel cannot compute in their place"
 

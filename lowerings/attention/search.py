@@ -8,9 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from inductor_ext._core.nodes import packet_of
-from inductor_ext.codegen.common.arithmetic import traced_hint
-from inductor_ext.lowerings.attention.axes import shape_of
-from inductor_ext.lowerings.common.graph_queries import is_view
+from inductor_ext.lowerings.common.graph_queries import is_backward, is_view, typical_elements
 from inductor_ext.lowerings.common.provenance import CAST
 
 aten = torch.ops.aten
@@ -45,8 +43,8 @@ def candidate_at(node: fx.Node) -> Candidate | None:
     if not (parts := softmax_parts(node)):
         return None
     # A sink adds a column, so the product has at least half as many elements. The products behind a bias are smaller.
-    fewest = _elements(node) // 2
-    before = _products(parts[0], lambda each: [x for x in each.all_input_nodes if _elements(x) >= fewest])
+    fewest = typical_elements(node) // 2
+    before = _products(parts[0], lambda each: [x for x in each.all_input_nodes if typical_elements(x) >= fewest])
     first = next(before, None)
     has_second = first and next(_products(node, lambda each: each.users), None)
     return Candidate(node, *parts, first) if first and has_second else None
@@ -77,7 +75,7 @@ def _products(start: fx.Node, neighbours: Callable[[fx.Node], Iterable[fx.Node]]
     reached = [start]
     for node in reached:
         for each in neighbours(node):
-            if each not in reached and len(reached) < _FARTHEST and not _is_backward(each):
+            if each not in reached and len(reached) < _FARTHEST and not is_backward(each):
                 if is_product(each):
                     yield each
                 elif keeps_size(each):
@@ -98,14 +96,3 @@ def keeps_size(node: fx.Node) -> bool:
         aten.cumsum,
     )
     return is_op and (torch.Tag.pointwise in getattr(node.target, "tags", ()) or packet_of(node) in reorders_or_adds)
-
-
-def _is_backward(node: fx.Node) -> bool:
-    return node.meta.get("partitioner_tag") == "is_backward"
-
-
-def _elements(node: fx.Node) -> int:
-    count = int(isinstance(node.meta.get("val"), Tensor))
-    for size in shape_of(node) if count else ():
-        count *= traced_hint(size)
-    return count

@@ -11,9 +11,9 @@ from torch import fx
 
 from inductor_ext._core.nodes import packet_of
 from inductor_ext.codegen.common.attention import GRADIENT
-from inductor_ext.lowerings.attention.axes import has_same_shape
 from inductor_ext.lowerings.attention.editor import Editor
 from inductor_ext.lowerings.attention.region import Region
+from inductor_ext.lowerings.common.graph_queries import has_same_shape
 from inductor_ext.lowerings.common.provenance import dtype_of
 
 aten = torch.ops.aten

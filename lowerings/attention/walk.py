@@ -34,7 +34,7 @@ from inductor_ext.lowerings.attention.search import (
     name_of,
 )
 from inductor_ext.lowerings.attention.sides import EagerMask
-from inductor_ext.lowerings.softmax.ops import decomposed_safe_softmax
+from inductor_ext.lowerings.softmax.patterns import safe_softmax_operands
 
 aten = torch.ops.aten
 
@@ -85,7 +85,7 @@ class _Walk(RegionWithExits):
             return self._one_result(node, first)
         if packet is aten.sum:
             return self._row_sum(node, first)
-        if decomposed_safe_softmax(node) and self.values.get(node.args[2]) == self.values.get(self.candidate.quotient):
+        if safe_softmax_operands(node) and self.values.get(node.args[2]) == self.values.get(self.candidate.quotient):
             self.is_safe = not self._is_shifted  # Subtracting the maximum has turned a dead row into NaN.
             return self._inside(node.args[2])
         if any(CANCELLED in each.term.givens for each in inside) and (value := self._cancelled(node)):

@@ -30,7 +30,8 @@ class Stage(enum.Enum):
 
     EARLY_JOINT = "joint_custom_pre_pass"  # This stage comes before any of stock's patterns.
     JOINT = "joint_custom_post_pass"  # This one follows them, and comes before the backward is split off.
-    POST_GRAD = "post_grad_custom_post_pass"
+    EARLY_POST_GRAD = "post_grad_custom_pre_pass"  # The forward and the backward are now graphs of their own.
+    POST_GRAD = "post_grad_custom_post_pass"  # This one follows stock's patterns for those graphs.
 
 
 class TraceAgain(NamedTuple):

@@ -23,6 +23,19 @@ def call_beside(node: fx.Node, op: Callable[..., Any], *args: Any, **kwargs: Any
     return call
 
 
+def call_in_same_pass(node: fx.Node, op: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+    """Works like ``call_beside``, and makes the partitioner treat the new call as it treats ``node``."""
+    call = call_beside(node, op, *args, **kwargs)
+    call.meta |= {key: node.meta[key] for key in PARTITIONER_TAGS if key in node.meta}
+    return call
+
+
+def replace(old: fx.Node, new: fx.Node) -> None:
+    """Makes the users of ``old`` read ``new``, and erases ``old`` with whatever only it used."""
+    old.replace_all_uses_with(new)
+    erase_unused([old])
+
+
 def pass_through(node: fx.Node, op: Callable[..., Any], *args: Any) -> fx.Node:
     """Makes every user of ``node`` read ``op(node, *args)`` in its place, and returns that new node."""
     users = list(node.users)

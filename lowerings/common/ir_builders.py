@@ -1,5 +1,6 @@
 """Builds the small pieces of Inductor IR that the families share."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,6 +33,11 @@ def inlined(x: ir.IRNode) -> ir.Pointwise:
 def widened(source: ir.Pointwise, index: Index) -> Any:
     """Returns an element of ``source`` in the type in which kernels compute."""
     return ops.to_dtype(source.inner_fn(index), compute_dtype(source.dtype), src_dtype=source.dtype)
+
+
+def in_compute_dtype(x: ir.IRNode) -> ir.Pointwise:
+    """Works like ``inlined``, and converts ``x`` to the type in which kernels compute."""
+    return expression(x, x.get_size(), functools.partial(widened, inlined(x)), compute_dtype(x.get_dtype()))
 
 
 def tensor(values: ir.Pointwise) -> ir.TensorBox:

@@ -5,6 +5,7 @@ it. The other functions change nothing, and see an open layout as contiguous.
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,9 +13,11 @@ from unittest import mock
 
 import sympy
 import torch
+from torch import fx
 from torch._inductor import dependencies, ir
 from torch._inductor.virtualized import V
 
+from inductor_ext.codegen.common.arithmetic import known_divisor
 from inductor_ext.lowerings.common.graph_queries import readers
 
 WIDEST_ALIGNMENT = 16  # This many elements fill the widest load for any type.
@@ -33,7 +36,7 @@ def accesses_of(body: Callable[..., Any], *sizes: Sequence[sympy.Expr]) -> depen
 
 def freeze_layout(x: ir.IRNode) -> None:
     """Makes Inductor choose the strides of the buffer that ``memory_strides`` describes, so that those stay true."""
-    read, _ = _largest_read(x)
+    read, _ = largest_read(x)
     if read and isinstance(buffer := V.graph.try_get_buffer(read.name), ir.ComputedBuffer):
         buffer.decide_layout()
 
@@ -43,13 +46,14 @@ def memory_strides(x: ir.IRNode) -> list[int]:
 
     The strides in the FX graph would not do, because Inductor changes layouts, as it does around convolutions.
     """
-    read, variables = _largest_read(x)
+    read, variables = largest_read(x)
     if read is None:
         return list(V.graph.sizevars.optimization_hints(ir.FlexibleLayout.contiguous_strides(x.get_size())))
     return [abs(stride) for stride in V.graph.sizevars.stride_hints(read.index, variables)]
 
 
-def _largest_read(x: ir.IRNode) -> tuple[dependencies.MemoryDep | None, list[sympy.Symbol]]:
+def largest_read(x: ir.IRNode) -> tuple[dependencies.MemoryDep | None, list[sympy.Symbol]]:
+    """Returns the read that ``memory_strides`` describes, and the variables that stand for the dimensions of ``x``."""
     accesses = accesses_of(x.make_loader(), x.get_size())
     direct = [dep for dep in accesses.reads if isinstance(dep, dependencies.MemoryDep) and not dep.is_indirect()]
     read = max(direct, key=lambda dep: (len(dep.index.free_symbols), dep.numbytes_hint()), default=None)
@@ -77,6 +81,12 @@ def slowest_first(strides: Sequence[int]) -> list[int]:
     return sorted(range(len(strides)), key=lambda dim: (strides[dim] != 0, -strides[dim]))
 
 
+def result_node() -> fx.Node:
+    """Returns the node that is being lowered, or the node that takes its first result if it has several."""
+    node = V.graph.current_node
+    return next((user for user in node.users if user.target is operator.getitem and user.args[1] == 0), node)
+
+
 def traced_result() -> torch.Tensor:
     """Returns the example of the first result of the node that is being lowered."""
     value = V.graph.current_node.meta["val"]
@@ -85,8 +95,7 @@ def traced_result() -> torch.Tensor:
 
 def result_order(input_order: Sequence[int]) -> Sequence[int]:
     """Returns the order of the result's dimensions: eager's if the result leaves the graph, and else the input's."""
-    node = V.graph.current_node
-    if all(reader.op != "output" for reader in readers(node)):
+    if all(reader.op != "output" for reader in readers(result_node())):
         return input_order
     example = traced_result()
     strides = V.graph.sizevars.optimization_hints(ir.convert_shape_to_inductor(example.stride()))
@@ -103,10 +112,10 @@ def alignment(size: Sequence[sympy.Expr], strides: Sequence[int]) -> int:
 
 def vector_length(x: ir.IRNode, dim: int) -> int:
     """Returns how many neighbours along ``dim`` one aligned load takes from the largest buffer that ``x`` reads."""
-    (read, variables), size = _largest_read(x), sympy.sympify(x.get_size()[dim])
+    (read, variables), size = largest_read(x), sympy.sympify(x.get_size()[dim])
     if read is None or not size.is_number:
         return 1
     rest = sympy.expand(read.index - variables[dim])
     if variables[dim].is_symbol and rest.has(variables[dim]):
         return 1
-    return math.gcd(WIDEST_ALIGNMENT, int(size), *(int(term.as_coeff_Mul()[0]) for term in sympy.Add.make_args(rest)))
+    return known_divisor(rest, math.gcd(WIDEST_ALIGNMENT, int(size)))

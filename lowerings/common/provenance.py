@@ -39,6 +39,10 @@ def dtype_of(node: Any) -> torch.dtype | None:
     return value.dtype if isinstance(value, Tensor) else None
 
 
+def is_tensor(argument: object) -> bool:
+    return isinstance(argument, fx.Node) and dtype_of(argument) is not None
+
+
 def is_computation(node: Any) -> bool:
     """Whether ``node`` is a new tensor that a kernel may keep in registers."""
     op = node.args[0].target if node.target is operator.getitem else node.target

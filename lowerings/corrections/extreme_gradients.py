@@ -15,7 +15,7 @@ from inductor_ext._core.dtypes import HALF_DTYPES
 from inductor_ext._core.nodes import packet_of
 from inductor_ext.lowerings.common.family import define_op
 from inductor_ext.lowerings.common.graph_edits import PARTITIONER_TAGS, pass_through
-from inductor_ext.lowerings.common.graph_queries import is_view
+from inductor_ext.lowerings.common.graph_queries import is_backward, is_view
 from inductor_ext.lowerings.common.ir_builders import realized, tensor
 from inductor_ext.lowerings.common.producers import is_computed
 from inductor_ext.lowerings.common.provenance import CAST, ancestors, dtype_of, is_computation, is_exact, is_fusible
@@ -44,7 +44,7 @@ store_rounded = define_op(
 def store_compared_elements(joint: fx.Graph) -> None:
     """Finds each ``elements == pick(elements)`` in the backward pass, and stores the values that both sides share."""
     for comparison in joint.find_nodes(op="call_function", target=aten.eq.Tensor):
-        if comparison.meta.get("partitioner_tag") != "is_backward" or len(comparison.all_input_nodes) != 2:
+        if not is_backward(comparison) or len(comparison.all_input_nodes) != 2:
             continue
         first, second = map(_sources, comparison.all_input_nodes)
         if any(packet_of(node) in _PICKS for node in first.keys() ^ second.keys()):

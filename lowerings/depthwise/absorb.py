@@ -8,7 +8,7 @@ from torch._ops import OpOverload
 
 from inductor_ext._core.compat.inlining import STAYS_INLINED
 from inductor_ext.lowerings.common.graph_edits import erase_unused
-from inductor_ext.lowerings.common.graph_queries import is_pointwise, is_view
+from inductor_ext.lowerings.common.graph_queries import private_producers
 from inductor_ext.lowerings.common.zero_padding import constant_pads, without_zeros
 
 aten = torch.ops.aten
@@ -31,20 +31,8 @@ def absorb_pads(forward: OpOverload, input_gradient: OpOverload, weight_gradient
 def keep_producers_inlined(forward: OpOverload, graph: fx.Graph) -> None:
     """Marks the pointwise ops that only a filter needs, so that its lowering decides whether they get a buffer."""
     for conv in graph.find_nodes(op="call_function", target=forward):
-        private, pending = {conv}, [conv.args[0]]
-        while pending:
-            node = pending.pop()
-            is_private = all(user in private or _gives_only_sizes(user) for user in node.users)
-            if node not in private and is_private and (is_pointwise(node) or is_view(node)):
-                node.meta[STAYS_INLINED] = True
-                private.add(node)
-                pending += node.all_input_nodes
-
-
-def _gives_only_sizes(node: fx.Node) -> bool:
-    """Whether ``node`` is a symbolic size, or an absorbed pad that stays in the graph because its sizes are used."""
-    is_pad = node.target is aten.constant_pad_nd.default
-    return node.target is aten.sym_size.int or (is_pad and all(map(_gives_only_sizes, node.users)))
+        for node in private_producers([conv], conv.all_input_nodes[:1]):
+            node.meta[STAYS_INLINED] = 1
 
 
 def _add_padding(node: Any, in_front: list[int]) -> None:

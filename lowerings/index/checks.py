@@ -17,8 +17,8 @@ from inductor_ext._core import decisions
 from inductor_ext._core.nodes import bodies_of, is_control_flow, is_root, packet_of
 from inductor_ext.codegen.common.target import target_of
 from inductor_ext.lowerings.asserts.offenders import add_check, check_range
-from inductor_ext.lowerings.common.graph_edits import PARTITIONER_TAGS, call_beside, erase_unused
-from inductor_ext.lowerings.common.graph_queries import is_view
+from inductor_ext.lowerings.common.graph_edits import call_in_same_pass, erase_unused, replace
+from inductor_ext.lowerings.common.graph_queries import is_backward, is_view
 from inductor_ext.lowerings.common.provenance import CAST
 from inductor_ext.lowerings.index.bounds import Bounds, Prover
 from inductor_ext.lowerings.index.marks import valid_indices, valid_reals
@@ -51,8 +51,19 @@ def _replace_marks(graph: fx.Graph, is_in_kernel_function: bool) -> None:
             if mark.key not in stand_ins:
                 stand_ins[mark.key] = mark.checked()
             result = mark.broadcast_again(stand_ins[mark.key])
-        node.replace_all_uses_with(result)
-        erase_unused([node])
+        replace(node, result)
+
+
+def drop_check(stand_in: Any) -> None:
+    """Removes the check that belongs to ``stand_in`` in a backward, for a caller who knows that it cannot fail."""
+    while packet_of(stand_in) in (aten.expand, aten.unsqueeze):
+        stand_in = stand_in.args[0]
+    tests = [user for user in stand_in.users if user.target is aten.eq.Tensor and user.args[0] is stand_in]
+    for check in [check for test in tests for offenders in test.users for check in offenders.users]:
+        if check.target is check_range and is_backward(check):
+            operands = check.all_input_nodes
+            check.graph.erase_node(check)
+            erase_unused(operands)
 
 
 class _Mark:
@@ -120,8 +131,8 @@ class _Mark:
     def _check(self, is_valid: fx.Node, later_texts: list[str], sizes: list[Any]) -> None:
         """Adds a check of the elements that are not valid. Zero is in every range, so it stands for the others."""
         offenders = self._call(aten.where.self, is_valid, self._constant(0), self._x)
-        is_backward = self._node.meta.get("partitioner_tag") == "is_backward" and "backward" not in self._subject
-        subject = self._subject.replace(":", " in the backward:") if is_backward else self._subject
+        names_no_pass = is_backward(self._node) and "backward" not in self._subject
+        subject = self._subject.replace(":", " in the backward:") if names_no_pass else self._subject
         add_check(check_range, offenders, [f"{subject} ", *later_texts], sizes)
 
     def _drop_torchs_own_asserts(self) -> None:
@@ -136,9 +147,7 @@ class _Mark:
         return self._call(aten.full.default, [], number, dtype=self._dtype, device=self._x.meta["val"].device)
 
     def _call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
-        call = call_beside(self._node, op, *args, **kwargs)
-        call.meta |= {tag: self._node.meta[tag] for tag in PARTITIONER_TAGS if tag in self._node.meta}
-        return call
+        return call_in_same_pass(self._node, op, *args, **kwargs)
 
 
 def _is_exactly_bounded(x: Any) -> bool:

@@ -1,13 +1,19 @@
 """Who computes a resize or its gradient, and why."""
 
+from dataclasses import replace
+
 import torch
+from torch._inductor import ir
+from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
+from inductor_ext._core.compat.inlining import STAYS_INLINED
 from inductor_ext._core.decisions import Choice
 from inductor_ext._core.dtypes import FLOAT_DTYPES, HALF_DTYPES
 from inductor_ext.codegen.common.arithmetic import traced_hint
 from inductor_ext.lowerings.common.memory_formats import has_channels_last
 from inductor_ext.lowerings.common.routes import Route, RouteTable
+from inductor_ext.lowerings.common.separable import portable, triton
 from inductor_ext.lowerings.common.separable import routes as separable
 from inductor_ext.lowerings.common.separable.cases import Separable, is_half_on_a_cpu
 from inductor_ext.lowerings.resize.cases import Operands, Rivalry
@@ -31,6 +37,12 @@ def _contradicts_factor(case: Operands) -> bool:
 def _is_vectorised_by_aten(case: Rivalry) -> bool:
     has_vectors = has_channels_last(case.x, case.method.rank) and traced_hint(case.x.shape[1]) >= _MANY_CHANNELS
     return has_vectors and case.method.mode != "cubic" and case.x.dtype not in HALF_DTYPES
+
+
+def _from_planes(case: Separable) -> list[ir.TensorBox]:
+    """Lowers a resize to an expression whose operand is planar, so that the loads of neighbouring pixels are close."""
+    planar = range(len(case.x.get_size()))
+    return portable.fold(replace(case, sources=[triton.along(source, planar) for source in case.sources]))
 
 
 ROUTES = RouteTable(
@@ -69,6 +81,14 @@ ROUTES = RouteTable(
                 when=lambda case: case.is_in_cpp and case.is_gradient and _is_vectorised_by_aten(case),
             ),
         ],
-        Separable: separable.ROUTES,
+        Separable: [
+            Route(
+                Choice.INDUCTOR_IR,
+                "only a loss reads it, whose kernels compute each element where they need it",
+                when=lambda case: V.graph.current_node.meta.get(STAYS_INLINED),
+                lower=_from_planes,
+            ),
+            *separable.ROUTES,
+        ],
     }
 )

@@ -1,5 +1,5 @@
-"""The safe softmax family: the softmax of SDPA's math backend, which gives zeros for a row that is all -inf."""
+"""The softmax family: softmax, log-softmax, the safe softmax of SDPA's math backend, and their gradients."""
 
-from inductor_ext.lowerings.softmax.ops import FAMILY
+from inductor_ext.lowerings.softmax.family import FAMILY
 
 __all__ = ["FAMILY"]

@@ -1,17 +1,23 @@
 """The facts about a softmax that its routes and its lowerings ask for."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch._inductor import ir
 from torch._inductor.virtualized import ops
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
 
-from inductor_ext._core.dtypes import FLOAT_DTYPES
+from inductor_ext._core.dtypes import FLOAT_DTYPES, compute_dtype
 from inductor_ext.codegen.common.target import Target, target_of
-from inductor_ext.lowerings.common.ir_builders import Index, expression
+from inductor_ext.lowerings.common.graph_queries import final_readers, is_lookup, is_pointwise, is_reduction, is_view
+from inductor_ext.lowerings.common.ir_builders import Index, expression, inlined
+from inductor_ext.lowerings.common.producers import operations
+from inductor_ext.lowerings.common.provenance import ancestors
 from inductor_ext.lowerings.common.rounding import nearly_unmerged, rounded
 
 
@@ -24,7 +30,74 @@ class Operands:
 
 
 @dataclass(frozen=True)
+class Neighbourhood:
+    """A softmax or a gradient that is still decomposed, and what stock could fuse with it that our kernel cannot."""
+
+    result: fx.Node
+    operands: Sequence[fx.Node]
+    dim: int
+    shares_steps: bool
+    is_gradient: bool
+
+    @property
+    def example(self) -> Tensor:
+        return self.result.meta["val"]
+
+    @property
+    def target(self) -> Target:
+        return target_of(self.example.device)
+
+    @property
+    def is_never_stored(self) -> bool:
+        return all(is_reduction(each) or is_lookup(each) for each in final_readers(self.result))
+
+    @property
+    def is_reduced(self) -> bool:
+        """Whether a reduction reads the result. For a gradient, only a reduction along its rows counts."""
+        return any(map(self._reduces_rows if self.is_gradient else is_reduction, final_readers(self.result)))
+
+    @property
+    def follows_reduction(self) -> bool:
+        """Whether an operand is computed from a reduction of rows like its own."""
+        fused = ancestors(self.operands, through=lambda node: is_pointwise(node) or is_view(node))
+        return any(self._reduces_rows(operand) for node in fused for operand in node.all_input_nodes)
+
+    def _reduces_rows(self, node: fx.Node) -> bool:
+        if not is_reduction(node):
+            return False
+        source, result = node.all_input_nodes[0].meta["val"], tree_leaves(node.meta["val"])[0]
+        return all(
+            statically_known_true(numel == self.example.numel())
+            for numel in (source.numel(), result.numel() * self.example.shape[self.dim])
+        )
+
+
+@dataclass(frozen=True)
+class PlainCase:
+    x: ir.TensorBox
+    dim: int
+    dtype: torch.dtype  # This is the type of the result.
+    is_log: bool
+
+
+@dataclass(frozen=True)
+class GradientCase:
+    grad: ir.TensorBox
+    output: ir.TensorBox
+    dim: int
+    dtype: torch.dtype
+    is_log: bool
+
+
+def scores_of(x: ir.TensorBox) -> ir.Pointwise:
+    """Returns the input of a plain softmax as its kernel has to read it."""
+    return SoftmaxCase(x, 0, compute_dtype(x.get_dtype())).scores(inlined(x), is_fused=bool(operations(x)))
+
+
+@dataclass(frozen=True)
 class SoftmaxCase:
+    """A safe softmax."""
+
     x: ir.TensorBox
     dim: int
     dtype: torch.dtype  # Eager casts the input to this type before it computes.

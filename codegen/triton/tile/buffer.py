@@ -16,14 +16,16 @@ from inductor_ext.codegen.triton.tile.kernel import TileKernel, TileProgram
 
 
 class Output(NamedTuple):
-    """A dense output of a tile kernel."""
+    """An output of a tile kernel."""
 
     size: Sequence[sympy.Expr]
     order: Sequence[int]  # These are its dimensions, from the slowest in memory to the fastest.
     dtype: torch.dtype
+    gap: int = 0  # This many unused elements follow each run of the fastest dimension. No consumer fuses with gaps.
 
     def layout(self, device: torch.device) -> ir.FixedLayout:
-        strides = ir.FlexibleLayout.fill_ordered(self.size, self.order[::-1])
+        padded = [extent + self.gap * (dim == self.order[-1]) for dim, extent in enumerate(self.size)]
+        strides = ir.FlexibleLayout.fill_ordered(padded, self.order[::-1])
         return ir.FixedLayout(device, self.dtype, self.size, strides)
 
 
@@ -77,7 +79,8 @@ def launch(
     order: Sequence[int],
     dtypes: Sequence[torch.dtype],
     others: Sequence[Output] = (),
+    gap: int = 0,
 ) -> list[ir.TensorBox]:
     """Adds ``program`` to the graph, and returns a main output for each of ``dtypes``, followed by the ``others``."""
-    buffer = TileBuffer(program, [Output(size, order, dtype) for dtype in dtypes], others)
+    buffer = TileBuffer(program, [Output(size, order, dtype, gap) for dtype in dtypes], others)
     return [ir.TensorBox.create(output) for output in buffer.get_outputs()]

@@ -48,7 +48,7 @@ class TileProgram(abc.ABC):
     plan: Any = None  # The log of decisions shows the launch plan, if there is one.
     stores = 1  # The body holds about this many stores, and each repeats the code of all fused consumers.
     stores_twice = False  # It is true if the kernel may store an element again, with another value.
-    # It is true if no element of the first source is read after the output at its position is stored.
+    # It is true if no element of a source is read after the output at its position is stored.
     may_overwrite_input = False
     may_tune_warps = True  # It is false if the tiles suit only the planned number of warps.
     # It is true if a consumer that transposes is faster in a kernel of its own, which takes square tiles.
@@ -96,6 +96,7 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         self._names: collections.Counter[str] = collections.Counter()
         self._tiles = {"arange", "zeros"}  # An expression with one of these words is a tensor, and not a scalar.
         self._steps: set[sympy.Symbol] = set()
+        self._abbreviations: dict[sympy.Expr, sympy.Symbol] = {}
         self._bodies: dict[int, LoopBody] = {}
         self._masks: Masks = {}
         self._load_options = ""
@@ -148,6 +149,10 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         the value's alignment. This method can go once LLVM stops narrowing such divisions.
         """
         return self.index(name, f"{self.text(value)} + 16 * tl.program_id(1)")
+
+    def abbreviate(self, terms: sympy.Expr, symbol: sympy.Symbol) -> None:
+        """Writes ``symbol`` for the sum ``terms`` in each index that holds it, so that Triton sees its alignment."""
+        self._abbreviations[terms] = symbol
 
     def add_where(self, mask: str | None, total: str, term: str) -> None:
         self.line(f"{total} = tl.where({mask}, {total} + {term}, {total})" if mask else f"{total} += {term}")
@@ -264,7 +269,7 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         self.epilogue = epilogue
         if self._program.may_overwrite_input:
             with V.set_kernel_handler(self):
-                overwrite_dead_input(node, epilogue, self._program.sources[0])
+                overwrite_dead_input(node, epilogue, self._program.sources)
 
     def render_program(self) -> PartialRender:
         self._wide_indices = not self._fits_int32()
@@ -304,6 +309,9 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
 
     def prepare_indexing(self, index: sympy.Expr) -> sympy.Expr:
         """Moves to the host each term that depends on sizes alone and costs more than a multiplication."""
+        for terms, symbol in self._abbreviations.items():
+            if set(sympy.Add.make_args(terms)) <= set(sympy.Add.make_args(index)):
+                index = index - terms + symbol
         index = super().prepare_indexing(index)
         on_host = {
             term: V.graph.sizevars.lookup_precomputed_size(term)

@@ -1,6 +1,5 @@
 """Keeps Inductor from giving a buffer to a value that one of our kernels may want to compute itself."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,8 @@ from torch._inductor import config
 from inductor_ext._core.compat.patches import PatchSet
 
 INLINING: PatchSet[bool] = PatchSet("inlined producers")
-STAYS_INLINED = "inductor_ext_stays_inlined"  # A node asks for the patch with this key in its ``meta``.
+# A node asks for the patch with this key in its ``meta``. The value multiplies the limits below.
+STAYS_INLINED = "inductor_ext_stays_inlined"
 
 # These still bound the depth to which Inductor recurses through an expression.
 _HIGHER_LIMITS = {"realize_reads_threshold": 16, "realize_acc_reads_threshold": 16, "realize_opcount_threshold": 90}
@@ -23,5 +23,7 @@ def node_with_higher_limits(stock: Callable[..., Any], graph: Any, node: fx.Node
     Stock stores a value with over four reads if it has two users, as a batch norm has in ``x * sigmoid(x)``. It can
     fuse that buffer with its own pointwise kernels afterwards, but not with a kernel of ours that reads it.
     """
-    with config.patch(_HIGHER_LIMITS) if node.meta.get(STAYS_INLINED) else contextlib.nullcontext():
+    if not (factor := node.meta.get(STAYS_INLINED)):
+        return stock(graph, node)
+    with config.patch({name: factor * limit for name, limit in _HIGHER_LIMITS.items()}):
         return stock(graph, node)

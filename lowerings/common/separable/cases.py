@@ -11,14 +11,14 @@ from torch import Tensor
 from torch._inductor import ir
 from torch._inductor.virtualized import V, ops
 
-from inductor_ext._core.dtypes import HALF_DTYPES, compute_dtype
+from inductor_ext._core.dtypes import HALF_DTYPES
 from inductor_ext.codegen.common.arithmetic import hint
 from inductor_ext.codegen.common.folds import Fold, State
 from inductor_ext.codegen.common.target import Target, target_of
 from inductor_ext.codegen.common.windows import Window
 from inductor_ext.codegen.triton.window.kernel import Finish
 from inductor_ext.lowerings.common.graph_queries import all_readers_fuse
-from inductor_ext.lowerings.common.ir_builders import Index, expression, inlined
+from inductor_ext.lowerings.common.ir_builders import Index, expression, in_compute_dtype, inlined
 from inductor_ext.lowerings.common.layouts import traced_result
 
 
@@ -92,7 +92,7 @@ def _cast(source: ir.Pointwise, dtype: torch.dtype) -> ir.Pointwise:
 
 def scaled(x: ir.TensorBox, factor: Any) -> ir.Pointwise:
     """Returns ``x`` times ``factor(index)``, in the type in which kernels compute."""
-    wide = _cast(inlined(x), compute_dtype(x.get_dtype()))
+    wide = in_compute_dtype(x)
     return expression(x, x.get_size(), lambda index: wide.inner_fn(index) * factor(index), wide.dtype)
 
 

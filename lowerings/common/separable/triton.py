@@ -43,7 +43,7 @@ def fold(case: Separable) -> list[ir.TensorBox]:
     order = _order(case)
     if case.enlarges:
         # A copy of the small operand costs less than loads that are far apart, or than a copy of the large result.
-        case = replace(case, sources=[_along(source, order) for source in case.sources])
+        case = replace(case, sources=[along(source, order) for source in case.sources])
     for shape, plan in min(choices(case, order), key=lambda choice: choice[1])[0]:
         part = case.first_part(list(shape.windows))
 
@@ -163,7 +163,7 @@ def _leaves_the_graph() -> bool:
     return any(each in V.graph.user_visible_output_strides for each in results)
 
 
-def _along(source: ir.Pointwise, order: Sequence[int]) -> ir.Pointwise:
+def along(source: ir.Pointwise, order: Sequence[int]) -> ir.Pointwise:
     """Returns ``source``, or a copy of it if its memory does not run along the last dimension of ``order``."""
     freeze_layout(source)
     strides = memory_strides(source)

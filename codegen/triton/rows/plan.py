@@ -29,7 +29,7 @@ _MOST_STRIDED_PARTS = 64  # No more programs than this share a strided row.
 
 
 @dataclass(frozen=True)
-class SoftmaxShape:
+class RowShape:
     rows: int
     length: int
     is_static: bool  # It is false if the length is symbolic.
@@ -37,20 +37,28 @@ class SoftmaxShape:
     aligned: int  # This power of two divides the start of every contiguous stretch of memory.
     itemsize: int
     multiprocessors: int
+    operands: int = 1
+    reduces: bool = True
+    has_results: bool = True
 
 
 @dataclass(frozen=True)
-class SoftmaxPlan:
+class RowPlan:
     block: int  # A program computes this many rows.
     lanes: int  # It loads a row in chunks of this many elements.
     held: int  # This many chunks stay in registers. The rest of the row is read twice.
     warps: int
     unroll: int = 1  # One iteration of the loop over that rest takes this many chunks.
     parts: int = 1  # This many programs share each row. With more than one, the softmax takes two kernels.
+    aligned_to: int = 1
 
 
-def plan_softmax(shape: SoftmaxShape) -> SoftmaxPlan:
+def plan_rows(shape: RowShape) -> RowPlan:
     vector = min(shape.aligned, VECTOR_BYTES // shape.itemsize)
+    if not (shape.reduces and shape.has_results):
+        if shape.run > 1:
+            return RowPlan(256, 2, 0, 4, 4)
+        return RowPlan(1, 1024, 0, 4, 4, 2, 8 if shape.aligned < 8 else 1)
     if shape.run > 1:
         is_long = shape.length > _LONGEST_HELD_STRIDED
         return _long_strided_rows(shape, vector) if is_long else _short_strided_rows(shape, vector)
@@ -60,15 +68,15 @@ def plan_softmax(shape: SoftmaxShape) -> SoftmaxPlan:
     return _long_rows(shape, vector) if shape.length > _LONGEST_HELD else _held_rows(shape, vector)
 
 
-def _split_rows(shape: SoftmaxShape, vector: int) -> SoftmaxPlan:
+def _split_rows(shape: RowShape, vector: int) -> RowPlan:
     """Aims at four programs for each multiprocessor, and gives each at least one iteration of two chunks."""
     lanes = _THREADS * max(vector, 4)
     wanted = max(ceil_pow2(4 * shape.multiprocessors // shape.rows), _FEWEST_PARTS)
     parts = min(wanted, floor_pow2(shape.length // (2 * lanes)), _MOST_PARTS)
-    return SoftmaxPlan(block=1, lanes=lanes, held=0, warps=_THREADS // WARP, unroll=2, parts=parts)
+    return RowPlan(block=1, lanes=lanes, held=0, warps=_THREADS // WARP, unroll=2, parts=parts)
 
 
-def _held_rows(shape: SoftmaxShape, vector: int) -> SoftmaxPlan:
+def _held_rows(shape: RowShape, vector: int) -> RowPlan:
     """Up to a warp for each row, a thread takes only a few elements. Beyond that, it takes as many as it can hold."""
     length = shape.length
     threads = min(ceil_pow2(math.ceil(length / max(4 if length <= _SHORT_ROW else 8, vector))), WARP)
@@ -77,10 +85,10 @@ def _held_rows(shape: SoftmaxShape, vector: int) -> SoftmaxPlan:
     block = max(_THREADS // threads, 1)
     if shape.rows * threads >= _PLENTY_OF_THREADS * shape.multiprocessors:
         block = max(block, ceil_pow2(math.ceil(_PROGRAM_BYTES / (length * shape.itemsize))))
-    return SoftmaxPlan(block, lanes, held=math.ceil(length / lanes), warps=max(threads, _THREADS) // WARP)
+    return RowPlan(block, lanes, held=math.ceil(length / lanes), warps=max(threads, _THREADS) // WARP)
 
 
-def _long_rows(shape: SoftmaxShape, vector: int) -> SoftmaxPlan:
+def _long_rows(shape: RowShape, vector: int) -> RowPlan:
     """Large programs keep few rows in flight, so that the second read finds them in the L2 cache.
 
     Each case gets the tile that was fastest for it.
@@ -88,29 +96,29 @@ def _long_rows(shape: SoftmaxShape, vector: int) -> SoftmaxPlan:
     warps = _MANY_THREADS // WARP
     if shape.is_static and shape.itemsize < 8 and shape.length <= _FILLS_REGISTERS:
         lanes = _MANY_THREADS * max(vector, 4)
-        return SoftmaxPlan(block=1, lanes=lanes, held=math.ceil(shape.length / lanes), warps=warps)
+        return RowPlan(block=1, lanes=lanes, held=math.ceil(shape.length / lanes), warps=warps)
     if vector == 1 and shape.itemsize == 8:
-        return SoftmaxPlan(block=1, lanes=4 * _MANY_THREADS, held=0, warps=warps, unroll=4)
+        return RowPlan(block=1, lanes=4 * _MANY_THREADS, held=0, warps=warps, unroll=4)
     if not shape.is_static and shape.itemsize == 2:
-        return SoftmaxPlan(block=1, lanes=4 * _MANY_THREADS, held=8, warps=warps, unroll=2)
+        return RowPlan(block=1, lanes=4 * _MANY_THREADS, held=8, warps=warps, unroll=2)
     if shape.length * shape.itemsize <= _PARTLY_HELD_BYTES and vector > 1:
         lanes = _MANY_THREADS * vector
-        return SoftmaxPlan(block=1, lanes=lanes, held=_LONGEST_HELD // lanes, warps=warps, unroll=2)
+        return RowPlan(block=1, lanes=lanes, held=_LONGEST_HELD // lanes, warps=warps, unroll=2)
     lanes = _MOST_THREADS * max(vector, 2)
-    return SoftmaxPlan(block=1, lanes=lanes, held=0 if vector > 1 else 8, warps=_MOST_THREADS // WARP, unroll=4)
+    return RowPlan(block=1, lanes=lanes, held=0 if vector > 1 else 8, warps=_MOST_THREADS // WARP, unroll=4)
 
 
-def _long_strided_rows(shape: SoftmaxShape, vector: int) -> SoftmaxPlan:
+def _long_strided_rows(shape: RowShape, vector: int) -> RowPlan:
     """A program takes as many rows as share a cache line, and splits them if that leaves half the GPU idle."""
     block, unroll = min(ceil_pow2(shape.rows), _CACHE_LINE_BYTES // shape.itemsize), 4
     lanes = _MANY_THREADS * max(vector, 2) // block
     programs = math.ceil(shape.rows / block)
     wanted = ceil_pow2(shape.multiprocessors // programs) if 2 * programs < shape.multiprocessors else 1
     parts = min(wanted, floor_pow2(shape.length // (unroll * lanes)), _MOST_STRIDED_PARTS)
-    return SoftmaxPlan(block, lanes, held=0, warps=_MANY_THREADS // WARP, unroll=unroll, parts=parts)
+    return RowPlan(block, lanes, held=0, warps=_MANY_THREADS // WARP, unroll=unroll, parts=parts)
 
 
-def _short_strided_rows(shape: SoftmaxShape, vector: int) -> SoftmaxPlan:
+def _short_strided_rows(shape: RowShape, vector: int) -> RowPlan:
     """A program holds many whole rows, and its loads run across them."""
     lanes = ceil_pow2(math.ceil(shape.length / _STRIDED_CHUNKS))
     held = math.ceil(shape.length / lanes)
@@ -120,4 +128,4 @@ def _short_strided_rows(shape: SoftmaxShape, vector: int) -> SoftmaxPlan:
         block //= 2
     elements_per_thread = 12 if vector == 1 else 40  # Vector loads need fewer registers for their addresses.
     threads = ceil_pow2(block * lanes * held // elements_per_thread)
-    return SoftmaxPlan(block, lanes, held, warps=min(max(threads, _THREADS), _MANY_THREADS) // WARP)
+    return RowPlan(block, lanes, held, warps=min(max(threads, _THREADS), _MANY_THREADS) // WARP)

@@ -1,0 +1,1 @@
+"""The row kernel, which serves the softmaxes, cross entropy and their gradients: its walk, arithmetic and plan."""

@@ -1,0 +1,216 @@
+"""How a kernel walks along rows. What it computes on the way is left to an ``Arithmetic``.
+
+A walk has up to two passes. The first reduces each row to a few numbers, and the second computes each result from its
+element and those numbers. Elements stay in registers between the passes if they are *held*, and are read twice if they
+are *streamed*. A row that is *split* into parts takes a kernel for each pass.
+
+A tile is ``block`` rows by ``lanes`` columns, and a *chunk* is the part of the rows that one tile covers.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import sympy
+from torch._inductor import ir
+from torch._inductor.utils import sympy_product
+
+from inductor_ext.codegen.common.arithmetic import ceil_div, ceil_pow2, known_divisor, unravel
+from inductor_ext.codegen.triton.rows.arithmetic import Arithmetic, Values
+from inductor_ext.codegen.triton.rows.plan import RowPlan
+from inductor_ext.codegen.triton.tile.kernel import TileKernel, TileProgram, all_of
+from inductor_ext.codegen.triton.tile.loads import Padding
+
+
+@dataclass(frozen=True)
+class Rows:
+    dim: int
+    order: Sequence[int]  # These are the dimensions, from the slowest in memory to the fastest.
+    offset: Callable[[Sequence[sympy.Expr]], sympy.Expr]  # It gives an element's place in the largest buffer.
+
+
+class _Chunk(NamedTuple):
+    lane: sympy.Symbol
+    shift: sympy.Expr | int  # The chunk's columns are ``lane + shift``.
+    inside: str | None
+    is_rim: bool = False  # The rim holds the few elements of a row that lie before and after its aligned vectors.
+
+
+class _RowProgram(TileProgram):
+    def __init__(self, rows: Rows, plan: RowPlan, arithmetic: Arithmetic, *part_states: ir.Pointwise) -> None:
+        self.name = arithmetic.name
+        self.sources = [*arithmetic.sources, *part_states]
+        self.warps = plan.warps
+        self.stores = plan.held + plan.unroll + (plan.aligned_to > 1) if arithmetic.has_results else 1
+        self.may_overwrite_input = arithmetic.has_results
+        self.rows = rows
+        self.plan = plan
+        self.arithmetic = arithmetic
+        self.length: sympy.Expr = arithmetic.sources[0].get_size()[rows.dim]
+        self.part_length = ceil_div(self.length, plan.parts * plan.lanes * plan.unroll) * plan.lanes * plan.unroll
+
+    @property
+    def parts(self) -> int:
+        """How many programs share a row."""
+        return self.plan.parts
+
+    @property
+    def work(self) -> list[sympy.Expr]:
+        """The sizes that the grid runs over. The parts of a row take the place of its columns."""
+        size = self.sources[0].get_size()
+        return [sympy.Integer(self.parts) if dim == self.rows.dim else extent for dim, extent in enumerate(size)]
+
+    def programs(self) -> sympy.Expr:
+        return ceil_div(sympy_product(self.work), self.plan.block)
+
+    def large_indices(self) -> Sequence[sympy.Expr]:
+        return [*super().large_indices(), self.part_length * self.plan.parts]
+
+    def begin(self, k: TileKernel) -> None:
+        plan = self.plan
+        self.row = k.index("row", f"program * {plan.block} + {k.arange(plan.block, 0, 2)}")
+        self.live = k.below("live", self.row, sympy_product(self.work), plan.block)
+        self.of_row = [self.row]  # These indices are valid only in the rows that are live.
+        self.place = unravel(self.row, self.work, self.rows.order)
+        self.part = self.place[self.rows.dim]
+        self.in_first_part = k.let("in_first_part", f"{k.text(self.part)} == 0") if self.parts > 1 else None
+        start = self.part * self.part_length
+        self.lane = k.index("lane", k.arange(plan.lanes, 1, 2) + (f" + {k.text(start)}" if start != 0 else ""))
+        self.head, self.end = self._aligned_stretch(k) if plan.aligned_to > 1 else (sympy.S.Zero, self.length)
+        self.arithmetic.begin(k, plan.block)
+
+    def _aligned_stretch(self, k: TileKernel) -> tuple[sympy.Expr, sympy.Expr]:
+        """Returns the column at which the aligned vectors of each row begin, and how many elements they hold.
+
+        Triton loads a vector only if it can tell that the address is aligned and that all its lanes share one mask.
+        """
+        vector, start, length = self.plan.aligned_to, self.rows.offset(self.at(0)), k.text(self.length)
+        if known_divisor(start, vector) == vector:
+            return sympy.S.Zero, k.index("end", f"({length}) // {vector} * {vector}")
+        first = k.index("first", f"({k.text(start)} + {vector - 1}) // {vector} * {vector}")
+        head = k.index("head", f"tl.minimum({k.text(first - start)}, {length})")
+        k.abbreviate(start + head, first)
+        self.of_row += [first, head]
+        return head, k.index("end", f"({length} - {head}) // {vector} * {vector}")
+
+    def at(self, column: sympy.Expr | int) -> list[sympy.Expr]:
+        return [sympy.sympify(column) if dim == self.rows.dim else index for dim, index in enumerate(self.place)]
+
+    def chunks(self, k: TileKernel, lane: sympy.Symbol, count: int, safe: int) -> Iterator[_Chunk]:
+        """Yields ``count`` neighbouring chunks. Those within ``safe`` columns need no mask."""
+        for distance in range(0, count * self.plan.lanes, self.plan.lanes):
+            whole = distance + self.plan.lanes <= safe
+            inside = None if whole else k.let("inside", f"{lane} < {k.text(self.end - distance)}")
+            yield _Chunk(lane, self.head + distance, inside)
+
+    def rim(self, k: TileKernel) -> list[_Chunk]:
+        """Returns the rim, if the plan has one. It belongs to the first part of a row."""
+        if self.plan.aligned_to == 1:
+            return []
+        count = k.let("count", k.arange(2 * self.plan.aligned_to, 1, 2))
+        column = k.index("rim", f"tl.where({count} < {self.head}, {count}, {count} + {self.end})")
+        inside = all_of(f"({column} < {k.text(self.length)})", self.in_first_part)
+        return [_Chunk(column, 0, k.let("in_rim", str(inside)), is_rim=True)]
+
+    def streamed(self, k: TileKernel, start: int, stop: sympy.Expr) -> Iterator[list[_Chunk]]:
+        """Opens a loop over the columns from ``start`` to ``stop``, and yields once, inside it."""
+        span = self.plan.lanes * self.plan.unroll
+        whole = self.end.is_number and (self.end - start) % (span * self.plan.parts) == 0
+        with k.loop(start, stop, span) as offset:
+            column = k.index("column", f"{self.lane} + {offset}")
+            yield list(self.chunks(k, column, self.plan.unroll, span if whole else 0))
+
+    def read(self, k: TileKernel, chunk: _Chunk, count: int | None = None, eviction: str = "") -> Values:
+        """Reads the first ``count`` sources, or all of them."""
+        masks = {**dict.fromkeys(self.of_row, self.live), chunk.lane: chunk.inside}
+        shape = [self.plan.block, 2 * self.plan.aligned_to if chunk.is_rim else self.plan.lanes]
+        names = []
+        for source, operand in zip(self.arithmetic.sources[:count], self.arithmetic.operands):
+            padding = None if operand.padding is None else Padding(chunk.inside, operand.padding)
+            value = k.read(source, self.at(chunk.lane + chunk.shift), masks, padding, eviction)
+            names.append(k.let(operand.name, k.broadcast(value, shape)))
+        return Values(names, chunk.inside, chunk.is_rim)
+
+    def store(self, k: TileKernel, chunks: Sequence[_Chunk], values: Sequence[Values]) -> None:
+        for chunk, each in zip(chunks, values, strict=True):
+            offset = k.offset(self.at(chunk.lane + chunk.shift))
+            k.store_tile(offset, [self.arithmetic.result(each)], self.live, chunk.inside)
+
+    def first_pass(self, k: TileKernel, start: int, stop: sympy.Expr) -> None:
+        self.arithmetic.clear_lanes(k, [self.plan.block, self.plan.lanes])
+        eviction = "evict_last" if self.arithmetic.has_results else ""
+        for chunks in self.streamed(k, start, stop):
+            self.arithmetic.add_to_lanes(k, [self.read(k, each, self.arithmetic.reduced, eviction) for each in chunks])
+
+    def second_pass(self, k: TileKernel, start: int, stop: sympy.Expr) -> None:
+        eviction = "evict_first" if self.arithmetic.state else ""
+        for chunks in self.streamed(k, start, stop):
+            self.store(k, chunks, [self.read(k, each, eviction=eviction) for each in chunks])
+
+    def finish_rows(self, k: TileKernel) -> None:
+        """Stores the summary of each row, which is the main output of a kernel that has no results."""
+        self.arithmetic.finish(k)
+        if not self.arithmetic.has_results:
+            k.store_tile(k.offset(self.at(0)), self.arithmetic.summary, self.live)
+            return
+        for number, name in enumerate(self.arithmetic.summary):
+            k.store_other(number, self.at(0), name, self.live, self.in_first_part)
+
+
+class WholeRows(_RowProgram):
+    """Holds the start of each row in registers, and streams whatever is left."""
+
+    def write(self, k: TileKernel) -> None:
+        self.begin(k)
+        held = self.plan.held * self.plan.lanes
+        known = int(self.length) if self.length.is_number else 0
+        has_rest = not 0 < known <= held
+        if has_rest:
+            self.first_pass(k, held, self.length)
+        chunks = [*self.chunks(k, self.lane, self.plan.held, known - 2 * (self.plan.aligned_to - 1)), *self.rim(k)]
+        values = [self.read(k, chunk) for chunk in chunks]
+        self.arithmetic.reduce(k, values, has_lanes=has_rest)
+        self.finish_rows(k)
+        if self.arithmetic.has_results:
+            self.store(k, chunks, values)
+            if has_rest:
+                self.second_pass(k, held, self.length)
+
+
+class PartStates(_RowProgram):
+    """The first of two kernels for split rows. It reduces each part, and stores its state."""
+
+    def __init__(self, rows: Rows, plan: RowPlan, arithmetic: Arithmetic) -> None:
+        super().__init__(rows, plan, arithmetic)
+        self.name, self.stores, self.may_overwrite_input = f"{arithmetic.name} parts", 1, False
+
+    def write(self, k: TileKernel) -> None:
+        self.begin(k)
+        self.first_pass(k, 0, self.part_length)
+        self.arithmetic.reduce(k, [self.read(k, chunk, self.arithmetic.reduced) for chunk in self.rim(k)], True)
+        k.store_tile(k.offset(self.place), self.arithmetic.state, self.live)
+
+
+class PartResults(_RowProgram):
+    """The second kernel for split rows. It merges the states of the parts, and writes one part of each row.
+
+    An arithmetic with no state needs this kernel alone.
+    """
+
+    @property
+    def parts(self) -> int:
+        return self.plan.parts if self.arithmetic.has_results else 1
+
+    def write(self, k: TileKernel) -> None:
+        self.begin(k)
+        if self.arithmetic.state:
+            assert self.plan.parts == ceil_pow2(self.plan.parts)
+            part = k.index("part", k.arange(self.plan.parts, 1, 2))
+            for name, source in zip(self.arithmetic.state, self.sources[len(self.arithmetic.sources) :], strict=True):
+                k.line(f"lane_{name} = {k.read(source, self.at(part), {self.row: self.live})}")
+            self.arithmetic.reduce(k, [], has_lanes=True)
+        self.finish_rows(k)
+        if self.arithmetic.has_results:
+            self.second_pass(k, 0, self.part_length)
+            rim = self.rim(k)
+            self.store(k, rim, [self.read(k, chunk) for chunk in rim])

@@ -1,1 +1,0 @@
-"""The Triton kernels of safe softmax, and their launch plan."""
