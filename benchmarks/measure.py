@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -29,6 +29,8 @@ class Result:
     microseconds: dict[str, float]  # It holds the time of the copy, of each contender and of any fused rival.
     wrong: list[str]  # These contenders gave wrong results.
     scratch_bytes: int | None  # One call of ours allocates this much beyond its outputs. It is known only on CUDA.
+    # On CUDA, one call of each contender allocates this much at its peak, with its outputs.
+    peak_bytes: dict[str, int] = field(default_factory=dict)
 
     def over_copy(self, contender: str) -> float:
         return self.microseconds[contender] / self.microseconds["copy"]
@@ -62,13 +64,14 @@ def measure(workload: Workload, device: torch.device, dynamic: bool, target: str
         contenders = {name: with_backward(each) for name, each in contenders.items()}
     moved = bytes_of(args, contenders["eager"](*args))
     wrong = _wrong_contenders(workload, contenders, args)
-    scratch = _scratch_bytes(contenders["ours"], args) if device.type == "cuda" else None
+    memory = {name: _memory(contenders[name], args) for name in CONTENDERS if device.type == "cuda"}
+    peaks, scratch = {name: peak for name, (peak, _) in memory.items()}, memory["ours"][1] if memory else None
     inputs = _input_sets(make, moved, device)
     copy_before = _copy_microseconds(moved, device)
     times = dict(zip(contenders, microseconds_per_call(list(contenders.values()), inputs, device)))
     # The copy is timed twice and its lower time counts, since a slow reading would flatter every ratio.
     times = {"copy": min(copy_before, _copy_microseconds(moved, device)), **times}
-    return Result(workload.name, workload.group, workload.shape, moved, times, wrong, scratch)
+    return Result(workload.name, workload.group, workload.shape, moved, times, wrong, scratch, peaks)
 
 
 def bytes_of(*trees: Any) -> int:
@@ -87,12 +90,15 @@ def _copy_microseconds(moved: int, device: torch.device) -> float:
     return microseconds_per_call([torch.neg], inputs, device)[0]
 
 
-def _scratch_bytes(fn: Callable[..., Any], args: tuple[Tensor, ...]) -> int:
+def _memory(fn: Callable[..., Any], args: tuple[Tensor, ...]) -> tuple[int, int]:
+    """Returns how many bytes one call allocates at its peak, and how many of those are not its outputs."""
     torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     outputs = fn(*args)
-    scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    stats = torch.cuda.memory_stats()
     del outputs
-    return scratch
+    peak = stats["requested_bytes.all.peak"]
+    return peak - before, peak - stats["requested_bytes.all.current"]
 
 
 def _wrong_contenders(
@@ -111,7 +117,11 @@ def _wrong_contenders(
         return _far_beyond_eager(contenders, names, args, exact)
     wrong = [name for name in names if not all(map(_agrees, tree_leaves(contenders[name](*args)), exact))]
     has_weights = isinstance(workload.window, Resize) and not workload.window.mode.startswith("nearest")
-    return _far_beyond_eager(contenders, wrong, args, exact) if has_weights or workload.depthwise else wrong
+    return (
+        _far_beyond_eager(contenders, wrong, args, exact)
+        if has_weights or workload.depthwise or workload.rowwise
+        else wrong
+    )
 
 
 def _far_beyond_eager(
@@ -119,8 +129,8 @@ def _far_beyond_eager(
 ) -> list[str]:
     """Returns those of ``names`` that are much farther from float64 than eager is.
 
-    More than one rounding is to be expected of attention, of the long sums of a filter, and of a resize, whose source
-    positions are rounded too.
+    More than one rounding is to be expected of attention, of the long sums of a filter, of a resize, whose source
+    positions are rounded too, and of a gradient that is computed from a rounded softmax.
     """
 
     def errors(name: str) -> list[float]:

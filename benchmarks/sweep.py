@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from inductor_ext.benchmarks import workloads
+from inductor_ext.benchmarks.rows import CrossEntropy, Softmax
 from inductor_ext.benchmarks.windows import Depthwise, FixedPool, Resize, result_shape
 from inductor_ext.benchmarks.workloads import DEPTHWISE, FIXED_POOL, RESIZE, Conv, Workload
 
@@ -15,12 +16,13 @@ _CHANNELS = [3, 24, 64, 80, 96, 160, 256, 320, 512, 768, 1024, 2048]
 
 
 def sweep(count: int, seed: int) -> list[Workload]:
-    """Draws ``count`` workloads. Of every three, one is a fixed pool or a resize, and one a depthwise conv2d or conv3d.
+    """Draws ``count`` workloads, in turn from four kinds.
 
-    With the same seed, a longer sweep starts with the workloads of a shorter one.
+    The kinds are: an adaptive pool, a safe softmax or a conv1d; a fixed pool or a resize; a depthwise conv2d or conv3d;
+    and a plain softmax, a log-softmax or a loss. With the same seed, a longer sweep starts with a shorter one.
     """
-    draws = random.Random(seed), random.Random(f"windows {seed}"), random.Random(f"depthwise {seed}")
-    return [(_drawn, _window, _depthwise)[each % 3](draws[each % 3], each // 3) for each in range(count)]
+    draws = [random.Random(seed), *(random.Random(f"{kind} {seed}") for kind in ("windows", "depthwise", "rows"))]
+    return [(_drawn, _window, _depthwise, _rowwise)[each % 4](draws[each % 4], each // 4) for each in range(count)]
 
 
 def _drawn(draw: random.Random, number: int) -> Workload:
@@ -34,7 +36,9 @@ def _with_a_batch(draw: random.Random, one: Workload, elements: int, number: int
     batch = max(round(_between(draw, 8 << 20, 256 << 20) / (elements * one.dtype.itemsize)), 2)
     shape, is_dynamic = (batch, *one.shape), draw.random() < 0.2
     details = [f"out {_joined(one.out)}"] * bool(one.out) + ([f"taps {one.conv.taps}"] if one.conv else [])
-    details += [str(each) for each in (one.window, one.depthwise) if each] + ["train"] * one.has_backward
+    details += [str(each) for each in (one.window, one.depthwise, one.rowwise) if each and str(each)] + [
+        "train"
+    ] * one.has_backward
     details += ["last"] * one.channels_last + ["dynamic"] * is_dynamic
     name = " ".join([one.name, _joined(shape), str(one.dtype).removeprefix("torch."), *details, f"#{number}"])
     return replace(one, name=name, shape=shape, dynamic=is_dynamic)
@@ -108,6 +112,27 @@ def _depthwise(draw: random.Random, number: int) -> Workload:
     one = Workload("dw", DEPTHWISE, workloads.depthwise_filter, (channels, *plane), dtype, depthwise=conv)
     one = replace(one, channels_last=draw.random() < 0.5, has_backward=draw.random() < 0.5)
     return _with_a_batch(draw, one, channels * pixels, number)
+
+
+def _rowwise(draw: random.Random, number: int) -> Workload:
+    dtype, has_pixels = draw.choice(_DTYPES), draw.random() < 0.35
+    length = _between(draw, 4, 1000) if has_pixels else _between(draw, 8, 200000)
+    length = -(-length // 64) * 64 if length > 64 and draw.random() < 0.4 else length
+    shape = (length, *[_between(draw, 12, 200)] * 2) if has_pixels else (length,)
+    op: Softmax | CrossEntropy
+    if draw.random() < 0.5:
+        op = Softmax(draw.choice(["softmax", "softmax", "log_softmax"]), dim=1)
+        name, group, elements = (
+            "plain_softmax" if op.kind == "softmax" else op.kind,
+            workloads.PLAIN_SOFTMAX,
+            math.prod(shape),
+        )
+    else:
+        enlargement = draw.choice([1, 1, 2, 4]) if has_pixels else 1
+        op = CrossEntropy(draw.choice([None] * 4 + [30.0]), draw.choice([0, 0, 0.1]), enlargement)
+        name, group, elements = "loss", workloads.LOSS, math.prod(shape) * enlargement**2
+    one = Workload(name, group, workloads.along_rows, shape, dtype, dim=1, rowwise=op, has_backward=draw.random() < 0.6)
+    return _with_a_batch(draw, replace(one, channels_last=has_pixels and draw.random() < 0.25), elements, number)
 
 
 def _fixed_pool(draw: random.Random, plane: list[int]) -> FixedPool:

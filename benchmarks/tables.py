@@ -25,6 +25,10 @@ _GROUPS = {
     workloads.FIXED_POOL: "Fixed-window pools",
     workloads.RESIZE: "Resizes",
     workloads.SOFTMAX: "Safe softmax",
+    workloads.PLAIN_SOFTMAX: "Softmax, log-softmax and their gradients",
+    workloads.ODD_SOFTMAX: "Softmax of odd rows, or along a middle axis",
+    workloads.LOSS: "Cross entropy",
+    workloads.OTHER_LOSS: "Cross entropy with probabilities, or after a resize",
     workloads.CONV: "Depthwise conv1d and audio stems",
     workloads.DENSE: "Dense conv1d",
     workloads.TRAINING: "Depthwise conv1d, forward and backward",
@@ -80,6 +84,18 @@ def _times(file: str) -> Rows:
         yield _name(each), *times, f"{each.over_copy('ours'):.2f}", f"{share:.1%}" if share >= 0.001 else ""
 
 
+def _times_and_peaks(file: str) -> Rows:
+    yield "µs per call", "Copy", "Eager", "Stock", "Ours", "Ours ÷ copy", "Peak MB, stock → ours"
+    for each in load(file):
+        peaks = " → ".join(f"{each.peak_bytes[name] / 1e6:.1f}" for name in ("stock", "ours"))
+        yield (
+            _name(each),
+            *(each.shown(name, "†") for name in each.microseconds),
+            f"{each.over_copy('ours'):.2f}",
+            peaks,
+        )
+
+
 def _attention(file: str) -> Rows:
     names, results = ("sdpa", "flex", *CONTENDERS), load(file)
     yield "µs per call", "SDPA", "Flex", "Eager", "Stock", "Ours", "Ours ÷ SDPA"
@@ -110,6 +126,7 @@ TABLES: dict[str, Callable[[str], Rows]] = {
     "over_copy": _over_copy,
     "over_rivals": _over_rivals,
     "times": _times,
+    "times_and_peaks": _times_and_peaks,
     "attention": _attention,
     "farthest": _farthest,
     "losses": _losses,

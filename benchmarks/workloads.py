@@ -11,6 +11,7 @@ from torch import Tensor
 
 from inductor_ext.benchmarks.attention import Attention
 from inductor_ext.benchmarks.lookups import LOOKUPS
+from inductor_ext.benchmarks.rows import CrossEntropy, Softmax
 from inductor_ext.benchmarks.windows import Depthwise, FixedPool, Resize, result_shape
 
 aten = torch.ops.aten
@@ -43,6 +44,7 @@ class Workload:
     attention: Attention | None = None
     window: FixedPool | Resize | None = None
     depthwise: Depthwise | None = None
+    rowwise: Softmax | CrossEntropy | None = None
     has_backward: bool = False  # If it is true, the last input is the output's gradient, and autograd runs too.
 
     def build(self, device: torch.device) -> Case:
@@ -230,6 +232,23 @@ def depthwise_between_norms(w: Workload, device: torch.device) -> Case:
     return fn, lambda: (*inputs()[:2], w.random(device, (2, 4, w.shape[1])).abs() + 0.5)
 
 
+def along_rows(w: Workload, device: torch.device) -> Case:
+    op = w.rowwise
+    assert op is not None
+
+    def inputs() -> tuple[Tensor, ...]:
+        x = w.random(device)
+        return x, *op.other_inputs(x), *([op.output_gradient(x)] if w.has_backward else [])
+
+    return op.__call__, inputs
+
+
+def _rowwise(name: str, group: str, shape: tuple[int, ...], dtype: torch.dtype, op: Softmax | CrossEntropy) -> Workload:
+    """A workload whose name ends in ``_train`` also runs the backward."""
+    dim = op.dim if isinstance(op, Softmax) else 1
+    return Workload(name, group, along_rows, shape, dtype, dim=dim, rowwise=op, has_backward=name.endswith("_train"))
+
+
 def _depthwise(name: str, shape: tuple[int, ...], dtype: torch.dtype, conv: Depthwise, last: bool = False) -> Workload:
     """A workload whose name ends in ``_train`` also runs the backward."""
     row = Workload(name, DEPTHWISE, depthwise_filter, shape, dtype, channels_last=last, depthwise=conv)
@@ -255,6 +274,7 @@ POOL, BACKWARD, SOFTMAX, ASSERT = "pool", "pool backward", "softmax", "assert"
 CONV, DENSE, TRAINING = "conv1d", "dense conv1d", "conv1d training"
 ATTENTION, FIXED_POOL, RESIZE, INDEX = "attention", "fixed pool", "resize", "index"
 DEPTHWISE, FUSED_DEPTHWISE = "depthwise", "fused depthwise"
+PLAIN_SOFTMAX, LOSS, ODD_SOFTMAX, OTHER_LOSS = "plain softmax", "loss", "odd softmax", "other loss"
 
 WORKLOADS = [
     Workload("avg_vgg_448", POOL, avg, (128, 512, 14, 14), bf16, (7, 7)),
@@ -353,6 +373,24 @@ WORKLOADS = [
         group=FUSED_DEPTHWISE,
         kind=depthwise_between_norms,
     ),
+    _rowwise("plain_softmax_197", PLAIN_SOFTMAX, (64, 12, 197, 197), bf16, Softmax("softmax")),
+    _rowwise("plain_softmax_4k", PLAIN_SOFTMAX, (16384, 4096), bf16, Softmax("softmax")),
+    _rowwise("plain_softmax_vocab", PLAIN_SOFTMAX, (256, 151936), f32, Softmax("softmax")),
+    _rowwise("plain_softmax_577_train", PLAIN_SOFTMAX, (8, 12, 577, 577), bf16, Softmax("softmax")),
+    _rowwise("safe_softmax_1500_train", PLAIN_SOFTMAX, (4, 8, 1500, 1500), bf16, Softmax("_safe_softmax")),
+    _rowwise("log_softmax_32k_train", PLAIN_SOFTMAX, (2048, 32000), bf16, Softmax("log_softmax")),
+    _rowwise("plain_softmax_odd_30k", ODD_SOFTMAX, (2048, 30001), bf16, Softmax("softmax")),
+    _rowwise("plain_softmax_odd_50k", ODD_SOFTMAX, (2048, 50257), bf16, Softmax("softmax")),
+    _rowwise("plain_softmax_middle", ODD_SOFTMAX, (64, 600, 1000), bf16, Softmax("softmax", dim=1)),
+    _rowwise("plain_softmax_middle_odd", ODD_SOFTMAX, (256, 500, 197), bf16, Softmax("softmax", dim=1)),
+    _rowwise("loss_gpt2_train", LOSS, (4096, 50257), bf16, CrossEntropy()),
+    _rowwise("loss_llama3_train", LOSS, (2048, 128256), bf16, CrossEntropy()),
+    _rowwise("loss_gemma_capped_train", LOSS, (1024, 256000), bf16, CrossEntropy(cap=30.0)),
+    _rowwise("loss_smoothed_train", LOSS, (8192, 21841), bf16, CrossEntropy(smoothing=0.1)),
+    _rowwise("loss_pixels_train", LOSS, (4, 150, 256, 256), bf16, CrossEntropy()),
+    _rowwise("loss_qwen_eval", LOSS, (2048, 151936), bf16, CrossEntropy()),
+    _rowwise("loss_soft_targets_train", OTHER_LOSS, (32768, 1000), bf16, CrossEntropy(has_probabilities=True)),
+    _rowwise("loss_resized_train", OTHER_LOSS, (4, 150, 128, 128), bf16, CrossEntropy(enlargement=4)),
     *_attention("math_vit", (32, 12, 577, 64), bf16, Attention("math")),
     *_attention("math_causal_gqa", (2, 32, 2048, 128), bf16, Attention("math", group=4, is_causal=True)),
     *_attention("math_padded_f32", (16, 12, 512, 64), f32, Attention("padded math"), is_also_trained=False),

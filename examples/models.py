@@ -78,6 +78,21 @@ def upernet() -> Made:
     return lambda images: model(images).logits, (_random(8, 3, side, side),)
 
 
+def segformer() -> Made:
+    """This is the whole of SegFormer-B0, with its loss over 150 classes at the size of the image."""
+    config = transformers.SegformerConfig(num_labels=150, drop_path_rate=0.0)
+    model = _without_dropout(transformers.SegformerForSemanticSegmentation(config))
+    images = _random(8, 3, *[512 if _ON_GPU else 128] * 2)
+    labels = torch.randint(150, images[:, 0].shape, device=images.device)
+    return lambda images, labels: model(images, labels=labels).loss, (images, labels)
+
+
+def gpt2() -> Made:
+    model = _without_dropout(transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=4, attn_pdrop=0.0)))
+    tokens = torch.randint(50257, (8, 1024) if _ON_GPU else (2, 128), device=model.device)
+    return lambda tokens: model(tokens, labels=tokens, use_cache=False).loss, (tokens,)
+
+
 def mobilenet() -> Made:
     return timm.create_model("mobilenetv2_100").to(**_PLACE).eval(), (_random(256, 3, 224, 224),)
 
@@ -88,4 +103,12 @@ def convnext() -> Made:
 
 
 INFERRED = {"vit": vit, "conformer": conformer, "mobilenet": mobilenet}
-TRAINED = {"t5": t5, "lfm2": lfm2, "pvt": pvt, "upernet": upernet, "convnext": convnext}
+TRAINED = {
+    "t5": t5,
+    "lfm2": lfm2,
+    "pvt": pvt,
+    "upernet": upernet,
+    "convnext": convnext,
+    "segformer": segformer,
+    "gpt2": gpt2,
+}

@@ -64,6 +64,31 @@ def check_tokens(name: str, kind: Any, device: str) -> bool:
     return is_same and bool(decisions.counts)
 
 
+@torch.enable_grad()
+def check_training(name: str, device: str) -> bool:
+    """Compares the loss of a language model on a padded batch, and all its gradients, with eager's in float64."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(name).to(device, torch.float32).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    batch = tokenizer(SENTENCES, padding=True, return_tensors="pt").to(device)
+    labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
+
+    def loss_and_gradients(forward: Any) -> tuple[Tensor, Tensor]:
+        loss = forward(**batch, labels=labels, use_cache=False).loss
+        return loss.detach(), torch.cat([each.flatten() for each in torch.autograd.grad(loss, [*model.parameters()])])
+
+    with counting_decisions() as decisions:
+        results = loss_and_gradients(torch.compile(model, backend="inductor_ext")), loss_and_gradients(model)
+    exact = loss_and_gradients(model.double())
+    ours, eager = ([relative_error(Difference(*pair)) for pair in zip(each, exact)] for each in results)
+    print(
+        f"{name}, training: relative error {ours[0]:.1e} in the loss and {ours[1]:.1e} in the gradients,"
+        f" eager's {eager[0]:.1e} and {eager[1]:.1e}; {dict(decisions.counts)}"
+    )
+    has_our_loss = any("cross_entropy" in each for each in decisions.counts)
+    return has_our_loss and all(error < max(1e-5, 2 * other) for error, other in zip(ours, eager))
+
+
 def check(name: str, model: nn.Module, **inputs: Tensor) -> bool:
     """Compares our error from float64 with eager's, because a deep model amplifies any rounding, eager's too."""
 
@@ -115,6 +140,7 @@ def main() -> int:
 
     passed &= check_tokens(args.t5, transformers.AutoModelForSeq2SeqLM, device)
     passed &= check_tokens(args.gpt2, transformers.AutoModelForCausalLM, device)
+    passed &= check_training(args.gpt2, device)
     return int(not passed)
 
 

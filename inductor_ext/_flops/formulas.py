@@ -89,9 +89,25 @@ def _attention_backward(args: Arguments) -> Cost:
     return Cost(2 * scores * (3 * query[-1] + 2 * value[-1]), sum(map(math.prod, (query, key, value))))
 
 
-def _safe_softmax(args: Arguments) -> Cost:
-    """Each element takes a comparison, a subtraction, an exponential, an addition and a division."""
+def _softmax(args: Arguments) -> Cost:
+    """Each element takes a comparison, a subtraction, an exponential, an addition, and a division or a subtraction."""
     return Cost(5 * math.prod(args["self"]), math.prod(args["self"]))
+
+
+def _softmax_backward(args: Arguments) -> Cost:
+    """Each element takes an addition, a subtraction, a product, and another product or an exponential."""
+    return Cost(4 * math.prod(args["output"]), math.prod(args["output"]))
+
+
+def _picked_loss(args: Arguments) -> Cost:
+    """Each label takes a product with its weight and an addition. A reduction of 0 keeps a loss for each label."""
+    labels = math.prod(args["target"])
+    return Cost(2 * labels, 1 if args["reduction"] else labels)
+
+
+def _picked_loss_backward(args: Arguments) -> Cost:
+    """Each label takes a division by the total weight and a product with its own. The other results are zeros."""
+    return Cost(2 * math.prod(args["target"]), math.prod(args["self"]))
 
 
 def _window_elements(x: Sequence[int], bins: Sequence[int]) -> int:
@@ -226,7 +242,10 @@ FORMULAS: dict[str, Formula] = {
     **_each(functools.partial(_matrix_product, "batch1", "batch2"), "baddbmm baddbmm_"),
     **_each(_attention, " ".join(_ATTENTIONS)),
     **_each(_attention_backward, " ".join(f"{name}_backward" for name in _ATTENTIONS)),
-    **_each(_safe_softmax, "_safe_softmax"),
+    **_each(_softmax, "_safe_softmax _softmax _log_softmax"),
+    **_each(_softmax_backward, "_softmax_backward_data _log_softmax_backward_data"),
+    **_each(_picked_loss, "nll_loss_forward nll_loss2d_forward"),
+    **_each(_picked_loss_backward, "nll_loss_backward nll_loss2d_backward"),
     **_each(functools.partial(_added_at_indices, "source"), "index_add index_add_"),
     **_each(functools.partial(_added_at_indices, "index"), "scatter_add scatter_add_"),
     **_each(functools.partial(_added_at_indices, "grad_output"), "embedding_dense_backward"),

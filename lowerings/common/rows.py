@@ -9,13 +9,16 @@ from torch._inductor import config, ir
 from torch._inductor.utils import sympy_dot, sympy_product, sympy_subs
 from torch._inductor.virtualized import V, ops
 
+from inductor_ext._core.dtypes import HALF_DTYPES
 from inductor_ext._core.nodes import packet_of
 from inductor_ext.codegen.common.arithmetic import hint
 from inductor_ext.codegen.common.target import VECTOR_BYTES, multiprocessors_of
 from inductor_ext.codegen.triton.rows.arithmetic import Arithmetic
-from inductor_ext.codegen.triton.rows.plan import RowShape, plan_rows
+from inductor_ext.codegen.triton.rows.plan import plan_rows
+from inductor_ext.codegen.triton.rows.shape import RowShape
 from inductor_ext.codegen.triton.rows.walk import PartResults, PartStates, Rows, WholeRows
 from inductor_ext.codegen.triton.tile.buffer import Output, launch
+from inductor_ext.codegen.triton.tile.loads import plain_index
 from inductor_ext.lowerings.common.graph_queries import readers
 from inductor_ext.lowerings.common.ir_builders import Index, expression, inlined
 from inductor_ext.lowerings.common.layouts import (
@@ -63,22 +66,24 @@ def _describe(arithmetic: Arithmetic, dim: int, dtype: torch.dtype) -> tuple[Row
     def offset(index: Index) -> sympy.Expr:
         if read is None or is_dense:
             return sympy_dot(index, dense)
-        return sympy_subs(read.index, {name: each for name, each in zip(variables, index) if name.is_symbol})
+        return sympy_subs(plain_index(read), {name: each for name, each in zip(variables, index) if name.is_symbol})
 
-    itemsize = dtype.itemsize if read is None or is_dense else max(V.graph.get_dtype(read.name).itemsize, 2)
+    stored = dtype if read is None or is_dense else V.graph.get_dtype(read.name)
+    is_half = stored in HALF_DTYPES
     shape = RowShape(
         rows=max(hint(sympy_product([*size[:dim], *size[dim + 1 :]])), 1),
         length=max(hint(size[dim]), 1),
         is_static=size[dim].is_number,
         run=max(strides[dim], 1),
         aligned=alignment(size, strides),
-        itemsize=min(itemsize, dtype.itemsize),
+        itemsize=min(max(stored.itemsize, 2), dtype.itemsize),
         multiprocessors=multiprocessors_of(operands),
         operands=len(arithmetic.sources),
         reduces=bool(arithmetic.state),
         has_results=arithmetic.has_results,
+        is_gathered=is_dense,
     )
-    return Rows(dim, slowest_first(strides), offset), shape
+    return Rows(dim, slowest_first(strides), offset, is_half), shape
 
 
 def _gap(rows: Rows, size: Sequence[sympy.Expr], dtype: torch.dtype) -> int:

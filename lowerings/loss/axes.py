@@ -10,7 +10,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 aten = torch.ops.aten
 
 PERMUTE = aten.permute.default
-RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.squeeze.dim)
+TO_SIZES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)  # These take their result's sizes.
+RESHAPES = (*TO_SIZES, aten.unsqueeze.default, aten.squeeze.dim)
 
 
 def dim_before(view: Any, dim: int) -> int | None:

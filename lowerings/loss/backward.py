@@ -16,10 +16,10 @@ from torch.utils.checkpoint import CheckpointPolicy
 from inductor_ext._core.dtypes import compute_dtype
 from inductor_ext._core.nodes import packet_of
 from inductor_ext.lowerings.common.graph_edits import call_in_same_pass, erase_unused, replace
-from inductor_ext.lowerings.common.graph_queries import is_backward, is_pointwise, is_view
+from inductor_ext.lowerings.common.graph_queries import has_same_shape, is_backward, is_pointwise, is_view
 from inductor_ext.lowerings.common.provenance import CAST, ancestors, dtype_of, is_tensor
 from inductor_ext.lowerings.index.checks import drop_check
-from inductor_ext.lowerings.loss.axes import PERMUTE, RESHAPES, dim_before
+from inductor_ext.lowerings.loss.axes import PERMUTE, RESHAPES, TO_SIZES, dim_before
 from inductor_ext.lowerings.loss.search import Loss, inlinable_producers, is_cheap_resize, loss_at
 from inductor_ext.lowerings.softmax.patterns import DecomposedGradient, decomposed_gradient, guard_scores
 
@@ -27,6 +27,8 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 # The node that gives the gradient of the logits holds the dimension of the classes under this key of its ``meta``.
 CLASS_DIM = "inductor_ext_class_dim"
+
+_SCALINGS = (aten.neg.default, aten.mul.Scalar, aten.mul.Tensor, aten.div.Scalar, aten.div.Tensor)
 
 
 def prepare_losses(joint: fx.Graph) -> None:
@@ -70,7 +72,7 @@ class _Simplification:
         self._gradient = gradient
         self._dtype = dtype_of(gradient.total)
         self._one_hots: dict[fx.Node, tuple[int, list[Any]]] = {}  # It holds the dimension and the sizes of each.
-        self._added: list[fx.Node] = []
+        self._spare: list[fx.Node] = []  # These nodes may have no user in the end.
 
     def run(self) -> None:
         gradient = self._gradient
@@ -82,7 +84,7 @@ class _Simplification:
         if total := self._row_sums(grad, gradient.dim - grad.meta["val"].dim()):
             replace(gradient.total, total)
             gradient.result.meta[CLASS_DIM] = gradient.dim
-        erase_unused(self._added)
+        erase_unused(self._spare)
 
     def _compare_with_label(self, scatter: Any) -> None:
         """Replaces a scatter of one number into each row of zeros, together with a factor that follows it."""
@@ -102,7 +104,8 @@ class _Simplification:
         is_label = self._call(result, aten.eq.Tensor, classes, labels)
         one_hot = self._call(result, aten.where.self, is_label, value, self._constant(result, 0))
         self._one_hots[one_hot] = dim, sizes
-        replace(result, one_hot)
+        result.replace_all_uses_with(one_hot)
+        self._spare.append(result)
         drop_check(labels)  # The forward has checked the labels, and a comparison cannot fault.
 
     def _scaled(self, scatter: Any, dim: int, sizes: list[Any]) -> tuple[fx.Node, fx.Node]:
@@ -111,7 +114,7 @@ class _Simplification:
         factor = product.args[1] if product.target is aten.mul.Tensor and product.args[0] is scatter else None
         if others or not is_tensor(factor) or dtype_of(factor) != dtype_of(scatter) or factor is scatter:
             return scatter, self._constant(scatter, number)
-        if not _is_constant_along(factor, dim):  # It holds the weights of the classes.
+        if not _has_one_column(factor, dim):  # It holds the weights of the classes.
             factor = self._call(product, aten.expand.default, factor, sizes)
             factor = self._call(product, aten.gather.default, factor, dim, labels)
         return product, self._call(product, aten.mul.Tensor, factor, number)
@@ -133,13 +136,20 @@ class _Simplification:
             return self._row_sums(node.args[0], dim) if compute_dtype(example.dtype) is self._dtype else None
         if (op in RESHAPES or op is PERMUTE) and (before := dim_before(node, dim)):
             return self._viewed_like(node, dim, self._row_sums(node.args[0], before))
-        if len(node.all_input_nodes) != 2 or node.kwargs or not all(map(is_tensor, node.args)):
+        if op in _SCALINGS and is_tensor(node.args[0]) and not any(map(is_tensor, node.args[1:])):
+            sums = self._row_sums(node.args[0], dim)
+            return sums and self._last(op, sums, *node.args[1:])
+        if node.kwargs or not all(map(is_tensor, node.args)):
             return None
-        constant = [each for each in node.args if _is_constant_along(each, dim)]
-        varying = [self._row_sums(each, dim) for each in node.args if each not in constant] if op in _LINEAR else [None]
-        if not all(varying) or len(constant) != (op is aten.mul.Tensor):
-            return None
-        return self._last(op, *varying, *(self._without_columns(each, dim) for each in constant))
+        if op is aten.add.Tensor and all(has_same_shape(each, node) for each in node.args):
+            terms = [self._row_sums(each, dim) for each in node.args]
+            return self._last(op, *terms) if all(terms) else None
+        if op is aten.mul.Tensor:
+            varying, factor = sorted(node.args, key=lambda each: _is_constant_along(each, dim))
+            is_scaled = _is_constant_along(factor, dim) and not _has_one_column(varying, dim)
+            if is_scaled and (sums := self._row_sums(varying, dim)):
+                return self._last(op, sums, self._without_columns(factor, dim))
+        return None
 
     def _for_each_row(self, value: fx.Node, sizes: list[Any], dim: int) -> fx.Node:
         return self._last(aten.expand.default, self._last(CAST, value, self._dtype), _with_one_at(sizes, dim))
@@ -151,7 +161,7 @@ class _Simplification:
         whole = view.meta["val"]
         if not sums or not statically_known_true(sums.meta["val"].numel() * whole.shape[dim] == whole.numel()):
             return None
-        if view.target in (aten.view.default, aten._unsafe_view.default):
+        if view.target in TO_SIZES:
             dense = self._last(aten.clone.default, sums, memory_format=torch.contiguous_format)
             return self._last(aten.view.default, dense, _with_one_at(view.args[1], dim))
         return self._last(view.target, sums, *view.args[1:])
@@ -161,11 +171,8 @@ class _Simplification:
         return self._call(self._gradient.total, op, *args, **kwargs)
 
     def _call(self, before: fx.Node, op: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
-        self._added.append(call_in_same_pass(before, op, *args, **kwargs))
-        return self._added[-1]
-
-
-_LINEAR = (aten.add.Tensor, aten.mul.Tensor)
+        self._spare.append(call_in_same_pass(before, op, *args, **kwargs))
+        return self._spare[-1]
 
 
 def _keeps_one_hots_virtual(node: fx.Node) -> bool:
@@ -181,8 +188,11 @@ def _has_one_for_each_row(operand: Any, like: fx.Node, dim: int) -> bool:
 
 
 def _is_constant_along(node: Any, dim: int) -> bool:
-    source = (node.args[0] if node.target is aten.expand.default else node).meta["val"]
-    return source.dim() < -dim or statically_known_true(source.shape[dim] == 1)
+    return _has_one_column(node.args[0] if node.target is aten.expand.default else node, dim)
+
+
+def _has_one_column(node: fx.Node, dim: int) -> bool:
+    return node.meta["val"].dim() < -dim or statically_known_true(node.meta["val"].shape[dim] == 1)
 
 
 def _with_one_at(sizes: list[Any], dim: int) -> list[Any]:

@@ -64,7 +64,7 @@ def _recognise_gradient(node: fx.Node) -> Call | None:
 def _rewrite_gradient(gradient: fx.Node) -> None:
     last, dim = _last_fusible_step(gradient, gradient.meta.pop(CLASS_DIM) - gradient.meta["val"].dim())
     call = pass_through(last, ops.cross_entropy_backward, dim % last.meta["val"].dim())
-    keep_inlined(inlinable_producers([call], last))
+    keep_inlined([call, *inlinable_producers([call], last)])
 
 
 def _last_fusible_step(gradient: fx.Node, dim: int) -> tuple[fx.Node, int]:

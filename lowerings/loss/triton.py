@@ -2,7 +2,7 @@
 
 from torch._inductor import ir
 
-from inductor_ext.codegen.triton.rows.arithmetic import Arithmetic, Normalisers, WeightedLogProbabilities
+from inductor_ext.codegen.triton.rows.arithmetic import Elementwise, Normalisers, WeightedLogProbabilities
 from inductor_ext.lowerings.common.ir_builders import in_compute_dtype
 from inductor_ext.lowerings.common.rows import walk_rows
 from inductor_ext.lowerings.loss.cases import GradientCase, LossCase
@@ -16,5 +16,5 @@ def cross_entropy(case: LossCase) -> list[ir.TensorBox]:
 
 
 def gradient(case: GradientCase) -> ir.TensorBox:
-    arithmetic = Arithmetic("cross entropy gradient", in_compute_dtype(case.gradient))
+    arithmetic = Elementwise("cross entropy gradient", in_compute_dtype(case.gradient))
     return walk_rows(arithmetic, case.dim, case.gradient.get_dtype())[0]

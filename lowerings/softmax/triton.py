@@ -4,8 +4,10 @@ from torch._inductor import ir
 
 from inductor_ext.codegen.triton.rows.arithmetic import (
     LogSoftmax,
+    LogSoftmaxGradient,
     SafeSoftmax,
     Softmax,
+    SoftmaxGradient,
 )
 from inductor_ext.lowerings.common.ir_builders import in_compute_dtype, inlined
 from inductor_ext.lowerings.common.producers import operations, store_if_costly

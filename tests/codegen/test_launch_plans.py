@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from inductor_ext.codegen.triton.pool.plan import PoolPlan
-from inductor_ext.codegen.triton.softmax.plan import SoftmaxPlan
+from inductor_ext.codegen.triton.rows.shape import RowPlan
 from inductor_ext.codegen.triton.tile.kernel import TileKernel
+from inductor_ext.lowerings.common import rows as row_launch
 from inductor_ext.lowerings.pool import triton as pool_launch
-from inductor_ext.lowerings.softmax import triton as softmax_launch
 from tests.ops.test_softmax import special_rows
 from tests.support import sm90
 from tests.support.harness import (
@@ -33,11 +33,14 @@ POOL_PLANS = {
     "parts": PoolPlan(block=64, lanes=4, warps=2, parts=4),
     "more parts than rows": PoolPlan(block=128, lanes=4, warps=2, unroll=2, parts=16),
 }
-SOFTMAX_PLANS = {
-    "several chunks held": SoftmaxPlan(block=4, lanes=32, held=7, warps=4),
-    "head held": SoftmaxPlan(block=2, lanes=32, held=2, warps=1, unroll=2),
-    "nothing held": SoftmaxPlan(block=16, lanes=16, held=0, warps=1, unroll=4),
-    "parts": SoftmaxPlan(block=4, lanes=16, held=0, warps=1, unroll=2, parts=8),
+ROW_PLANS = {
+    "several chunks held": RowPlan(block=4, lanes=32, held=7, warps=4),
+    "partly held": RowPlan(block=2, lanes=32, held=2, warps=1, unroll=2),
+    "nothing held": RowPlan(block=16, lanes=16, held=0, warps=1, unroll=4),
+    "parts": RowPlan(block=4, lanes=16, held=0, warps=1, unroll=2, parts=8),
+    "all held, with a rim": RowPlan(block=4, lanes=32, held=7, warps=4, aligned_to=4),
+    "partly held, with a rim": RowPlan(block=2, lanes=32, held=3, warps=1, unroll=2, aligned_to=8),
+    "parts, with a rim": RowPlan(block=1, lanes=16, held=0, warps=1, unroll=2, parts=4, aligned_to=8),
 }
 
 
@@ -51,15 +54,51 @@ def test_pool_plans(triton, monkeypatch, plan, dynamic):
 
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-@pytest.mark.parametrize("plan", SOFTMAX_PLANS)
+@pytest.mark.parametrize("plan", ROW_PLANS)
 def test_softmax_plans(triton, monkeypatch, plan, dynamic):
-    monkeypatch.setattr(softmax_launch, "plan_softmax", lambda shape: SOFTMAX_PLANS[plan])
+    monkeypatch.setattr(row_launch, "plan_rows", lambda shape: ROW_PLANS[plan])
 
     def fn(x, y, bias):
         return safe_softmax(x, 1) + bias, safe_softmax(y, 0)
 
     run = triton.check(fn, special_rows(197), special_rows(197).T.contiguous(), torch.randn(197), dynamic=dynamic)
-    assert run.kernels == [4 if plan == "parts" else 2]
+    assert run.kernels == [4 if "parts" in plan else 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("plan", ROW_PLANS)
+def test_every_arithmetic_under_every_row_plan(triton, monkeypatch, assert_builds, plan, dynamic):
+    monkeypatch.setattr(row_launch, "plan_rows", lambda shape: ROW_PLANS[plan])
+
+    def fn(a, b, c, d, e, labels, weights):
+        smoothed = F.cross_entropy(d, labels, weights.detach(), label_smoothing=0.2, reduction="none")
+        return (
+            a.softmax(1),
+            b.log_softmax(1),
+            F.cross_entropy(c, labels, reduction="none"),
+            smoothed,
+            e.softmax(1) * weights,
+        )
+
+    rows = [
+        special_rows(197),
+        special_rows(197),
+        special_rows(197),
+        torch.randn(8, 197) - 50,
+        torch.randn(8, 199)[:, 2:],
+    ]
+    labels = torch.tensor([0, 196, 5, 195, 3, 7, 1, -100])
+    run = triton.check(fn, *rows, labels, torch.rand(197), grad=True, dynamic=dynamic)
+    assert {"softmax gradient", "log_softmax gradient", "cross entropy", "cross entropy gradient"} < {*run.tile_kernels}
+    if not dynamic:
+        assert_builds(run.code)
+
+
+@pytest.mark.parametrize("length", [3, 8, 9])
+def test_a_rim_may_hold_the_whole_row(triton, monkeypatch, length):
+    monkeypatch.setattr(row_launch, "plan_rows", lambda shape: ROW_PLANS["partly held, with a rim"])
+    triton.check(lambda x: x.softmax(1), torch.randn(11, length), dynamic=True)
 
 
 def every_kernel(x, y, z, rows, long_rows):
@@ -98,7 +137,7 @@ def test_convolutions_build_for_sm90(triton, tmp_path):
 @pytest.mark.parametrize("dtype", [dtype for dtype in FLOATS if dtype != torch.float16], ids=str)
 def test_kernels_build_for_sm90_without_what_ptxas_miscompiles(triton, tmp_path, dtype):
     run = triton.run(every_kernel, *inputs(dtype), grad=True, dynamic=dtype == torch.float32)
-    assert len(set(run.tile_kernels)) == 7
+    assert len(set(run.tile_kernels)) == 9
     build_for_sm90(run, tmp_path)
 
 

@@ -4,7 +4,7 @@ import functools
 import math
 
 from inductor_ext.lowerings import FAMILIES
-from tests.fuzz import attention, windows
+from tests.fuzz import attention, losses, windows
 from tests.fuzz.builder import Unfit
 from tests.fuzz.program import FLOATS
 from tests.fuzz.windows import pool_rank
@@ -62,14 +62,15 @@ def softmax(b, v):
     scores = b.pick(v, v, f"{v} * 0.125", f"({v} * {b.like(v, list)})")
     if b.chance(0.4):
         scores = f"({scores}).masked_fill({b.broadcastable(v, 'mask')}, -inf)"
-    return f"safe_softmax({scores}, {dim}{b.pick('', '', '', f', {b.pick(*FLOATS)}')})"
+    op = b.pick("safe_softmax", "safe_softmax", "torch.softmax", "torch.softmax", "torch.log_softmax")
+    return f"{op}({scores}, {dim}{b.pick('', '', '', f', {b.pick(*FLOATS)}')})"
 
 
 def sharp_softmax(b, v):
     """With so large a factor, the maximum of a row must cancel exactly."""
     factor = b.like(v, lambda shape: [], "f32", 1e12)
     scores = f"{v}.detach().to(f32){b.pick('', '.cos()', '.tanh()')} * {factor}.detach()"
-    return f"safe_softmax({scores}, {b.dim(v)})"
+    return f"{b.pick('safe_softmax', 'safe_softmax', 'torch.softmax')}({scores}, {b.dim(v)})"
 
 
 def conv1d(b, v):
@@ -165,6 +166,7 @@ _OWN_STEPS = {
     "resize": [windows.resize],
     "softmax": [softmax, softmax, softmax, softmax, sharp_softmax, attention.math_backend],
     "attention": [*[attention.written_out] * 4, attention.math_backend],
+    "loss": [*[losses.with_labels] * 4, losses.with_probabilities, losses.spelled_out, losses.spelled_out],
     "conv1d": [conv1d],
     "depthwise": [windows.depthwise],
     "assert": [true_assert],

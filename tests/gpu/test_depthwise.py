@@ -11,7 +11,7 @@ from inductor_ext.benchmarks.sweep import sweep
 from inductor_ext.benchmarks.workloads import DEPTHWISE, WORKLOADS
 from tests.support.harness import INF, NAN, channels_last, conv_operands
 
-FILTERS = [each for each in WORKLOADS + sweep(36, seed=2) if each.group == DEPTHWISE]
+FILTERS = [each for each in WORKLOADS + sweep(48, seed=2) if each.group == DEPTHWISE]
 # Each case gives the options of the model, its type, and whether its gradients are compared. Those of MobileNet need
 # float64, because in float32 one rounding at the kink of a ReLU changes them far more than any kernel's error.
 MODELS = {

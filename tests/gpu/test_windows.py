@@ -11,7 +11,7 @@ from inductor_ext.benchmarks.sweep import sweep
 from inductor_ext.benchmarks.workloads import WORKLOADS
 from tests.support.harness import channels_last, deterministic_mode, evaluate, with_specials
 
-POOLS = [each for each in WORKLOADS + sweep(60, seed=2) if each.group == "fixed pool"]
+POOLS = [each for each in WORKLOADS + sweep(80, seed=2) if each.group == "fixed pool"]
 
 
 @pytest.mark.parametrize("workload", POOLS, ids=lambda each: each.name)

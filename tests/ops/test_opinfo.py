@@ -5,12 +5,17 @@ import random
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from tests.support.harness import evaluate
 
 NAMES = [f"nn.functional.adaptive_{kind}_pool{rank}d" for kind in ("avg", "max") for rank in (1, 2, 3)]
 NAMES.append("torch.ops.aten._safe_softmax.default")
 FIXED_POOLS = [f"nn.functional.{kind}_pool{rank}d" for kind in ("avg", "max") for rank in (1, 2, 3)]
+ROWWISE = [
+    *(f"{name}{variant}" for name in ("softmax", "log_softmax") for variant in ("", ".with_dtype")),
+    *("_softmax_backward_data", "nn.functional.cross_entropy", "nn.functional.nll_loss"),
+]
 RESIZES = [
     *(f"nn.functional.interpolate.{mode}" for mode in ("nearest", "nearest-exact", "linear", "bilinear", "bicubic")),
     "nn.functional.interpolate.trilinear",
@@ -24,7 +29,8 @@ def opinfo(name):
     with torch.backends.__allow_nonbracketed_mutation():
         from torch.testing._internal.common_methods_invocations import op_db
 
-    return next(info for info in op_db if name in (info.name, info.full_name))
+    named = [info for info in op_db if name in (info.name, info.full_name)]
+    return next((info for info in named if info.full_name == name), named[0])
 
 
 @pytest.mark.slow
@@ -79,6 +85,32 @@ def test_window_samples(any_target, name, request):
         outputs = any_target.run(all_samples, *inputs, grad=True).outputs
         expected = evaluate(all_samples, any_target.place(*inputs), grad=True)
         torch.testing.assert_close(outputs, expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ROWWISE)
+def test_softmax_and_loss_samples(any_target, name):
+    """The samples of ``nll_loss`` get a ``log_softmax``, which makes them cross entropy."""
+    info = opinfo(name)
+    samples = list(info.sample_inputs("cpu", torch.float32))
+    assert samples
+
+    def call(x, args, kwargs):
+        like_x = tree_map_only(
+            torch.Tensor, lambda each: each.to(x.device, x.dtype if each.is_floating_point() else None), (args, kwargs)
+        )
+        args, kwargs = like_x
+        if name == "_softmax_backward_data":
+            args = (*args[:-1], x.dtype)
+        return info.op(x.log_softmax(min(x.dim() - 1, 1)) if name.endswith("nll_loss") else x, *args, **kwargs)
+
+    for start in range(0, len(samples), 24):
+        some = samples[start : start + 24]
+
+        def all_samples(*inputs, some=some):
+            return [call(x, sample.args, sample.kwargs) for x, sample in zip(inputs, some)]
+
+        any_target.check(all_samples, *(sample.input for sample in some), grad=True)
 
 
 @pytest.mark.parametrize("name", NAMES[:-1] + FIXED_POOLS)

@@ -1,4 +1,4 @@
-"""Safe softmax, against eager."""
+"""The softmaxes and their gradients, against eager."""
 
 import re
 
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch._inductor.utils import get_code
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from inductor_ext._core.decisions import Choice, collecting_decisions
 from tests.support.harness import FLOATS, INF, NAN, channels_last, evaluate, safe_softmax
 
 
@@ -113,6 +114,85 @@ def test_backward_fuses_and_is_zero_for_dead_rows(target, length):
     assert run.kernels == ([3, 2] if (target.name, length) == ("cpp", 3000) else [1, 1])
 
 
+PLAIN = {"softmax": torch.softmax, "log_softmax": torch.log_softmax}
+
+
+@pytest.mark.parametrize("length", [2, 37, 577, 4099, 33001])
+@pytest.mark.parametrize("name", PLAIN)
+@pytest.mark.sampled(cpp="37")
+def test_plain_softmaxes_give_nan_for_dead_rows(target, name, length):
+    run = target.check(lambda x: PLAIN[name](x, -1), special_rows(length), grad=True)
+    assert run.outputs[0][0].isnan().all()
+    kernels = [each for each in run.tile_kernels if not each.endswith("parts")]
+    assert kernels == ([name, f"{name} gradient"] if target.name == "triton" else [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("layout", [torch.clone, channels_last, lambda x: x.mT], ids=["dense", "nhwc", "transposed"])
+@pytest.mark.parametrize("name", PLAIN)
+def test_plain_softmaxes_along_any_dim(triton, name, layout, dynamic):
+    xs = [layout(torch.randn(3, 21, 5, 16)) for _ in range(4)]
+    run = triton.check(lambda *xs: [PLAIN[name](x, dim) for dim, x in enumerate(xs)], *xs, grad=True, dynamic=dynamic)
+    assert len(run.tile_kernels) == 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("name", PLAIN)
+def test_plain_dtypes(triton, name, dtype):
+    triton.check(lambda x: PLAIN[name](x, -1), special_rows(700, dtype))
+
+
+def test_a_widened_softmax_saves_its_input_and_computes_the_probabilities_again(triton):
+    def fn(x):
+        return (x * 0.5).softmax(-1, dtype=torch.promote_types(x.dtype, torch.float32)).to(x.dtype)
+
+    run = triton.check(fn, torch.randn(6, 300).bfloat16(), grad=True)
+    assert run.kernels == [1, 1]
+    assert re.findall(r"empty_strided_\w+\(\(6, 300\), .*torch\.(\w+)", run.code) == ["bfloat16"] * 2
+
+
+def test_a_backward_that_computes_the_scores_again_cancels_their_maximum(triton):
+    def fn(x, scale):
+        return (x.float() * scale.detach()).softmax(-1).to(x.dtype), scale * 2
+
+    scores = torch.stack([torch.randperm(40) for _ in range(6)]).bfloat16() / 7
+    probabilities, _, gradient, _ = triton.run(fn, scores, torch.tensor(1.7e12), grad=True).outputs
+    assert (probabilities.amax(-1) == 1).all() and gradient.count_nonzero() == 0
+
+
+def test_the_maximum_that_a_user_takes_beside_a_softmax_is_eagers(triton):
+    triton.check(lambda x: (x.softmax(-1), x.amax(-1, keepdim=True).detach()), special_rows(40), grad=True)
+
+
+def test_the_gradient_overwrites_a_gradient_that_nothing_else_needs(triton):
+    run = triton.check(lambda x, v: x.softmax(-1) @ v, torch.randn(8, 40), torch.randint(-4, 4, (40, 3)) / 4, grad=True)
+    assert "in_out_ptr" in run.graphs[1]
+
+
+def test_long_rows_that_a_matrix_product_reads_are_padded_as_under_stock(triton):
+    args = torch.randn(5, 1031), torch.ones(1031, 2)
+    run = triton.check(lambda x, v: x.softmax(-1) @ v, *args, options={"disable_padding_cpu": False})
+    assert "((5, 1031), (1056, 1)" in run.code
+
+
+LEFT_TO_STOCK = {
+    "reduction that reads it": lambda x: (x.softmax(-1) * x).sum(-1),
+    "reduction that comes before it": lambda x: (x / x.square().sum(-1, keepdim=True)).softmax(-1),
+    "never stored": lambda x: x.softmax(-1).gather(-1, x[:, :2].abs().long()),
+    "no rows": lambda x: x[:, :1].softmax(-1),
+}
+
+
+@pytest.mark.parametrize("reason", LEFT_TO_STOCK)
+def test_stock_keeps_a_softmax_that_it_can_fuse_further(triton, reason):
+    with collecting_decisions() as decisions:
+        run = triton.check(LEFT_TO_STOCK[reason], torch.randn(6, 40))
+    (decision,) = [each for each in decisions if each.family == "softmax"]
+    assert (decision.choice, reason in decision.reason, run.tile_kernels) == (Choice.STOCK, True, [])
+
+
 def test_a_reduction_of_the_result_stays_in_the_same_kernel(triton):
     run = triton.check(lambda x, v: (safe_softmax(x, -1) * v).sum(-1), special_rows(50), torch.randn(50))
     assert run.kernels == [1]
@@ -148,7 +228,7 @@ def test_math_attention_with_a_query_that_sees_nothing(target):
     visible[4] = False
     args = torch.randn(1, 4, 35, 8), torch.randn(1, 2, 35, 8), torch.randn(1, 2, 35, 8), visible
     run = target.check(fn, *args, grad=True, options={"ext.disable": "attention"})
-    assert run.tile_kernels == (["safe_softmax"] if target.name == "triton" else [])
+    assert run.tile_kernels == (["safe_softmax", "softmax gradient"] if target.name == "triton" else [])
 
 
 @pytest.mark.parametrize("softmax", [torch.softmax, safe_softmax], ids=["softmax", "safe_softmax"])

@@ -164,6 +164,7 @@ def _map_libdevice(interpreter):
     functions |= {"pow": np.power, "erf": np.vectorize(math.erf), "rsqrt": lambda x: 1 / np.sqrt(x)}
     for name, function in functions.items():
         setattr(libdevice, name, lifted(function))
+    libdevice.fast_dividef = lambda dividend, divisor: dividend / divisor
 
 
 def _check_memory(interpreter):

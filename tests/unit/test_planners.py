@@ -11,7 +11,8 @@ from inductor_ext.codegen.common.windows import Axis, Filter
 from inductor_ext.codegen.triton.conv.plan import ConvShape, plan_conv, plan_gemm, plan_weight_gradient
 from inductor_ext.codegen.triton.pool import plan as pool_planner
 from inductor_ext.codegen.triton.pool.plan import PoolShape, plan_pool
-from inductor_ext.codegen.triton.softmax.plan import SoftmaxShape, plan_softmax
+from inductor_ext.codegen.triton.rows.plan import plan_rows
+from inductor_ext.codegen.triton.rows.shape import RowShape
 
 MULTIPROCESSORS = 132
 
@@ -24,8 +25,8 @@ def hints_with_no_graph(monkeypatch):
 SIDE = sympy.Symbol("side", integer=True, positive=True)
 
 
-def softmax(rows, length, run=1, aligned=16, itemsize=2, is_static=True):
-    return plan_softmax(SoftmaxShape(rows, length, is_static, run, aligned, itemsize, MULTIPROCESSORS))
+def softmax(rows, length, run=1, aligned=16, itemsize=2, is_static=True, **work):
+    return plan_rows(RowShape(rows, length, is_static, run, aligned, itemsize, MULTIPROCESSORS, **work))
 
 
 def pool(planes, side, bins, channels=1, aligned=1, itemsize=2, with_indices=False):
@@ -64,6 +65,27 @@ def test_a_program_takes_more_short_softmax_rows_when_there_are_plenty():
 def test_strided_softmax_rows_are_loaded_side_by_side():
     assert softmax(131072, 150, run=16384).block >= 2 * WARP
     assert softmax(131072, 4000, run=16384).block * 2 == 128
+
+
+def test_only_long_rows_that_are_not_aligned_get_a_rim():
+    assert [softmax(4096, length, aligned=1).aligned_to for length in (197, 577, 50257)] == [1, 8, 8]
+    assert softmax(4096, 50304).aligned_to == 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_every_row_plan_is_one_that_triton_can_launch(seed):
+    draw = random.Random(seed)
+    kinds = [{"operands": 2}, {"has_results": False}, {"has_results": False, "operands": 2}, {"reduces": False}]
+    for _ in range(2000):
+        rows, length, run = (round(math.exp(draw.uniform(0, math.log(most)))) for most in (10**7, 10**6, 999))
+        run, is_static = draw.choice([1, run]), draw.random() < 0.7
+        layout = run, math.gcd(length if run == 1 else run, 16 if is_static else 1), draw.choice([2, 4, 8]), is_static
+        work = draw.choice(kinds) | {"is_gathered": draw.random() < 0.2}
+        plan = softmax(rows, length, *layout, **work)
+        merged_parts = plan.parts if work.get("reduces", True) else 1
+        assert all(each.bit_count() == 1 for each in (plan.warps, plan.block, plan.lanes, merged_parts)), plan
+        assert plan.warps <= 32 and min(plan.unroll, plan.parts) >= 1, plan
+        assert plan.held + plan.unroll <= 24 and plan.block * plan.lanes <= 16 * WARP * plan.warps, plan
 
 
 def test_a_few_large_windows_are_split_and_many_are_not():

@@ -14,6 +14,7 @@ from torch._inductor.utils import triton_type
 
 from inductor_ext.codegen.triton.tile.kernel import TileKernel
 from inductor_ext.codegen.triton.tile.loads import Padding
+from inductor_ext.codegen.triton.tile.operations import quick_exp
 
 
 class Operand(NamedTuple):
@@ -30,12 +31,13 @@ class Values(NamedTuple):
 
 
 class Arithmetic:
-    """The base class reduces nothing, and stores its operand. The types of all sources are float32 or float64."""
+    """The hooks that the walk calls. Its sources, one for each operand, all have the type float32 or float64."""
 
-    operands: Sequence[Operand] = (Operand("value"),)
+    operands: Sequence[Operand]
     state: Sequence[str] = ()
     summary: Sequence[str] = ()  # These variables are stored, with one value for each row.
     has_results = True  # It is false if the kernel stores only the summary.
+    is_part_of_loss = False  # Such a kernel may approximate the user's functions of half-precision logits.
 
     def __init__(self, name: str, *sources: ir.Pointwise) -> None:
         self.name = name
@@ -62,6 +64,16 @@ class Arithmetic:
 
     def finish(self, k: TileKernel) -> None:
         """Computes from the state of a whole row what its results and its summary need."""
+
+    def result(self, chunk: Values) -> str:
+        raise NotImplementedError
+
+
+class Elementwise(Arithmetic):
+    """Reduces nothing, and stores its operand. It serves a gradient whose sums along the rows are known beforehand."""
+
+    operands = (Operand("value"),)
+    is_part_of_loss = True
 
     def result(self, chunk: Values) -> str:
         return chunk.names[0]
@@ -115,19 +127,23 @@ class _Exponentials(Arithmetic):
 
     def add_to_sums(self, k: TileKernel, chunks: Sequence[Values]) -> None:
         """Adds to the sums of each lane, and refers them to the new maximum ``raised`` in place of ``lane_top``."""
-        terms = _sum([_exponential(chunk, "raised") for chunk in chunks])
-        k.line(f"lane_total = lane_total * tl.exp(lane_top - raised) + {terms}")
+        terms = _sum([self.exp(f"{chunk.names[0]} - raised") for chunk in chunks])
+        k.line(f"lane_total = lane_total * {self.exp('lane_top - raised')} + {terms}")
 
     def reduce(self, k: TileKernel, held: Sequence[Values], has_lanes: bool) -> None:
         top = _across_lanes("max", lambda chunk: chunk.names[0], held, "lane_top" if has_lanes else None)
         k.line(f"top = tl.maximum({top}, lowest)")
-        of_lanes = _rounded_product("lane_total", "tl.exp(lane_top - top)") if has_lanes else None
-        k.line(f"total = {_across_lanes('sum', _exponential, held, of_lanes)}")
+        of_lanes = _rounded_product("lane_total", self.exp("lane_top - top")) if has_lanes else None
+        k.line(f"total = {_across_lanes('sum', self.exponential, held, of_lanes)}")
 
+    def exponential(self, chunk: Values) -> str:
+        """Triton computes that of a held chunk only once, although both the sum and the result spell it out."""
+        shifted = f"{chunk.names[0]} - top"
+        return f"tl.exp({shifted})" if self.has_results else self.exp(shifted)
 
-def _exponential(chunk: Values, top: str = "top") -> str:
-    """Triton computes the exponential of a held chunk only once, although both the sum and the result spell it out."""
-    return f"tl.exp({chunk.names[0]} - {top})"
+    def exp(self, x: str) -> str:
+        """Returns an exponential that is only summed. A subnormal one adds nothing to a total, which is at least 1."""
+        return quick_exp(x) if self.dtype == torch.float32 else f"tl.exp({x})"
 
 
 class Softmax(_Exponentials):
@@ -137,7 +153,7 @@ class Softmax(_Exponentials):
         k.line("scale = 1.0 / total")
 
     def result(self, chunk: Values) -> str:
-        return _rounded_product(_exponential(chunk), "scale")
+        return _rounded_product(self.exponential(chunk), "scale")
 
 
 class SafeSoftmax(Softmax):
@@ -169,6 +185,7 @@ class Normalisers(LogSoftmax):
     """Stores only the two numbers that turn the scores of a row into log-probabilities."""
 
     has_results = False
+    is_part_of_loss = True
 
 
 class WeightedLogProbabilities(Normalisers):

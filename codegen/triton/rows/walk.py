@@ -7,6 +7,7 @@ are *streamed*. A row that is *split* into parts takes a kernel for each pass.
 A tile is ``block`` rows by ``lanes`` columns, and a *chunk* is the part of the rows that one tile covers.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from torch._inductor.utils import sympy_product
 
 from inductor_ext.codegen.common.arithmetic import ceil_div, ceil_pow2, known_divisor, unravel
 from inductor_ext.codegen.triton.rows.arithmetic import Arithmetic, Values
-from inductor_ext.codegen.triton.rows.plan import RowPlan
+from inductor_ext.codegen.triton.rows.shape import RowPlan
 from inductor_ext.codegen.triton.tile.kernel import TileKernel, TileProgram, all_of
 from inductor_ext.codegen.triton.tile.loads import Padding
 
@@ -27,6 +28,7 @@ class Rows:
     dim: int
     order: Sequence[int]  # These are the dimensions, from the slowest in memory to the fastest.
     offset: Callable[[Sequence[sympy.Expr]], sympy.Expr]  # It gives an element's place in the largest buffer.
+    is_half: bool  # Whether that buffer holds half-precision values.
 
 
 class _Chunk(NamedTuple):
@@ -37,12 +39,15 @@ class _Chunk(NamedTuple):
 
 
 class _RowProgram(TileProgram):
+    is_bound_by_arithmetic = True
+
     def __init__(self, rows: Rows, plan: RowPlan, arithmetic: Arithmetic, *part_states: ir.Pointwise) -> None:
         self.name = arithmetic.name
         self.sources = [*arithmetic.sources, *part_states]
         self.warps = plan.warps
         self.stores = plan.held + plan.unroll + (plan.aligned_to > 1) if arithmetic.has_results else 1
         self.may_overwrite_input = arithmetic.has_results
+        self.may_approximate = arithmetic.is_part_of_loss and rows.is_half
         self.rows = rows
         self.plan = plan
         self.arithmetic = arithmetic
@@ -96,12 +101,19 @@ class _RowProgram(TileProgram):
     def at(self, column: sympy.Expr | int) -> list[sympy.Expr]:
         return [sympy.sympify(column) if dim == self.rows.dim else index for dim, index in enumerate(self.place)]
 
-    def chunks(self, k: TileKernel, lane: sympy.Symbol, count: int, safe: int) -> Iterator[_Chunk]:
-        """Yields ``count`` neighbouring chunks. Those within ``safe`` columns need no mask."""
-        for distance in range(0, count * self.plan.lanes, self.plan.lanes):
+    def chunks(self, k: TileKernel, lane: sympy.Symbol, start: int, count: int, safe: int) -> list[_Chunk]:
+        """Returns ``count`` neighbouring chunks from ``lane + start`` on. Those that end by ``safe`` need no mask."""
+        chunks = []
+        for distance in range(start, start + count * self.plan.lanes, self.plan.lanes):
             whole = distance + self.plan.lanes <= safe
             inside = None if whole else k.let("inside", f"{lane} < {k.text(self.end - distance)}")
-            yield _Chunk(lane, self.head + distance, inside)
+            chunks.append(_Chunk(lane, self.head + distance, inside))
+        return chunks
+
+    @property
+    def safe(self) -> int:
+        """How many columns the chunks of every row are known to have."""
+        return int(self.length) - 2 * (self.plan.aligned_to - 1) if self.length.is_number else 0
 
     def rim(self, k: TileKernel) -> list[_Chunk]:
         """Returns the rim, if the plan has one. It belongs to the first part of a row."""
@@ -112,13 +124,20 @@ class _RowProgram(TileProgram):
         inside = all_of(f"({column} < {k.text(self.length)})", self.in_first_part)
         return [_Chunk(column, 0, k.let("in_rim", str(inside)), is_rim=True)]
 
-    def streamed(self, k: TileKernel, start: int, stop: sympy.Expr) -> Iterator[list[_Chunk]]:
-        """Opens a loop over the columns from ``start`` to ``stop``, and yields once, inside it."""
+    def streamed(
+        self, k: TileKernel, start: int, stop: sympy.Expr, count: int | None, eviction: str
+    ) -> Iterator[tuple[list[_Chunk], list[Values]]]:
+        """Opens a loop over the columns from ``start`` to ``stop``, and yields once, inside it, what it has read."""
+        if any(len(source.get_read_names()) > 1 for source in self.arithmetic.sources[:count]):
+            # Triton moves no load out of a loop. The loop reuses what this read finds out about each row, such as its
+            # label, and Triton drops the rest of the read.
+            self.read(k, self.chunks(k, self.lane, 0, 1, 0)[0], count, eviction)
         span = self.plan.lanes * self.plan.unroll
-        whole = self.end.is_number and (self.end - start) % (span * self.plan.parts) == 0
+        whole = stop.is_number and (stop - start) % span == 0 and stop * self.plan.parts <= self.safe
         with k.loop(start, stop, span) as offset:
             column = k.index("column", f"{self.lane} + {offset}")
-            yield list(self.chunks(k, column, self.plan.unroll, span if whole else 0))
+            chunks = self.chunks(k, column, 0, self.plan.unroll, span if whole else 0)
+            yield chunks, [self.read(k, chunk, count, eviction) for chunk in chunks]
 
     def read(self, k: TileKernel, chunk: _Chunk, count: int | None = None, eviction: str = "") -> Values:
         """Reads the first ``count`` sources, or all of them."""
@@ -139,13 +158,12 @@ class _RowProgram(TileProgram):
     def first_pass(self, k: TileKernel, start: int, stop: sympy.Expr) -> None:
         self.arithmetic.clear_lanes(k, [self.plan.block, self.plan.lanes])
         eviction = "evict_last" if self.arithmetic.has_results else ""
-        for chunks in self.streamed(k, start, stop):
-            self.arithmetic.add_to_lanes(k, [self.read(k, each, self.arithmetic.reduced, eviction) for each in chunks])
+        for _, values in self.streamed(k, start, stop, self.arithmetic.reduced, eviction):
+            self.arithmetic.add_to_lanes(k, values)
 
     def second_pass(self, k: TileKernel, start: int, stop: sympy.Expr) -> None:
-        eviction = "evict_first" if self.arithmetic.state else ""
-        for chunks in self.streamed(k, start, stop):
-            self.store(k, chunks, [self.read(k, each, eviction=eviction) for each in chunks])
+        for chunks, values in self.streamed(k, start, stop, None, "evict_first" if self.arithmetic.state else ""):
+            self.store(k, chunks, values)
 
     def finish_rows(self, k: TileKernel) -> None:
         """Stores the summary of each row, which is the main output of a kernel that has no results."""
@@ -158,23 +176,34 @@ class _RowProgram(TileProgram):
 
 
 class WholeRows(_RowProgram):
-    """Holds the start of each row in registers, and streams whatever is left."""
+    """Holds as much of each row in registers as the plan allows, and streams the rest."""
 
     def write(self, k: TileKernel) -> None:
         self.begin(k)
-        held = self.plan.held * self.plan.lanes
-        known = int(self.length) if self.length.is_number else 0
-        has_rest = not 0 < known <= held
-        if has_rest:
-            self.first_pass(k, held, self.length)
-        chunks = [*self.chunks(k, self.lane, self.plan.held, known - 2 * (self.plan.aligned_to - 1)), *self.rim(k)]
-        values = [self.read(k, chunk) for chunk in chunks]
-        self.arithmetic.reduce(k, values, has_lanes=has_rest)
+        (first_held, count), rest = self._held_and_streamed()
+        if rest:
+            self.first_pass(k, *rest)
+        chunks, rim = self.chunks(k, self.lane, first_held, count, self.safe), self.rim(k)
+        values, rim_values = ([self.read(k, chunk) for chunk in each] for each in (chunks, rim))
+        self.arithmetic.reduce(k, values + rim_values, has_lanes=bool(rest))
         self.finish_rows(k)
         if self.arithmetic.has_results:
             self.store(k, chunks, values)
-            if has_rest:
-                self.second_pass(k, held, self.length)
+            if rest:
+                self.second_pass(k, *rest)
+            # The rim comes last, because Triton lets no loop change the shape of the variables that a store sets.
+            self.store(k, rim, rim_values)
+
+    def _held_and_streamed(self) -> tuple[tuple[int, int], tuple[int, sympy.Expr] | None]:
+        """Returns the first column and the number of the held chunks, and the bounds of any columns that are left.
+
+        A row of known length is held at its end, so that the loop needs no masks.
+        """
+        lanes, span, held = self.plan.lanes, self.plan.lanes * self.plan.unroll, self.plan.held
+        if not self.length.is_number:
+            return (0, held), (held * lanes, self.length)
+        stop = max(math.ceil((int(self.length) - held * lanes) / span), 0) * span
+        return (stop, max(math.ceil((int(self.length) - stop) / lanes), 0)), (0, sympy.Integer(stop)) if stop else None
 
 
 class PartStates(_RowProgram):

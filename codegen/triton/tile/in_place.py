@@ -8,6 +8,8 @@ from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.utils import sympy_dot
 from torch._inductor.virtualized import V
 
+from inductor_ext.codegen.triton.tile.loads import plain_index
+
 
 def overwrite_dead_input(
     node: SchedulerNode, epilogue: Sequence[SchedulerNode], sources: Sequence[ir.Pointwise]
@@ -19,7 +21,7 @@ def overwrite_dead_input(
         accesses = dependencies.extract_read_writes(source.make_loader(), source.get_size())
         offset = sympy_dot(accesses.range_vars or [], strides)
         for dep in accesses.reads:
-            matches = isinstance(dep, dependencies.MemoryDep) and sympy.expand(dep.index - offset) == 0
+            matches = isinstance(dep, dependencies.MemoryDep) and sympy.expand(plain_index(dep) - offset) == 0
             is_in_step[dep.name] = is_in_step.get(dep.name, True) and matches
     for name in filter(is_in_step.get, is_in_step):
         # A donated buffer is a saved tensor that the backward may overwrite.

@@ -29,7 +29,7 @@ from inductor_ext.codegen.common.arithmetic import regroup
 from inductor_ext.codegen.common.target import TritonTarget
 from inductor_ext.codegen.triton.tile.in_place import overwrite_dead_input
 from inductor_ext.codegen.triton.tile.loads import OVERHANG, Padding, is_size, load_can_pad, loop_body_of, split_offset
-from inductor_ext.codegen.triton.tile.operations import ShorterOperations
+from inductor_ext.codegen.triton.tile.operations import ApproximateOperations, ShorterOperations
 
 Masks = Mapping[sympy.Symbol, str | None]
 
@@ -54,6 +54,7 @@ class TileProgram(abc.ABC):
     # It is true if a consumer that transposes is faster in a kernel of its own, which takes square tiles.
     rejects_transposes = False
     is_bound_by_arithmetic = False  # If it is true, casts and maxima are written with the fewest instructions.
+    may_approximate = False  # If it is true as well, so are ``exp`` and ``tanh``, at the cost of a few bits.
     helpers = ""  # This is the source of the Triton functions that the body calls.
 
     @property
@@ -90,7 +91,7 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         )
         self._program = program
         if program.is_bound_by_arithmetic:
-            self.overrides = ShorterOperations
+            self.overrides = ApproximateOperations if program.may_approximate else ShorterOperations
         self._outputs = outputs
         self._others = others
         self._names: collections.Counter[str] = collections.Counter()

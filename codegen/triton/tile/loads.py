@@ -31,6 +31,11 @@ def loop_body_of(source: ir.IRNode) -> LoopBody:
     return LoopBody(source.make_loader(), [variables], ranges, variables, [])
 
 
+def plain_index(read: dependencies.MemoryDep) -> sympy.Expr:
+    """Returns the index of ``read`` as a kernel writes it, without the divisions of reshapes that undo each other."""
+    return V.graph.sizevars.simplify_with_ranges(read.index, read.ranges)
+
+
 def load_can_pad(body: LoopBody, padding: float) -> bool:
     """Whether ``body`` only loads one element, and casts it through types that all hold ``padding``."""
     calls = [node for node in body.get_nodes() if node.op == "call_method"]

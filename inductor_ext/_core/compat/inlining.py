@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx
 from torch._inductor import config
 
@@ -23,7 +24,9 @@ def node_with_higher_limits(stock: Callable[..., Any], graph: Any, node: fx.Node
     Stock stores a value with over four reads if it has two users, as a batch norm has in ``x * sigmoid(x)``. It can
     fuse that buffer with its own pointwise kernels afterwards, but not with a kernel of ours that reads it.
     """
-    if not (factor := node.meta.get(STAYS_INLINED)):
+    # Stock builds each ``slice_scatter`` anew after our passes, and without its mark. So that of its reader counts.
+    marked = next(iter(node.users), node) if node.target is torch.ops.aten.slice_scatter.default else node
+    if not (factor := marked.meta.get(STAYS_INLINED)):
         return stock(graph, node)
     with config.patch({name: factor * limit for name, limit in _HIGHER_LIMITS.items()}):
         return stock(graph, node)

@@ -1,0 +1,41 @@
+"""What the planner of the row kernel is told, and what it decides."""
+
+from dataclasses import dataclass
+
+from inductor_ext.codegen.common.target import VECTOR_BYTES
+
+
+@dataclass(frozen=True)
+class RowShape:
+    rows: int
+    length: int
+    is_static: bool  # It is false if the length is symbolic.
+    run: int  # This many rows lie side by side in memory. It is 1 when each row is contiguous.
+    aligned: int  # This power of two divides the start of every contiguous stretch of memory.
+    itemsize: int
+    multiprocessors: int
+    operands: int = 1
+    reduces: bool = True  # Whether the kernel has a first pass.
+    has_results: bool = True  # Whether it has a second pass.
+    is_gathered: bool = False  # Whether it computes its elements from smaller tensors, as it does for a resize.
+
+    @property
+    def widest_vector(self) -> int:
+        return VECTOR_BYTES // self.itemsize
+
+    @property
+    def vector(self) -> int:
+        """How many elements one load can take, unless the plan has a rim."""
+        return min(self.aligned, self.widest_vector)
+
+
+@dataclass(frozen=True)
+class RowPlan:
+    block: int  # A program computes this many rows.
+    lanes: int  # It loads a row in chunks of this many elements.
+    held: int  # Up to this many chunks stay in registers. The rest of the row is streamed.
+    warps: int
+    unroll: int = 1  # One iteration of the loop over that rest takes this many chunks.
+    parts: int = 1  # This many programs share each row. With more than one, each pass takes a kernel.
+    # The chunks of each row start at an address that is a multiple of this. The elements around them are its rim.
+    aligned_to: int = 1
