@@ -31,9 +31,11 @@ def _drawn(draw: random.Random, number: int) -> Workload:
     return _with_a_batch(draw, one, math.prod(one.shape), number)
 
 
-def _with_a_batch(draw: random.Random, one: Workload, elements: int, number: int) -> Workload:
+def _with_a_batch(
+    draw: random.Random, one: Workload, elements: int, number: int, most_bytes: int = 256 << 20
+) -> Workload:
     """Gives a batch and a full name to a workload whose largest tensor has ``elements`` for each member of a batch."""
-    batch = max(round(_between(draw, 8 << 20, 256 << 20) / (elements * one.dtype.itemsize)), 2)
+    batch = max(round(_between(draw, 8 << 20, most_bytes) / (elements * one.dtype.itemsize)), 2)
     shape, is_dynamic = (batch, *one.shape), draw.random() < 0.2
     details = [f"out {_joined(one.out)}"] * bool(one.out) + ([f"taps {one.conv.taps}"] if one.conv else [])
     details += [str(each) for each in (one.window, one.depthwise, one.rowwise) if each and str(each)] + [
@@ -119,20 +121,13 @@ def _rowwise(draw: random.Random, number: int) -> Workload:
     length = _between(draw, 4, 1000) if has_pixels else _between(draw, 8, 200000)
     length = -(-length // 64) * 64 if length > 64 and draw.random() < 0.4 else length
     shape = (length, *[_between(draw, 12, 200)] * 2) if has_pixels else (length,)
-    op: Softmax | CrossEntropy
-    if draw.random() < 0.5:
-        op = Softmax(draw.choice(["softmax", "softmax", "log_softmax"]), dim=1)
-        name, group, elements = (
-            "plain_softmax" if op.kind == "softmax" else op.kind,
-            workloads.PLAIN_SOFTMAX,
-            math.prod(shape),
-        )
-    else:
-        enlargement = draw.choice([1, 1, 2, 4]) if has_pixels else 1
-        op = CrossEntropy(draw.choice([None] * 4 + [30.0]), draw.choice([0, 0, 0.1]), enlargement)
-        name, group, elements = "loss", workloads.LOSS, math.prod(shape) * enlargement**2
-    one = Workload(name, group, workloads.along_rows, shape, dtype, dim=1, rowwise=op, has_backward=draw.random() < 0.6)
-    return _with_a_batch(draw, replace(one, channels_last=has_pixels and draw.random() < 0.25), elements, number)
+    kind = draw.choice(["softmax", "softmax", "log_softmax", "loss", "loss", "loss"])
+    enlargement = draw.choice([1, 1, 2, 4]) if has_pixels and kind == "loss" else 1
+    loss = CrossEntropy(draw.choice([None] * 4 + [30.0]), draw.choice([0, 0, 0.1]), enlargement)
+    group, op = (workloads.LOSS, loss) if kind == "loss" else (workloads.PLAIN_SOFTMAX, Softmax(kind, dim=1))
+    one = Workload(f"plain_{kind}" if kind == "softmax" else kind, group, workloads.along_rows, shape, dtype, dim=1)
+    one = replace(one, rowwise=op, channels_last=has_pixels and draw.random() < 0.25, has_backward=draw.random() < 0.6)
+    return _with_a_batch(draw, one, math.prod(shape), number, most_bytes=(256 << 20) // enlargement**2)
 
 
 def _fixed_pool(draw: random.Random, plane: list[int]) -> FixedPool:

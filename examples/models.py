@@ -89,6 +89,7 @@ def segformer() -> Made:
 
 def gpt2() -> Made:
     model = _without_dropout(transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=4, attn_pdrop=0.0)))
+    model.loss_type = "ForCausalLM"  # Without it, the model logs a warning, which breaks the graph.
     tokens = torch.randint(50257, (8, 1024) if _ON_GPU else (2, 128), device=model.device)
     return lambda tokens: model(tokens, labels=tokens, use_cache=False).loss, (tokens,)
 

@@ -40,6 +40,8 @@ ROW_PLANS = {
     "parts": RowPlan(block=4, lanes=16, held=0, warps=1, unroll=2, parts=8),
     "all held, with a rim": RowPlan(block=4, lanes=32, held=7, warps=4, aligned_to=4),
     "partly held, with a rim": RowPlan(block=2, lanes=32, held=3, warps=1, unroll=2, aligned_to=8),
+    "overlapping": RowPlan(block=8, lanes=32, held=3, warps=1, unroll=2, overlap=3),
+    "overlapping parts": RowPlan(block=16, lanes=16, held=0, warps=1, unroll=2, parts=4, overlap=6),
     "parts, with a rim": RowPlan(block=1, lanes=16, held=0, warps=1, unroll=2, parts=4, aligned_to=8),
 }
 

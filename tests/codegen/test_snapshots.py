@@ -101,9 +101,7 @@ score = tl.broadcast(value1, tl.full([4, 128], 0, tl.int8))[0]
 value2 = tl.load(in_ptr0 + (lane + 200*row) + (128), inside & live, other=float("-inf"))
 score_2 = tl.broadcast(value3, tl.full([4, 128], 0, tl.int8))[0]
 top = tl.maximum(tl.max(tl.maximum(score, score_2), 1, keep_dims=True), lowest)
-weight = tl.exp(score - top)
-weight_2 = tl.exp(score_2 - top)
-total = tl.sum(weight + weight_2, 1, keep_dims=True)
+total = tl.sum(tl.exp(score - top) + tl.exp(score_2 - top), 1, keep_dims=True)
 scale = tl.where(total == 0.0, 0.0, 1.0 / total)
 xindex, xmask = tl.broadcast(xindex, live)
 xindex, xmask = tl.broadcast(xindex, live & inside)""",

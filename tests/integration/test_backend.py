@@ -56,7 +56,7 @@ def test_spellings_of_disable(monkeypatch, value, disabled):
     [
         (
             {},
-            "INDUCTOR_EXT_DISABLE holds the unknown word 'pools'; valid words are index, pool, resize, softmax, .*all",
+            "INDUCTOR_EXT_DISABLE holds the unknown word 'pools'; valid words are index, pool, .*softmax, .*all",
         ),
         ({"ext.disable": "pool,max"}, r"options\['ext.disable'\] holds the unknown word 'max'"),
         ({"ext.disable": "", "ext.asserts": "throw"}, "must be one of trap, raise, not 'throw'"),

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from inductor_ext._compile import fusion
-from inductor_ext.codegen.triton.softmax.kernels import Softmax
+from inductor_ext.codegen.triton.rows.walk import WholeRows
 from inductor_ext.lowerings.conv import routes as conv_routes
 from inductor_ext.lowerings.pool import routes as pool_routes
 from tests.support.harness import conv_operands, safe_softmax
@@ -22,7 +22,7 @@ def model(x, weight):
     [
         (conv_routes.ROUTES, "reason", "aten.convolution", 1, "conv1d"),
         (pool_routes.ROUTES, "lower", "inductor_ext.adaptive_avg_pool", 2, "pool"),
-        (Softmax, "write", "inductor_ext.safe_softmax", 3, "softmax"),
+        (WholeRows, "write", "inductor_ext.safe_softmax", 3, "softmax"),
         (fusion, "_builds_quickly", "inductor_ext.safe_softmax", 3, "softmax"),
     ],
     ids=["decomposition", "lowering", "kernel", "scheduling"],

@@ -151,6 +151,13 @@ def test_attention_counts_the_products_of_the_math_backend():
     assert fused == plain[aten.bmm] + 2 * scores * 8  # The backward computes the scores again.
 
 
+@pytest.mark.parametrize("shape", [(6, 10), (2, 10, 3, 1)], ids=["rows", "pixels"])
+def test_softmax_and_cross_entropy(shape):
+    x, labels = torch.ones(shape, requires_grad=True), torch.zeros(shape[0], *shape[2:], dtype=torch.long)
+    assert flops(lambda: x.softmax(1).backward(torch.ones(shape))) == (5 + 4) * 60
+    assert flops(lambda: F.cross_entropy(x, labels).backward()) == (5 + 4) * 60 + (2 + 2) * 6
+
+
 def test_an_op_with_no_formula_is_listed_and_one_that_computes_nothing_is_not(capsys):
     @torch.library.custom_op("flops_test::mystery", mutates_args=())
     def mystery(x: torch.Tensor) -> torch.Tensor:

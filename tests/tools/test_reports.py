@@ -358,7 +358,9 @@ def test_no_op_loses_its_lowering_on_any_target(any_target, name):
         assert (cell.fault, cell.choice) == (None, "stock")
         return
     assert (cell.fault, cell.generators) == (None, [any_target.name])
-    assert cell.choice in ("Triton tile kernel", "Inductor IR")
+    is_plain_softmax = "softmax" in name and name != "safe softmax"
+    stays_decomposed = is_plain_softmax and any_target.name != "triton"
+    assert cell.choice in (["stock"] if stays_decomposed else ["Triton tile kernel", "Inductor IR"])
 
 
 def test_a_probe_notices_a_lost_lowering_and_a_wrong_one(cpp, monkeypatch):

@@ -13,10 +13,11 @@ _ELEMENTS_PER_THREAD = 16  # A thread that holds more of a row runs short of reg
 _SHORT_ROW = 64  # Up to this length, a thread takes 4 elements and not 8, so that more threads share the row.
 _FILLS_REGISTERS = 26624  # A program that holds this many elements has a multiprocessor to itself.
 _PARTLY_HELD_BYTES = 65536  # It pays to hold a part of a row of up to this size, and to read only the rest twice.
+_BYTES_FOR_MANY_THREADS = 110_000  # A larger row stays in the L2 cache only if its program is alone.
 _PROGRAM_BYTES = 1500  # Programs start at a fixed rate, so each has to read this much to keep the memory busy.
 _PLENTY_OF_THREADS = 4096  # With this many threads for each multiprocessor, a program may take more rows.
 _FEWEST_PARTS, _MOST_PARTS = 32, 256  # These bound the programs that share a row which is long enough.
-_SHORTEST_WITH_RIM = 512  # On a shorter row, the rim would cost more than the wider loads save.
+_HELD_WITH_RIM = range(512, 5121)  # A held row of half precision gains from a rim at these lengths.
 _LONGEST_FOR_ONE_PASS = 4096  # A kernel with one pass takes a row of up to this length in one step.
 _WORTH_A_KERNEL = 64 << 20  # From this many bytes on, an even load on the multiprocessors saves more than a launch.
 
@@ -50,17 +51,8 @@ def _split_rows(shape: RowShape) -> RowPlan:
 def _held_rows(shape: RowShape) -> RowPlan:
     """Up to a warp for each row, a thread takes only a few elements. Beyond that, it takes as many as it can hold."""
     length, vector = shape.length, shape.vector
-    if (
-        shape.is_static
-        and shape.itemsize * vector <= 4
-        and shape.itemsize == 2
-        and _SHORTEST_WITH_RIM <= length <= 4096
-    ):
-        threads = max(ceil_pow2(math.ceil(length / (40 if shape.operands == 1 else 24))), WARP)
-        lanes, block = threads * shape.widest_vector, max(THREADS // threads, 1)
-        return RowPlan(
-            block, lanes, math.ceil(length / lanes), block * threads // WARP, aligned_to=_rim_alignment(shape)
-        )
+    if shape.is_static and shape.itemsize == 2 and vector <= 2 and length in _HELD_WITH_RIM and not shape.is_gathered:
+        return _held_with_rim(shape)
     threads = min(ceil_pow2(math.ceil(length / max(4 if length <= _SHORT_ROW else 8, vector))), WARP)
     threads = min(max(threads, ceil_pow2(math.ceil(length / _ELEMENTS_PER_THREAD))), MANY_THREADS)
     lanes = threads * max(vector, 2 if length > _ELEMENTS_PER_THREAD * threads else 1)
@@ -68,6 +60,14 @@ def _held_rows(shape: RowShape) -> RowPlan:
     if shape.rows * threads >= _PLENTY_OF_THREADS * shape.multiprocessors:
         block = max(block, ceil_pow2(math.ceil(_PROGRAM_BYTES / (length * shape.itemsize))))
     return RowPlan(block, lanes, held=math.ceil(length / lanes), warps=max(threads, THREADS) // WARP)
+
+
+def _held_with_rim(shape: RowShape) -> RowPlan:
+    """Few threads share a row, since each of them also has to run the code of the rim."""
+    vector, most_elements = shape.widest_vector, 40 if shape.operands == 1 else 24
+    threads = max(ceil_pow2(math.ceil(shape.length / most_elements)), WARP)
+    block, held = max(THREADS // threads, 1), math.ceil(shape.length / (threads * vector))
+    return RowPlan(block, threads * vector, held, block * threads // WARP, aligned_to=vector)
 
 
 def _long_rows(shape: RowShape) -> RowPlan:
@@ -79,14 +79,12 @@ def _long_rows(shape: RowShape) -> RowPlan:
     lanes = MANY_THREADS * vector
     if shape.is_static and shape.itemsize < 8 and shape.length <= _FILLS_REGISTERS and aligned_to == 1:
         return RowPlan(1, lanes, math.ceil(shape.length / lanes), warps)
-    if shape.length * shape.itemsize <= _PARTLY_HELD_BYTES:
-        return RowPlan(1, lanes, LONGEST_HELD // lanes, warps, unroll=2, aligned_to=aligned_to)
-    if shape.itemsize == 2 and aligned_to > 1:
-        return RowPlan(
-            1, lanes, 6 if shape.operands > 1 else 0, warps, 2 if shape.operands > 1 else 4, aligned_to=aligned_to
-        )
-    held = 4 if shape.itemsize == 4 else 0
-    return RowPlan(1, _MOST_THREADS * vector, held, _MOST_THREADS // WARP, unroll=4, aligned_to=aligned_to)
+    if shape.operands > 1:
+        return RowPlan(1, _MOST_THREADS * vector, 3, _MOST_THREADS // WARP, unroll=2, aligned_to=aligned_to)
+    if shape.length * shape.itemsize <= _PARTLY_HELD_BYTES and aligned_to == 1:
+        return RowPlan(1, lanes, LONGEST_HELD // lanes, warps, unroll=2)
+    threads = MANY_THREADS if shape.length * shape.itemsize <= _BYTES_FOR_MANY_THREADS else _MOST_THREADS
+    return RowPlan(1, threads * vector, 3, threads // WARP, unroll=4, aligned_to=aligned_to)
 
 
 def _summaries(shape: RowShape) -> RowPlan:

@@ -39,3 +39,5 @@ class RowPlan:
     parts: int = 1  # This many programs share each row. With more than one, each pass takes a kernel.
     # The chunks of each row start at an address that is a multiple of this. The elements around them are its rim.
     aligned_to: int = 1
+    # Neighbouring programs both compute this many strided rows, so that each can store whole sectors of memory.
+    overlap: int = 0

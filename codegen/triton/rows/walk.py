@@ -46,7 +46,7 @@ class _RowProgram(TileProgram):
         self.sources = [*arithmetic.sources, *part_states]
         self.warps = plan.warps
         self.stores = plan.held + plan.unroll + (plan.aligned_to > 1) if arithmetic.has_results else 1
-        self.may_overwrite_input = arithmetic.has_results
+        self.may_overwrite_input = arithmetic.has_results and not plan.overlap
         self.may_approximate = arithmetic.is_part_of_loss and rows.is_half
         self.rows = rows
         self.plan = plan
@@ -66,15 +66,15 @@ class _RowProgram(TileProgram):
         return [sympy.Integer(self.parts) if dim == self.rows.dim else extent for dim, extent in enumerate(size)]
 
     def programs(self) -> sympy.Expr:
-        return ceil_div(sympy_product(self.work), self.plan.block)
+        return ceil_div(sympy_product(self.work), self.plan.block - self.plan.overlap)
 
     def large_indices(self) -> Sequence[sympy.Expr]:
         return [*super().large_indices(), self.part_length * self.plan.parts]
 
     def begin(self, k: TileKernel) -> None:
         plan = self.plan
-        self.row = k.index("row", f"program * {plan.block} + {k.arange(plan.block, 0, 2)}")
-        self.live = k.below("live", self.row, sympy_product(self.work), plan.block)
+        self.row = k.index("row", f"program * {plan.block - plan.overlap} + {k.arange(plan.block, 0, 2)}")
+        self.live = k.below("live", self.row, sympy_product(self.work), None if plan.overlap else plan.block)
         self.of_row = [self.row]  # These indices are valid only in the rows that are live.
         self.place = unravel(self.row, self.work, self.rows.order)
         self.part = self.place[self.rows.dim]
@@ -97,6 +97,23 @@ class _RowProgram(TileProgram):
         k.abbreviate(start + head, first)
         self.of_row += [first, head]
         return head, k.index("end", f"({length} - {head}) // {vector} * {vector}")
+
+    def owned(self, k: TileKernel) -> str | None:
+        """Returns the mask of the elements that this program stores, among those that its neighbours compute too.
+
+        The elements of a sector go to the program that starts nearest before the sector's first row. If two programs
+        wrote parts of one sector, the L2 cache would take far longer over it.
+        """
+        if not self.plan.overlap:
+            return None
+        step, vector = self.plan.block - self.plan.overlap, self.plan.overlap & -self.plan.overlap
+        # Only the first row of each vector counts, which shows Triton that the vector's lanes share their mask.
+        leader = k.index("leader", f"{self.row} // {vector} * {vector}")
+        place = unravel(leader, self.work, self.rows.order)
+        place[self.rows.dim] = self.lane
+        within = f"({k.text(k.offset(place))}) % {self.plan.overlap + vector} // {vector} * {vector}"
+        owner = k.let("owner", f"tl.maximum({leader} - {within}, 0) - program * {step}")
+        return k.let("owned", f"({owner} >= 0) & ({owner} < {step})")
 
     def at(self, column: sympy.Expr | int) -> list[sympy.Expr]:
         return [sympy.sympify(column) if dim == self.rows.dim else index for dim, index in enumerate(self.place)]
@@ -153,7 +170,7 @@ class _RowProgram(TileProgram):
     def store(self, k: TileKernel, chunks: Sequence[_Chunk], values: Sequence[Values]) -> None:
         for chunk, each in zip(chunks, values, strict=True):
             offset = k.offset(self.at(chunk.lane + chunk.shift))
-            k.store_tile(offset, [self.arithmetic.result(each)], self.live, chunk.inside)
+            k.store_tile(offset, [self.arithmetic.result(each)], self.live, chunk.inside, self.is_owned)
 
     def first_pass(self, k: TileKernel, start: int, stop: sympy.Expr) -> None:
         self.arithmetic.clear_lanes(k, [self.plan.block, self.plan.lanes])
@@ -168,6 +185,7 @@ class _RowProgram(TileProgram):
     def finish_rows(self, k: TileKernel) -> None:
         """Stores the summary of each row, which is the main output of a kernel that has no results."""
         self.arithmetic.finish(k)
+        self.is_owned = self.owned(k)
         if not self.arithmetic.has_results:
             k.store_tile(k.offset(self.at(0)), self.arithmetic.summary, self.live)
             return

@@ -162,9 +162,9 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         subscript = ", ".join(":" if each == axis else "None" for each in range(rank))
         return self._widened(f"tl.arange(0, {length})" + (f"[{subscript}]" if rank > 1 else ""))
 
-    def below(self, name: str, index: sympy.Expr, limit: sympy.Expr, step: int) -> str | None:
+    def below(self, name: str, index: sympy.Expr, limit: sympy.Expr, step: int | None) -> str | None:
         """Returns the mask ``index < limit``, or None if blocks of ``step`` are known to end exactly at ``limit``."""
-        if V.graph.sizevars.statically_known_multiple_of(limit, step):
+        if step and V.graph.sizevars.statically_known_multiple_of(limit, step):
             return None
         return self.let(name, f"{self.text(index)} < {self.text(limit)}")
 
