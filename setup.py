@@ -10,7 +10,7 @@ PACKAGES = {
 setup(
     name="inductor-ext",
     version="0.1.0",
-    description="An Inductor backend with fused adaptive pooling, safe softmax, conv1d and device asserts",
+    description="An Inductor backend with fused attention, window ops, softmax, cross entropy and device asserts",
     python_requires=">=3.10",
     package_dir={"inductor_ext": "inductor_ext", **{f"inductor_ext.{folder}": folder for folder in INNER_FOLDERS}},
     packages=sorted(PACKAGES),

@@ -17,6 +17,12 @@ def packet_of(node: fx.Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
 
 
+def stems_from(node: fx.Node, *packets: Any) -> bool:
+    """Whether ``node`` is part of the decomposition of one of these ops, under any overload."""
+    # FX keeps a copy of the overload, which compares unequal to the original.
+    return getattr(node.meta.get("original_aten"), "overloadpacket", None) in packets
+
+
 def is_ours(node: fx.Node) -> bool:
     return getattr(node.target, "namespace", None) == "inductor_ext"
 

@@ -33,7 +33,7 @@ from inductor_ext.lowerings.common.layouts import (
 
 aten = torch.ops.aten
 
-MOST_READS = 16  # No plan spells out more reads of an operand than this.
+MOST_READS = 18  # No plan spells out more reads of an operand than this.
 
 
 def walk_rows(arithmetic: Arithmetic, dim: int, dtype: torch.dtype) -> list[ir.TensorBox]:
@@ -45,8 +45,8 @@ def walk_rows(arithmetic: Arithmetic, dim: int, dtype: torch.dtype) -> list[ir.T
     if plan.parts > 1 and arithmetic.state:
         first = PartStates(rows, plan, arithmetic)
         states = launch(first, first.work, rows.order, [arithmetic.dtype] * len(arithmetic.state))
-    is_whole = plan.parts == 1 and arithmetic.state
-    program = (WholeRows if is_whole else PartResults)(rows, plan, arithmetic, *map(inlined, states))
+    kernel = WholeRows if plan.parts == 1 and arithmetic.state else PartResults
+    program = kernel(rows, plan, arithmetic, *map(inlined, states))
     size = arithmetic.sources[0].get_size()
     of_rows = [sympy.S.One if each == dim else extent for each, extent in enumerate(size)]
     summary = [Output(of_rows, rows.order, arithmetic.dtype) for _ in arithmetic.summary]
@@ -59,17 +59,16 @@ def _describe(arithmetic: Arithmetic, dim: int, dtype: torch.dtype) -> tuple[Row
     """Describes the rows by the largest buffer that the kernel reads, or as dense if all buffers are smaller."""
     operands = _together(arithmetic.sources)
     size, strides, (read, variables) = operands.get_size(), memory_strides(operands), largest_read(operands)
-    dense = ir.FlexibleLayout.contiguous_strides(size)
-    if is_dense := read is None or any(stride == 0 and extent != 1 for stride, extent in zip(strides, size)):
-        strides = list(map(hint, dense))
+    is_gathered = read is None or any(stride == 0 and extent != 1 for stride, extent in zip(strides, size))
+    if read and not is_gathered:
+        address, stored = plain_index(read), V.graph.get_dtype(read.name)
+    else:
+        dense = ir.FlexibleLayout.contiguous_strides(size)
+        address, stored, strides = sympy.sympify(sympy_dot(variables, dense)), dtype, list(map(hint, dense))
 
     def offset(index: Index) -> sympy.Expr:
-        if read is None or is_dense:
-            return sympy_dot(index, dense)
-        return sympy_subs(plain_index(read), {name: each for name, each in zip(variables, index) if name.is_symbol})
+        return sympy_subs(address, {name: each for name, each in zip(variables, index) if name.is_symbol})
 
-    stored = dtype if read is None or is_dense else V.graph.get_dtype(read.name)
-    is_half = stored in HALF_DTYPES
     shape = RowShape(
         rows=max(hint(sympy_product([*size[:dim], *size[dim + 1 :]])), 1),
         length=max(hint(size[dim]), 1),
@@ -81,9 +80,9 @@ def _describe(arithmetic: Arithmetic, dim: int, dtype: torch.dtype) -> tuple[Row
         operands=len(arithmetic.sources),
         reduces=bool(arithmetic.state),
         has_results=arithmetic.has_results,
-        is_gathered=is_dense,
+        is_gathered=is_gathered,
     )
-    return Rows(dim, slowest_first(strides), offset, is_half), shape
+    return Rows(dim, slowest_first(strides), offset, is_half=stored in HALF_DTYPES), shape
 
 
 def _gap(rows: Rows, size: Sequence[sympy.Expr], dtype: torch.dtype) -> int:
@@ -98,10 +97,9 @@ def _gap(rows: Rows, size: Sequence[sympy.Expr], dtype: torch.dtype) -> int:
         return 0
     if not all(packet_of(reader) in products for reader in readers(result_node())):
         return 0
-    start, next_start = (
-        rows.offset([sympy.Integer(step * (dim == rows.order[-2])) for dim in range(len(size))]) for step in (0, 1)
-    )
-    own, line = next_start - start - length, config.padding_alignment_bytes // dtype.itemsize
+    origin = [sympy.S.Zero] * len(size)
+    pitch = rows.offset([sympy.Integer(int(dim == rows.order[-2])) for dim in range(len(size))]) - rows.offset(origin)
+    own, line = sympy.sympify(pitch - length), config.padding_alignment_bytes // dtype.itemsize
     is_aligned = own.is_number and 0 <= own < line and (length + own) * dtype.itemsize % VECTOR_BYTES == 0
     return int(own if is_aligned else -length % line)
 

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
 from inductor_ext._core.dtypes import compute_dtype
-from inductor_ext._core.nodes import packet_of
+from inductor_ext._core.nodes import packet_of, stems_from
 from inductor_ext.lowerings.common.graph_edits import call_in_same_pass, erase_unused, replace
 from inductor_ext.lowerings.common.graph_queries import has_same_shape, is_backward, is_pointwise, is_view
 from inductor_ext.lowerings.common.provenance import CAST, ancestors, dtype_of, is_tensor
@@ -106,13 +106,19 @@ class _Simplification:
         self._one_hots[one_hot] = dim, sizes
         result.replace_all_uses_with(one_hot)
         self._spare.append(result)
-        drop_check(labels)  # The forward has checked the labels, and a comparison cannot fault.
+        if stems_from(scatter, aten.nll_loss_backward, aten.nll_loss2d_backward):
+            drop_check(labels)  # The forward has checked these labels, and a comparison cannot fault.
 
     def _scaled(self, scatter: Any, dim: int, sizes: list[Any]) -> tuple[fx.Node, fx.Node]:
         """Returns the product that scales a scatter of a constant, or else the scatter, and its value at each label."""
         (product, *others), (labels, number) = scatter.users, scatter.args[2:]
-        factor = product.args[1] if product.target is aten.mul.Tensor and product.args[0] is scatter else None
-        if others or not is_tensor(factor) or dtype_of(factor) != dtype_of(scatter) or factor is scatter:
+        factor: Any = product.args[1] if product.target is aten.mul.Tensor and product.args[0] is scatter else None
+        if (
+            others
+            or not is_tensor(factor)
+            or dtype_of(product) != dtype_of(scatter)
+            or not has_same_shape(product, scatter)
+        ):
             return scatter, self._constant(scatter, number)
         if not _has_one_column(factor, dim):  # It holds the weights of the classes.
             factor = self._call(product, aten.expand.default, factor, sizes)
@@ -125,6 +131,8 @@ class _Simplification:
     def _row_sums(self, node: Any, dim: int) -> fx.Node | None:
         """Returns the sums of ``node`` along ``dim``, if they follow from tensors that are much smaller than it."""
         op, example = node.target, node.meta["val"]
+        if compute_dtype(example.dtype) is not self._dtype:
+            return None
         if node in self._one_hots and self._one_hots[node][0] == dim:
             return self._for_each_row(node.args[1], self._one_hots[node][1], dim)
         if op is aten.expand.default and _is_constant_along(node.args[0], dim):
@@ -133,7 +141,7 @@ class _Simplification:
         if statically_known_true(example.numel() == example.shape[dim]):  # It holds the weights of the classes.
             return self._last(aten.sum.dim_IntList, node, [dim], True, dtype=self._dtype)
         if op in (CAST, aten.clone.default, aten.alias.default):
-            return self._row_sums(node.args[0], dim) if compute_dtype(example.dtype) is self._dtype else None
+            return self._row_sums(node.args[0], dim)
         if (op in RESHAPES or op is PERMUTE) and (before := dim_before(node, dim)):
             return self._viewed_like(node, dim, self._row_sums(node.args[0], before))
         if op in _SCALINGS and is_tensor(node.args[0]) and not any(map(is_tensor, node.args[1:])):

@@ -1,4 +1,4 @@
-"""The facts about a softmax that its routes and its lowerings ask for."""
+"""The facts about a softmax or its gradient that its routes and its lowerings ask for."""
 
 import math
 from collections.abc import Sequence
@@ -19,6 +19,8 @@ from inductor_ext.lowerings.common.ir_builders import Index, expression, inlined
 from inductor_ext.lowerings.common.producers import operations
 from inductor_ext.lowerings.common.provenance import ancestors
 from inductor_ext.lowerings.common.rounding import nearly_unmerged, rounded
+
+_LONGEST_HELD_BY_STOCK = 1024  # Stock's kernel reads an aligned row of up to this length only once.
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,15 @@ class Neighbourhood:
         """Whether an operand is computed from a reduction of rows like its own."""
         fused = ancestors(self.operands, through=lambda node: is_pointwise(node) or is_view(node))
         return any(self._reduces_rows(operand) for node in fused for operand in node.all_input_nodes)
+
+    @property
+    def stores_operand(self) -> bool:
+        """Whether stock's kernel would also give other ops an operand that it computes, and is at its best besides."""
+        length = self.example.shape[self.dim]
+        if not (isinstance(length, int) and length <= _LONGEST_HELD_BY_STOCK and length % 8 == 0):
+            return False
+        own = ancestors([self.result], through=lambda node: node not in self.operands)
+        return any(is_pointwise(each) and not each.users.keys() <= own.keys() for each in self.operands)
 
     def _reduces_rows(self, node: fx.Node) -> bool:
         if not is_reduction(node):

@@ -7,6 +7,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from inductor_ext._core.dtypes import HALF_DTYPES
+from inductor_ext._core.nodes import stems_from
 from inductor_ext.lowerings.common.graph_edits import call_in_same_pass
 from inductor_ext.lowerings.common.provenance import CAST, dtype_of
 
@@ -55,11 +56,6 @@ def _operand(node: Any, op: Any, number: int = 0) -> Any:
     return node.args[number] if isinstance(node, fx.Node) and node.target is op else None
 
 
-def _stems_from(node: fx.Node, *packets: Any) -> bool:
-    # FX keeps a copy of the overload, which compares unequal to the original.
-    return getattr(node.meta.get("original_aten"), "overloadpacket", None) in packets
-
-
 def _dim_of(reduction: Any) -> int:
     return reduction.args[1][0] % max(reduction.meta["val"].dim(), 1)
 
@@ -72,7 +68,7 @@ def has_rows(result: fx.Node, dim: int) -> bool:
 
 def safe_softmax_operands(node: fx.Node) -> tuple[fx.Node, int] | None:
     """Matches ``where(all(x == -inf, dim), 0, softmax(x, dim))``, in which ``all`` has become ``not any not``."""
-    if not _stems_from(node, aten._safe_softmax):
+    if not stems_from(node, aten._safe_softmax):
         return None
     any_live = _operand(_operand(node, aten.where.self), aten.logical_not.default)
     x = _operand(_operand(_operand(any_live, aten.any.dim), aten.logical_not.default), aten.eq.Scalar)
@@ -80,7 +76,7 @@ def safe_softmax_operands(node: fx.Node) -> tuple[fx.Node, int] | None:
 
 
 def decomposed_softmax(node: Any) -> Decomposed | None:
-    if node.target not in (aten.div.Tensor, aten.sub.Tensor) or not _stems_from(node, aten._softmax, aten._log_softmax):
+    if node.target not in (aten.div.Tensor, aten.sub.Tensor) or not stems_from(node, aten._softmax, aten._log_softmax):
         return None
     first, normaliser = node.args
     is_log = node.target is aten.sub.Tensor
@@ -96,12 +92,12 @@ def decomposed_softmax(node: Any) -> Decomposed | None:
 
 
 def decomposed_gradient(node: Any) -> DecomposedGradient | None:
-    if _stems_from(node, aten._softmax_backward_data) and node.target is torch.ops.prims.fma.default:
+    if stems_from(node, aten._softmax_backward_data) and node.target is torch.ops.prims.fma.default:
         negated, total, product = node.args
         output, summed = _operand(negated, aten.neg.default), _operand(total, aten.sum.dim_IntList)
         if output and summed is product and output is _operand(product, aten.mul.Tensor, 1):
             return DecomposedGradient(node, product.args[0], output, _dim_of(total), total, is_log=False)
-    if _stems_from(node, aten._log_softmax_backward_data) and node.target is aten.sub.Tensor:
+    if stems_from(node, aten._log_softmax_backward_data) and node.target is aten.sub.Tensor:
         grad, product = node.args
         output = _operand(_operand(product, aten.mul.Tensor), aten.exp.default)
         if output and _operand(total := product.args[1], aten.sum.dim_IntList) is grad:
@@ -118,7 +114,7 @@ def guard_scores(top: Any) -> None:
     may therefore compute in its own way.
     """
     scores = top.args[0]
-    if not _stems_from(top, aten._softmax, aten._log_softmax) or _is_guard(scores):
+    if not stems_from(top, aten._softmax, aten._log_softmax) or _is_guard(scores):
         return
     guard = call_in_same_pass(top, aten.add.Tensor, scores, torch.finfo(scores.meta["val"].dtype).tiny)
     for node in (top, *top.users):
@@ -126,7 +122,7 @@ def guard_scores(top: Any) -> None:
 
 
 def _is_guard(node: fx.Node) -> bool:
-    return node.target is aten.add.Tensor and _stems_from(node, aten._softmax, aten._log_softmax)
+    return node.target is aten.add.Tensor and stems_from(node, aten._softmax, aten._log_softmax)
 
 
 def bare(operand: Any) -> fx.Node:

@@ -68,6 +68,11 @@ ROUTES = RouteTable(
                 "as plain reductions it can share a kernel with the reduction that comes before it",
                 when=lambda case: case.follows_reduction,
             ),
+            Route(
+                Choice.STOCK,
+                "its rows are short, and it can share a kernel with an operand that other ops read too",
+                when=lambda case: case.stores_operand,
+            ),
         ],
         PlainCase: [Route(Choice.TILE_KERNEL, _HOLDS_OR_SPLITS, lower=triton.plain_softmax)],
         GradientCase: [Route(Choice.TILE_KERNEL, _HOLDS_OR_SPLITS, lower=triton.gradient)],

@@ -181,6 +181,7 @@ LEFT_TO_STOCK = {
     "reduction that reads it": lambda x: (x.softmax(-1) * x).sum(-1),
     "reduction that comes before it": lambda x: (x / x.square().sum(-1, keepdim=True)).softmax(-1),
     "never stored": lambda x: x.softmax(-1).gather(-1, x[:, :2].abs().long()),
+    "other ops read too": lambda x: ((scores := x.sin()).softmax(-1), scores),
     "no rows": lambda x: x[:, :1].softmax(-1),
 }
 

@@ -67,6 +67,10 @@ def test_strided_softmax_rows_are_loaded_side_by_side():
     assert softmax(131072, 4000, run=16384).block * 2 == 128
 
 
+def test_programs_overlap_only_where_they_would_share_sectors():
+    assert [softmax(10**5, 300, run, math.gcd(run, 16), 4).overlap for run in (729, 300, 736)] == [7, 4, 0]
+
+
 def test_only_long_rows_that_are_not_aligned_get_a_rim():
     assert [softmax(4096, length, aligned=1).aligned_to for length in (197, 577, 50257)] == [1, 8, 8]
     assert softmax(4096, 50304).aligned_to == 1
@@ -84,6 +88,7 @@ def test_every_row_plan_is_one_that_triton_can_launch(seed):
         plan = softmax(rows, length, *layout, **work)
         merged_parts = plan.parts if work.get("reduces", True) else 1
         assert all(each.bit_count() == 1 for each in (plan.warps, plan.block, plan.lanes, merged_parts)), plan
+        assert 2 * plan.overlap <= plan.block, plan
         assert plan.warps <= 32 and min(plan.unroll, plan.parts) >= 1, plan
         assert plan.held + plan.unroll <= 24 and plan.block * plan.lanes <= 16 * WARP * plan.warps, plan
 

@@ -3,7 +3,7 @@
 import math
 
 from inductor_ext.codegen.common.arithmetic import ceil_pow2, floor_pow2
-from inductor_ext.codegen.common.target import WARP
+from inductor_ext.codegen.common.target import SECTOR_BYTES, WARP
 from inductor_ext.codegen.triton.rows.shape import RowPlan, RowShape
 
 THREADS, MANY_THREADS = 128, 512  # A program has the first number of threads, unless its rows need more.
@@ -12,10 +12,14 @@ LONGEST_HELD = 16384  # A program keeps this many elements in registers, and sti
 _LONGEST_HELD_STRIDED = 1024  # A longer row is read twice.
 _CHUNKS = 5  # A row that is held is cut into about this many chunks.
 _TILE = 2048  # A tile of short rows has about this many elements.
-_LARGEST_TILE = LONGEST_HELD * 5 // 4  # No tile that stays in registers has more elements.
+_LARGEST_TILE = LONGEST_HELD * 5 // 4  # A tile that stays in registers has up to this many elements.
+_LONGEST_HELD_NARROW = 640  # Up to this length, such a tile still has 32 rows.
+_MOST_LANES = 128
 _USUAL_ROWS = 64  # A tile has this many rows, so that its loads are wide.
 _FEWEST_ROWS = 16  # It shrinks to this many if the GPU would otherwise be idle.
 _CACHE_LINE_BYTES = 128
+_SHORTEST_OVERLAPPING = 32  # Shorter rows get tiles so wide that few of their sectors are shared.
+_MOST_VALUES = 80  # A thread of an overlapping program holds up to this many values.
 _MOST_PARTS = 64  # No more programs than this share a row that is reduced.
 _BUSY_THREADS = 1024  # A multiprocessor needs this many threads to keep the memory busy.
 
@@ -25,7 +29,9 @@ def plan_strided_rows(shape: RowShape) -> RowPlan:
         return _elementwise(shape)
     if not shape.has_results and shape.rows >= _FEWEST_ROWS * shape.multiprocessors:
         return _summaries(shape)
-    return _long_rows(shape) if shape.length > _LONGEST_HELD_STRIDED else _short_rows(shape)
+    if shape.length > _LONGEST_HELD_STRIDED:
+        return _long_rows(shape)
+    return _overlapping(shape) or _short_rows(shape)
 
 
 def _long_rows(shape: RowShape) -> RowPlan:
@@ -40,15 +46,39 @@ def _long_rows(shape: RowShape) -> RowPlan:
 
 def _short_rows(shape: RowShape) -> RowPlan:
     """A program holds many whole rows, and its loads run across them."""
-    lanes = ceil_pow2(math.ceil(shape.length / _CHUNKS))
+    lanes = min(ceil_pow2(math.ceil(shape.length / _CHUNKS)), _MOST_LANES)
     held = math.ceil(shape.length / lanes)
-    block = max(_USUAL_ROWS, ceil_pow2(_TILE // shape.length))
-    block = min(block, floor_pow2(_LARGEST_TILE // (lanes * held)))
+    largest = _largest_tile(shape) if shape.vector == shape.widest_vector else _LARGEST_TILE
+    block = min(max(_USUAL_ROWS, ceil_pow2(_TILE // shape.length)), floor_pow2(largest // (lanes * held)))
     while block > _FEWEST_ROWS and shape.rows < 2 * block * shape.multiprocessors:
         block //= 2
     elements_per_thread = 12 if shape.vector == 1 else 40  # Vector loads need fewer registers for their addresses.
     threads = ceil_pow2(block * lanes * held // elements_per_thread)
     return RowPlan(block, lanes, held, warps=min(max(threads, THREADS), MANY_THREADS) // WARP)
+
+
+def _largest_tile(shape: RowShape) -> int:
+    return _LARGEST_TILE * 5 // 4 if shape.operands == 1 else _LARGEST_TILE
+
+
+def _overlapping(shape: RowShape) -> RowPlan | None:
+    """Returns a plan whose programs overlap, if tiles would otherwise share sectors and the overlap costs less."""
+    length, sector = shape.length, SECTOR_BYTES // shape.itemsize
+    is_large = length >= _SHORTEST_OVERLAPPING and shape.rows >= _USUAL_ROWS * shape.multiprocessors
+    if shape.run % sector == 0 or not is_large:
+        return None
+    overlap, widest = sector - shape.vector, _CACHE_LINE_BYTES // shape.itemsize * (2 if length <= 64 else 1)
+    block = min(widest, floor_pow2(_largest_tile(shape) // length))
+    if shape.itemsize == 2 and block < _USUAL_ROWS:  # A sector spans many rows, so a narrow tile is mostly overlap.
+        if shape.operands > 1 or (shape.vector < shape.widest_vector and length <= _LONGEST_HELD_NARROW):
+            return None
+        if shape.vector < shape.widest_vector:  # Only half of each row is held, to keep the tile wide.
+            lanes = max(32, 16 * shape.vector)
+            return RowPlan(_USUAL_ROWS, lanes, 448 // lanes, warps=32, unroll=128 // lanes, overlap=overlap)
+        block = _USUAL_ROWS // 2
+    threads = MANY_THREADS if block * length * shape.operands > _MOST_VALUES * 2 * THREADS else 2 * THREADS
+    lanes = max(ceil_pow2(math.ceil(length / 12)), threads * shape.vector // block, sector)
+    return RowPlan(block, lanes, math.ceil(length / lanes), threads // WARP, overlap=overlap)
 
 
 def _summaries(shape: RowShape) -> RowPlan:
