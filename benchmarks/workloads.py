@@ -64,6 +64,7 @@ class Workload:
             batch = min(max(elements // (plane * channels), 1), self.shape[0])
             return replace(self, shape=(batch, channels, *self.shape[2:]))
         shape = list(self.shape)
+        elements //= self.rowwise.enlargement**2 if isinstance(self.rowwise, CrossEntropy) else 1
         fixed = len(self.out) if self.kind is not pyramid else 2
         for dim in range(len(shape) - max(fixed, 1)):
             if dim != self.dim % len(shape):

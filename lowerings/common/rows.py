@@ -14,9 +14,10 @@ from inductor_ext._core.nodes import packet_of
 from inductor_ext.codegen.common.arithmetic import hint
 from inductor_ext.codegen.common.target import VECTOR_BYTES, multiprocessors_of
 from inductor_ext.codegen.triton.rows.arithmetic import Arithmetic
+from inductor_ext.codegen.triton.rows.kernels import PartResults, PartStates, WholeRows
 from inductor_ext.codegen.triton.rows.plan import plan_rows
 from inductor_ext.codegen.triton.rows.shape import RowShape
-from inductor_ext.codegen.triton.rows.walk import PartResults, PartStates, Rows, WholeRows
+from inductor_ext.codegen.triton.rows.walk import Rows
 from inductor_ext.codegen.triton.tile.buffer import Output, launch
 from inductor_ext.codegen.triton.tile.loads import plain_index
 from inductor_ext.lowerings.common.graph_queries import readers
@@ -72,7 +73,7 @@ def _describe(arithmetic: Arithmetic, dim: int, dtype: torch.dtype) -> tuple[Row
     shape = RowShape(
         rows=max(hint(sympy_product([*size[:dim], *size[dim + 1 :]])), 1),
         length=max(hint(size[dim]), 1),
-        is_static=size[dim].is_number,
+        is_static=sympy.sympify(size[dim]).is_number,
         run=max(strides[dim], 1),
         aligned=alignment(size, strides),
         itemsize=min(max(stored.itemsize, 2), dtype.itemsize),

@@ -13,12 +13,15 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
 from inductor_ext._core.dtypes import FLOAT_DTYPES, compute_dtype
+from inductor_ext._core.nodes import stems_from
 from inductor_ext.codegen.common.target import Target, target_of
 from inductor_ext.lowerings.common.graph_queries import final_readers, is_lookup, is_pointwise, is_reduction, is_view
 from inductor_ext.lowerings.common.ir_builders import Index, expression, inlined
 from inductor_ext.lowerings.common.producers import operations
-from inductor_ext.lowerings.common.provenance import ancestors
+from inductor_ext.lowerings.common.provenance import CAST, ancestors
 from inductor_ext.lowerings.common.rounding import nearly_unmerged, rounded
+
+aten = torch.ops.aten
 
 _LONGEST_HELD_BY_STOCK = 1024  # Stock's kernel reads an aligned row of up to this length only once.
 
@@ -57,6 +60,13 @@ class Neighbourhood:
     def is_reduced(self) -> bool:
         """Whether a reduction reads the result. For a gradient, only a reduction along its rows counts."""
         return any(map(self._reduces_rows if self.is_gradient else is_reduction, final_readers(self.result)))
+
+    @property
+    def meets_its_gradient(self) -> bool:
+        """Whether the gradient of this log-softmax is in the same graph, as it is under ``torch.func.grad``."""
+        casts = [user for user in self.result.users if user.target is CAST]
+        users = [user for each in (self.result, *casts) for user in each.users]
+        return not self.is_gradient and any(stems_from(user, aten._log_softmax_backward_data) for user in users)
 
     @property
     def follows_reduction(self) -> bool:

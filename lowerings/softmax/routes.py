@@ -57,7 +57,7 @@ ROUTES = RouteTable(
                 when=lambda case: not has_rows(case.result, case.dim),
             ),
             Route(Choice.STOCK, "it shares its sums with another op", when=lambda case: case.shares_steps),
-            Route(Choice.STOCK, _SHARES_A_KERNEL, when=lambda case: case.is_reduced),
+            Route(Choice.STOCK, _SHARES_A_KERNEL, when=lambda case: case.is_reduced or case.meets_its_gradient),
             Route(
                 Choice.STOCK,
                 "its readers can compute it for themselves, so that it is never stored",

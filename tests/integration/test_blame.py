@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from inductor_ext._compile import fusion
-from inductor_ext.codegen.triton.rows.walk import WholeRows
+from inductor_ext.codegen.triton.rows.kernels import WholeRows
 from inductor_ext.lowerings.conv import routes as conv_routes
 from inductor_ext.lowerings.pool import routes as pool_routes
 from tests.support.harness import conv_operands, safe_softmax

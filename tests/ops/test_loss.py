@@ -19,7 +19,7 @@ OUR_KERNELS = ["cross entropy", "cross entropy gradient"]
 def interpreter_stores_what_a_gpu_stores(request, monkeypatch):
     """On a CPU, Inductor stores the result of a function such as ``tanh`` if two ops read it."""
     if "triton" in request.fixturenames:
-        monkeypatch.setattr(torch._inductor.ir, "is_cpu", lambda x: False)
+        monkeypatch.setattr("torch._inductor.ir.is_cpu", lambda x: False)
 
 
 def labels_for(logits, ignored=-100):
@@ -181,6 +181,46 @@ def test_log_probabilities_that_are_returned_belong_to_the_softmax_family(triton
 
     run = triton.check(fn, torch.randn(5, 40), torch.randint(40, (5,)), grad=True)
     assert run.tile_kernels == ["log_softmax", "log_softmax gradient"]
+
+
+def test_a_gradient_in_the_same_graph_stores_no_log_probabilities(triton):
+    fn = torch.func.grad_and_value(F.cross_entropy)
+    run = triton.check(lambda x, t: fn(x, t), torch.randn(5, 40), torch.randint(40, (5,)))
+    assert len(buffers(run.code, 5 * 40)) == 1
+
+
+@pytest.mark.parametrize("kept", [3, 0])
+def test_rows_that_a_mask_selects(triton, kept):
+    def fn(x, t, mask):
+        return F.cross_entropy(x[mask], t[mask], reduction="sum"), x[mask].softmax(-1)
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        run = triton.check(fn, torch.randn(5, 40), torch.randint(40, (5,)), torch.arange(5) < kept, grad=True)
+    assert "cross entropy" in run.tile_kernels
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"ext.check": "nan"}, {"ext.disable": "index,softmax"}, {"ext.disable": "resize"}),
+        *({"pattern_matcher": False}, {"emulate_precision_casts": True}, {"use_joint_graph_passes": False}),
+    ],
+    ids=str,
+)
+def test_other_settings(triton, options):
+    def fn(x, t, y):
+        return F.cross_entropy(F.interpolate(x, scale_factor=2, mode="linear"), t, label_smoothing=0.1), y.softmax(0)
+
+    triton.check(fn, torch.randn(2, 9, 8), torch.randint(9, (2, 16)), torch.randn(9, 4), grad=True, options=options)
+
+
+def test_two_losses_of_the_same_logits(triton):
+    def fn(x, first, second):
+        log_p = x.log_softmax(1)
+        return 0.3 * F.nll_loss(log_p, first) + F.cross_entropy(x, second) + F.nll_loss(log_p, second), x.argmax(1)
+
+    triton.check(fn, torch.randn(6, 40), torch.randint(40, (6,)), torch.randint(40, (6,)), grad=True)
 
 
 def test_the_forward_saves_two_numbers_for_each_row(any_target):

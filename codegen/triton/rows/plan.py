@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from inductor_ext.codegen.common.arithmetic import ceil_pow2, floor_pow2
 from inductor_ext.codegen.common.target import WARP
-from inductor_ext.codegen.triton.rows.shape import RowPlan, RowShape
-from inductor_ext.codegen.triton.rows.strided_plan import LONGEST_HELD, MANY_THREADS, THREADS, plan_strided_rows
+from inductor_ext.codegen.triton.rows.shape import LONGEST_HELD, MANY_THREADS, THREADS, RowPlan, RowShape
+from inductor_ext.codegen.triton.rows.strided_plan import plan_strided_rows
 
 _MOST_THREADS = 1024
 _ELEMENTS_PER_THREAD = 16  # A thread that holds more of a row runs short of registers.
@@ -63,7 +63,7 @@ def _held_rows(shape: RowShape) -> RowPlan:
 
 
 def _held_with_rim(shape: RowShape) -> RowPlan:
-    """Few threads share a row, since each of them also has to run the code of the rim."""
+    """Holds a row in aligned vectors. Few threads share it, since each of them also runs the code of the rim."""
     vector, most_elements = shape.widest_vector, 40 if shape.operands == 1 else 24
     threads = max(ceil_pow2(math.ceil(shape.length / most_elements)), WARP)
     block, held = max(THREADS // threads, 1), math.ceil(shape.length / (threads * vector))
@@ -95,9 +95,8 @@ def _summaries(shape: RowShape) -> RowPlan:
     is_large = shape.rows * shape.length * shape.itemsize >= _WORTH_A_KERNEL
     wanted = ceil_pow2(math.ceil(12 * shape.multiprocessors / shape.rows)) if is_large else 1
     parts = min(wanted, floor_pow2(shape.length // (2 * unroll * lanes)))
-    held = (
-        unroll if parts == 1 and shape.is_static else 0
-    )  # The end of the row is held, so that the loop needs no masks.
+    # The end of the row is held, so that the loop needs no masks.
+    held = unroll if parts == 1 and shape.is_static else 0
     return RowPlan(1, lanes, held, threads // WARP, unroll, parts, _rim_alignment(shape))
 
 

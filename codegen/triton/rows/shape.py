@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from inductor_ext.codegen.common.target import VECTOR_BYTES
 
+THREADS, MANY_THREADS = 128, 512  # A program has the first number of threads, unless its rows need more.
+LONGEST_HELD = 16384  # A program keeps this many elements in registers, and still shares its multiprocessor.
+
 
 @dataclass(frozen=True)
 class RowShape:
@@ -14,7 +17,7 @@ class RowShape:
     aligned: int  # This power of two divides the start of every contiguous stretch of memory.
     itemsize: int
     multiprocessors: int
-    operands: int = 1
+    operands: int = 1  # The kernel reads this many values for each element.
     reduces: bool = True  # Whether the kernel has a first pass.
     has_results: bool = True  # Whether it has a second pass.
     is_gathered: bool = False  # Whether it computes its elements from smaller tensors, as it does for a resize.

@@ -4,21 +4,19 @@ import math
 
 from inductor_ext.codegen.common.arithmetic import ceil_pow2, floor_pow2
 from inductor_ext.codegen.common.target import SECTOR_BYTES, WARP
-from inductor_ext.codegen.triton.rows.shape import RowPlan, RowShape
-
-THREADS, MANY_THREADS = 128, 512  # A program has the first number of threads, unless its rows need more.
-LONGEST_HELD = 16384  # A program keeps this many elements in registers, and still shares its multiprocessor.
+from inductor_ext.codegen.triton.rows.shape import LONGEST_HELD, MANY_THREADS, THREADS, RowPlan, RowShape
 
 _LONGEST_HELD_STRIDED = 1024  # A longer row is read twice.
 _CHUNKS = 5  # A row that is held is cut into about this many chunks.
 _TILE = 2048  # A tile of short rows has about this many elements.
 _LARGEST_TILE = LONGEST_HELD * 5 // 4  # A tile that stays in registers has up to this many elements.
 _LONGEST_HELD_NARROW = 640  # Up to this length, such a tile still has 32 rows.
-_MOST_LANES = 128
+_MOST_LANES = 128  # A chunk has no more columns, so that the last one wastes few of them.
 _USUAL_ROWS = 64  # A tile has this many rows, so that its loads are wide.
 _FEWEST_ROWS = 16  # It shrinks to this many if the GPU would otherwise be idle.
 _CACHE_LINE_BYTES = 128
 _SHORTEST_OVERLAPPING = 32  # Shorter rows get tiles so wide that few of their sectors are shared.
+_HELD_OF_WIDE_TILE = 448  # The largest program holds this many columns of a tile with the usual number of rows.
 _MOST_VALUES = 80  # A thread of an overlapping program holds up to this many values.
 _MOST_PARTS = 64  # No more programs than this share a row that is reduced.
 _BUSY_THREADS = 1024  # A multiprocessor needs this many threads to keep the memory busy.
@@ -58,6 +56,7 @@ def _short_rows(shape: RowShape) -> RowPlan:
 
 
 def _largest_tile(shape: RowShape) -> int:
+    """Returns how many elements a tile may have if it overlaps or loads whole vectors. One operand allows more."""
     return _LARGEST_TILE * 5 // 4 if shape.operands == 1 else _LARGEST_TILE
 
 
@@ -72,9 +71,10 @@ def _overlapping(shape: RowShape) -> RowPlan | None:
     if shape.itemsize == 2 and block < _USUAL_ROWS:  # A sector spans many rows, so a narrow tile is mostly overlap.
         if shape.operands > 1 or (shape.vector < shape.widest_vector and length <= _LONGEST_HELD_NARROW):
             return None
-        if shape.vector < shape.widest_vector:  # Only half of each row is held, to keep the tile wide.
+        if shape.vector < shape.widest_vector:  # Only a part of each row is held, to keep the tile wide.
             lanes = max(32, 16 * shape.vector)
-            return RowPlan(_USUAL_ROWS, lanes, 448 // lanes, warps=32, unroll=128 // lanes, overlap=overlap)
+            held, unroll = _HELD_OF_WIDE_TILE // lanes, _MOST_LANES // lanes
+            return RowPlan(_USUAL_ROWS, lanes, held, 2 * MANY_THREADS // WARP, unroll, overlap=overlap)
         block = _USUAL_ROWS // 2
     threads = MANY_THREADS if block * length * shape.operands > _MOST_VALUES * 2 * THREADS else 2 * THREADS
     lanes = max(ceil_pow2(math.ceil(length / 12)), threads * shape.vector // block, sector)

@@ -4,10 +4,11 @@ A walk has up to two passes. The first reduces each row to a few numbers, and th
 element and those numbers. Elements stay in registers between the passes if they are *held*, and are read twice if they
 are *streamed*. A row that is *split* into parts takes a kernel for each pass.
 
-A tile is ``block`` rows by ``lanes`` columns, and a *chunk* is the part of the rows that one tile covers.
+A tile is ``block`` rows by ``lanes`` columns, and a *chunk* is the part of the rows that one tile covers. If rows do
+not start at aligned addresses, the chunks may cover only their aligned vectors. The few elements before and after those
+are the *rim*, which has a narrow tile of its own.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,7 +17,7 @@ import sympy
 from torch._inductor import ir
 from torch._inductor.utils import sympy_product
 
-from inductor_ext.codegen.common.arithmetic import ceil_div, ceil_pow2, known_divisor, unravel
+from inductor_ext.codegen.common.arithmetic import ceil_div, known_divisor, unravel
 from inductor_ext.codegen.triton.rows.arithmetic import Arithmetic, Values
 from inductor_ext.codegen.triton.rows.shape import RowPlan
 from inductor_ext.codegen.triton.tile.kernel import TileKernel, TileProgram, all_of
@@ -35,10 +36,12 @@ class _Chunk(NamedTuple):
     lane: sympy.Symbol
     shift: sympy.Expr | int  # The chunk's columns are ``lane + shift``.
     inside: str | None
-    is_rim: bool = False  # The rim holds the few elements of a row that lie before and after its aligned vectors.
+    is_rim: bool = False
 
 
-class _RowProgram(TileProgram):
+class RowWalk(TileProgram):
+    """The steps that the row kernels share. ``part_states`` are the outputs of the first kernel for split rows."""
+
     is_bound_by_arithmetic = True
 
     def __init__(self, rows: Rows, plan: RowPlan, arithmetic: Arithmetic, *part_states: ir.Pointwise) -> None:
@@ -72,6 +75,7 @@ class _RowProgram(TileProgram):
         return [*super().large_indices(), self.part_length * self.plan.parts]
 
     def begin(self, k: TileKernel) -> None:
+        """Finds the rows of this program, and the columns of its first chunk."""
         plan = self.plan
         self.row = k.index("row", f"program * {plan.block - plan.overlap} + {k.arange(plan.block, 0, 2)}")
         self.live = k.below("live", self.row, sympy_product(self.work), None if plan.overlap else plan.block)
@@ -98,7 +102,7 @@ class _RowProgram(TileProgram):
         self.of_row += [first, head]
         return head, k.index("end", f"({length} - {head}) // {vector} * {vector}")
 
-    def owned(self, k: TileKernel) -> str | None:
+    def _ownership(self, k: TileKernel) -> str | None:
         """Returns the mask of the elements that this program stores, among those that its neighbours compute too.
 
         The elements of a sector go to the program that starts nearest before the sector's first row. If two programs
@@ -106,7 +110,10 @@ class _RowProgram(TileProgram):
         """
         if not self.plan.overlap:
             return None
-        step, vector = self.plan.block - self.plan.overlap, self.plan.overlap & -self.plan.overlap
+        step = self.plan.block - self.plan.overlap
+        vector = (
+            self.plan.overlap & -self.plan.overlap
+        )  # The overlap is a sector less a vector, so this is its low bit.
         # Only the first row of each vector counts, which shows Triton that the vector's lanes share their mask.
         leader = k.index("leader", f"{self.row} // {vector} * {vector}")
         place = unravel(leader, self.work, self.rows.order)
@@ -116,6 +123,7 @@ class _RowProgram(TileProgram):
         return k.let("owned", f"({owner} >= 0) & ({owner} < {step})")
 
     def at(self, column: sympy.Expr | int) -> list[sympy.Expr]:
+        """Returns the index of the elements at ``column`` of this program's rows."""
         return [sympy.sympify(column) if dim == self.rows.dim else index for dim, index in enumerate(self.place)]
 
     def chunks(self, k: TileKernel, lane: sympy.Symbol, start: int, count: int, safe: int) -> list[_Chunk]:
@@ -170,7 +178,7 @@ class _RowProgram(TileProgram):
     def store(self, k: TileKernel, chunks: Sequence[_Chunk], values: Sequence[Values]) -> None:
         for chunk, each in zip(chunks, values, strict=True):
             offset = k.offset(self.at(chunk.lane + chunk.shift))
-            k.store_tile(offset, [self.arithmetic.result(each)], self.live, chunk.inside, self.is_owned)
+            k.store_tile(offset, [self.arithmetic.result(each)], self.live, chunk.inside, self.owned)
 
     def first_pass(self, k: TileKernel, start: int, stop: sympy.Expr) -> None:
         self.arithmetic.clear_lanes(k, [self.plan.block, self.plan.lanes])
@@ -183,81 +191,11 @@ class _RowProgram(TileProgram):
             self.store(k, chunks, values)
 
     def finish_rows(self, k: TileKernel) -> None:
-        """Stores the summary of each row, which is the main output of a kernel that has no results."""
+        """Prepares the second pass, and stores each row's summary. Without results, that is the main output."""
         self.arithmetic.finish(k)
-        self.is_owned = self.owned(k)
+        self.owned = self._ownership(k)
         if not self.arithmetic.has_results:
             k.store_tile(k.offset(self.at(0)), self.arithmetic.summary, self.live)
             return
         for number, name in enumerate(self.arithmetic.summary):
             k.store_other(number, self.at(0), name, self.live, self.in_first_part)
-
-
-class WholeRows(_RowProgram):
-    """Holds as much of each row in registers as the plan allows, and streams the rest."""
-
-    def write(self, k: TileKernel) -> None:
-        self.begin(k)
-        (first_held, count), rest = self._held_and_streamed()
-        if rest:
-            self.first_pass(k, *rest)
-        chunks, rim = self.chunks(k, self.lane, first_held, count, self.safe), self.rim(k)
-        values, rim_values = ([self.read(k, chunk) for chunk in each] for each in (chunks, rim))
-        self.arithmetic.reduce(k, values + rim_values, has_lanes=bool(rest))
-        self.finish_rows(k)
-        if self.arithmetic.has_results:
-            self.store(k, chunks, values)
-            if rest:
-                self.second_pass(k, *rest)
-            # The rim comes last, because Triton lets no loop change the shape of the variables that a store sets.
-            self.store(k, rim, rim_values)
-
-    def _held_and_streamed(self) -> tuple[tuple[int, int], tuple[int, sympy.Expr] | None]:
-        """Returns the first column and the number of the held chunks, and the bounds of any columns that are left.
-
-        A row of known length is held at its end, so that the loop needs no masks.
-        """
-        lanes, span, held = self.plan.lanes, self.plan.lanes * self.plan.unroll, self.plan.held
-        if not self.length.is_number:
-            return (0, held), (held * lanes, self.length)
-        stop = max(math.ceil((int(self.length) - held * lanes) / span), 0) * span
-        return (stop, max(math.ceil((int(self.length) - stop) / lanes), 0)), (0, sympy.Integer(stop)) if stop else None
-
-
-class PartStates(_RowProgram):
-    """The first of two kernels for split rows. It reduces each part, and stores its state."""
-
-    def __init__(self, rows: Rows, plan: RowPlan, arithmetic: Arithmetic) -> None:
-        super().__init__(rows, plan, arithmetic)
-        self.name, self.stores, self.may_overwrite_input = f"{arithmetic.name} parts", 1, False
-
-    def write(self, k: TileKernel) -> None:
-        self.begin(k)
-        self.first_pass(k, 0, self.part_length)
-        self.arithmetic.reduce(k, [self.read(k, chunk, self.arithmetic.reduced) for chunk in self.rim(k)], True)
-        k.store_tile(k.offset(self.place), self.arithmetic.state, self.live)
-
-
-class PartResults(_RowProgram):
-    """The second kernel for split rows. It merges the states of the parts, and writes one part of each row.
-
-    An arithmetic with no state needs this kernel alone.
-    """
-
-    @property
-    def parts(self) -> int:
-        return self.plan.parts if self.arithmetic.has_results else 1
-
-    def write(self, k: TileKernel) -> None:
-        self.begin(k)
-        if self.arithmetic.state:
-            assert self.plan.parts == ceil_pow2(self.plan.parts)
-            part = k.index("part", k.arange(self.plan.parts, 1, 2))
-            for name, source in zip(self.arithmetic.state, self.sources[len(self.arithmetic.sources) :], strict=True):
-                k.line(f"lane_{name} = {k.read(source, self.at(part), {self.row: self.live})}")
-            self.arithmetic.reduce(k, [], has_lanes=True)
-        self.finish_rows(k)
-        if self.arithmetic.has_results:
-            self.second_pass(k, 0, self.part_length)
-            rim = self.rim(k)
-            self.store(k, rim, [self.read(k, chunk) for chunk in rim])
