@@ -3,6 +3,7 @@
 Needs ``pip install transformers timm``. Those in ``TRAINED`` are in training mode, for ``--backward``.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -78,11 +79,11 @@ def upernet() -> Made:
     return lambda images: model(images).logits, (_random(8, 3, side, side),)
 
 
-def segformer() -> Made:
+def segformer(batch: int = 8) -> Made:
     """This is the whole of SegFormer-B0, with its loss over 150 classes at the size of the image."""
     config = transformers.SegformerConfig(num_labels=150, drop_path_rate=0.0)
     model = _without_dropout(transformers.SegformerForSemanticSegmentation(config))
-    images = _random(8, 3, *[512 if _ON_GPU else 128] * 2)
+    images = _random(batch, 3, *[512 if _ON_GPU else 128] * 2)
     labels = torch.randint(150, images[:, 0].shape, device=images.device)
     return lambda images, labels: model(images, labels=labels).loss, (images, labels)
 
@@ -104,12 +105,7 @@ def convnext() -> Made:
 
 
 INFERRED = {"vit": vit, "conformer": conformer, "mobilenet": mobilenet}
-TRAINED = {
-    "t5": t5,
-    "lfm2": lfm2,
-    "pvt": pvt,
-    "upernet": upernet,
-    "convnext": convnext,
-    "segformer": segformer,
-    "gpt2": gpt2,
+TRAINED: dict[str, Callable[[], Made]] = {
+    **{"t5": t5, "lfm2": lfm2, "pvt": pvt, "upernet": upernet, "convnext": convnext, "gpt2": gpt2},
+    **{"segformer": segformer, "segformer32": functools.partial(segformer, 32)},
 }

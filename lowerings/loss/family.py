@@ -11,7 +11,7 @@ from torch._inductor.pattern_matcher import stable_topological_sort
 
 from inductor_ext.lowerings.common.family import Call, Family, Probe, Stage
 from inductor_ext.lowerings.common.graph_edits import call_beside, erase_unused, pass_through, replace
-from inductor_ext.lowerings.common.graph_queries import has_same_shape, is_pointwise
+from inductor_ext.lowerings.common.graph_queries import final_readers, has_same_shape, is_pointwise, is_reduction
 from inductor_ext.lowerings.common.provenance import CAST, dtype_of
 from inductor_ext.lowerings.loss import ops
 from inductor_ext.lowerings.loss.axes import PERMUTE, RESHAPES, dim_after
@@ -62,7 +62,11 @@ def _recognise_gradient(node: fx.Node) -> Call | None:
 
 
 def _rewrite_gradient(gradient: fx.Node) -> None:
+    """Hands the pointwise expression of the gradient to our op, which gives it the row kernel."""
     last, dim = _last_fusible_step(gradient, gradient.meta.pop(CLASS_DIM) - gradient.meta["val"].dim())
+    if all(map(is_reduction, final_readers(last))):  # Nothing stores it, as when only a temperature is trained.
+        keep_inlined([last, *inlinable_producers([last], last)])
+        return
     call = pass_through(last, ops.cross_entropy_backward, dim % last.meta["val"].dim())
     keep_inlined([call, *inlinable_producers([call], last)])
 

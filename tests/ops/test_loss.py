@@ -215,6 +215,15 @@ def test_other_settings(triton, options):
     triton.check(fn, torch.randn(2, 9, 8), torch.randint(9, (2, 16)), torch.randn(9, 4), grad=True, options=options)
 
 
+def test_training_only_a_temperature_stores_no_gradient_of_the_logits(triton):
+    logits, labels = triton.place(torch.randn(6, 40), torch.randint(40, (6,)))
+
+    def fn(temperature):
+        return F.cross_entropy(logits.to(temperature) / temperature, labels.to(temperature.device))
+
+    assert buffers(triton.check(fn, torch.tensor([0.7]), grad=True).code, 6 * 40) == []
+
+
 def test_two_losses_of_the_same_logits(triton):
     def fn(x, first, second):
         log_p = x.log_softmax(1)
