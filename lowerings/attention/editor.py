@@ -13,6 +13,7 @@ from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
 from inductor_ext.lowerings.attention.search import NotFusible
 from inductor_ext.lowerings.common.graph_edits import PARTITIONER_TAGS, call_beside, call_in_same_pass, erase_unused
+from inductor_ext.lowerings.common.graph_queries import is_backward
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     sympy.Add: operator.add,
@@ -80,7 +81,7 @@ class Editor:
             self.replace(place, copied(result, place))
 
     def size(self, size: Any) -> fx.Node | int:
-        """Returns a node that computes a symbolic size from the graph's inputs."""
+        """Returns a node that computes a symbolic size from the inputs of the forward."""
         return size if isinstance(size, int) else self._size(size.node.expr)
 
     def replace(self, old: fx.Node, new: fx.Node) -> None:
@@ -96,7 +97,7 @@ class Editor:
     def _size(self, size: sympy.Expr) -> Any:
         if size.is_number:
             return int(size)
-        inputs = self._graph.find_nodes(op="placeholder")
+        inputs = [each for each in self._graph.find_nodes(op="placeholder") if not is_backward(each)]
         for node in self._graph.nodes:
             if node is self._first:
                 break

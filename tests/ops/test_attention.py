@@ -424,3 +424,13 @@ def test_dropout_is_eagers_under_fallback_random(triton, fn):
         torch.manual_seed(1)
         results.append(evaluate(each, triton.place(*args), grad=True))
     torch.testing.assert_close(*results[1:])
+
+
+def test_a_symbolic_size_that_no_input_of_the_forward_has(triton):
+    """The result's gradient has the summed number of queries, but the forward cannot read it from there."""
+
+    def fn(first, second, k, v):
+        return (torch.cat([first, second], 1) @ k.mT).softmax(-1) @ v
+
+    args = [torch.randint(-4, 4, (2, length, 16)) / 8 for length in (5, 4, 11, 11)]
+    assert "attention" in triton.check(fn, *args, grad=True, dynamic=True).tile_kernels

@@ -219,7 +219,7 @@ def test_training_only_a_temperature_stores_no_gradient_of_the_logits(triton):
     logits, labels = triton.place(torch.randn(6, 40), torch.randint(40, (6,)))
 
     def fn(temperature):
-        return F.cross_entropy(logits.to(temperature) / temperature, labels.to(temperature.device))
+        return F.cross_entropy(logits.to(temperature) / temperature, labels.to(temperature.device), reduction="none")
 
     assert buffers(triton.check(fn, torch.tensor([0.7]), grad=True).code, 6 * 40) == []
 
