@@ -16,6 +16,7 @@ CLASS_DIM = "inductor_ext_class_dim"
 
 
 def prepare_losses(joint: fx.Graph) -> None:
+    """Makes the backward of each loss compute its log-probabilities again, and need no reduction along the rows."""
     for node in joint.find_nodes(op="call_function", target=aten.sub.Tensor):
         if loss := loss_at(node):
             guard_scores(loss.log_softmax.top)

@@ -64,6 +64,7 @@ def loss_at(node: fx.Node) -> Loss | None:
 
 
 def _weighted_sum(node: Any, found: Decomposed) -> WeightedSum | None:
+    """Returns ``node`` as a sum that the forward kernel can take in. No factor may depend on the log-softmax."""
     if node.target not in (*SUMS, *MEANS) or compute_dtype(node.meta["val"].dtype) is not dtype_of(found.result):
         return None
     term, rank, factors = node.args[0], found.result.meta["val"].dim(), []
@@ -106,5 +107,6 @@ def is_cheap_resize(node: Any) -> bool:
 
 
 def keep_inlined(nodes: list[fx.Node]) -> None:
+    """Asks Inductor to give none of ``nodes`` a buffer."""
     for node in nodes:
         node.meta[STAYS_INLINED] = _LIMIT_FACTOR

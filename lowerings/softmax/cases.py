@@ -41,7 +41,7 @@ class Neighbourhood:
     result: fx.Node
     operands: Sequence[fx.Node]
     dim: int
-    shares_steps: bool
+    shares_steps: bool  # Whether another op reads one of its intermediate values.
     is_gradient: bool
 
     @property
@@ -54,6 +54,7 @@ class Neighbourhood:
 
     @property
     def is_never_stored(self) -> bool:
+        """Whether only reductions and lookups read the result. They compute its elements for themselves."""
         return all(is_reduction(each) or is_lookup(each) for each in final_readers(self.result))
 
     @property
@@ -76,7 +77,10 @@ class Neighbourhood:
 
     @property
     def stores_operand(self) -> bool:
-        """Whether stock's kernel would also give other ops an operand that it computes, and is at its best besides."""
+        """Whether other ops read a computed operand too, and the rows are short and aligned.
+
+        Stock then stores the operand and the result in one fast kernel, where we would have to read the operand back.
+        """
         length = self.example.shape[self.dim]
         if not (isinstance(length, int) and length <= _LONGEST_HELD_BY_STOCK and length % 8 == 0):
             return False
@@ -84,6 +88,7 @@ class Neighbourhood:
         return any(is_pointwise(each) and not each.users.keys() <= own.keys() for each in self.operands)
 
     def _reduces_rows(self, node: fx.Node) -> bool:
+        """Whether ``node`` reduces a tensor of our size to one number for each of our rows."""
         if not is_reduction(node):
             return False
         source, result = node.all_input_nodes[0].meta["val"], tree_leaves(node.meta["val"])[0]
@@ -95,6 +100,8 @@ class Neighbourhood:
 
 @dataclass(frozen=True)
 class PlainCase:
+    """A plain softmax or a log-softmax."""
+
     x: ir.TensorBox
     dim: int
     dtype: torch.dtype  # This is the type of the result.

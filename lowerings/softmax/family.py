@@ -34,7 +34,11 @@ def _recognise_safe(node: fx.Node) -> Call | None:
 
 
 def _guard_scores(joint: fx.Graph) -> None:
-    """Without the attention family, stock's attention patterns must find each softmax as they know it."""
+    """Guards the scores of each softmax that a tile kernel may compute.
+
+    Without the attention family it guards none in a graph that may hold an attention, because stock's attention
+    patterns match only a softmax that is unchanged.
+    """
     if "attention" in active_settings.get().disabled and joint.find_nodes(op="call_function", target=aten.bmm.default):
         return
     for top in joint.find_nodes(op="call_function", target=aten.amax.default):
@@ -72,6 +76,7 @@ def _route(op: Any, case: Neighbourhood, summary: tuple[fx.Node, ...]) -> None:
     call = call_beside(case.result, op, *case.operands, case.dim, dtype_of(result))
     if not summary:
         replace(result, call)
+        # The operands of a gradient are often long expressions, such as a softmax that is computed again.
         for node in private_producers([call], case.operands):
             node.meta.setdefault(STAYS_INLINED, 1)
         return
