@@ -25,7 +25,7 @@ _GPU = torch.device("cuda")
 
 
 def liger(loss: CrossEntropy) -> Callable[[Tensor, Tensor], Tensor]:
-    """Liger takes only a matrix of logits, so those of an image are copied into one."""
+    """Returns ``loss`` as Liger computes it. Liger takes only a matrix, so the logits of an image are copied."""
     module = LigerCrossEntropyLoss(label_smoothing=loss.smoothing, softcap=loss.cap)
     return lambda logits, labels: module(logits.movedim(1, -1).flatten(0, -2), labels.flatten()).float()
 

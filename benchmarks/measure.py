@@ -117,11 +117,8 @@ def _wrong_contenders(
         return _far_beyond_eager(contenders, names, args, exact)
     wrong = [name for name in names if not all(map(_agrees, tree_leaves(contenders[name](*args)), exact))]
     has_weights = isinstance(workload.window, Resize) and not workload.window.mode.startswith("nearest")
-    return (
-        _far_beyond_eager(contenders, wrong, args, exact)
-        if has_weights or workload.depthwise or workload.rowwise
-        else wrong
-    )
+    rounds_often = has_weights or workload.depthwise or workload.rowwise
+    return _far_beyond_eager(contenders, wrong, args, exact) if rounds_often else wrong
 
 
 def _far_beyond_eager(

@@ -38,9 +38,8 @@ def _with_a_batch(
     batch = max(round(_between(draw, 8 << 20, most_bytes) / (elements * one.dtype.itemsize)), 2)
     shape, is_dynamic = (batch, *one.shape), draw.random() < 0.2
     details = [f"out {_joined(one.out)}"] * bool(one.out) + ([f"taps {one.conv.taps}"] if one.conv else [])
-    details += [str(each) for each in (one.window, one.depthwise, one.rowwise) if each and str(each)] + [
-        "train"
-    ] * one.has_backward
+    details += filter(None, (str(each) for each in (one.window, one.depthwise, one.rowwise) if each))
+    details += ["train"] * one.has_backward
     details += ["last"] * one.channels_last + ["dynamic"] * is_dynamic
     name = " ".join([one.name, _joined(shape), str(one.dtype).removeprefix("torch."), *details, f"#{number}"])
     return replace(one, name=name, shape=shape, dynamic=is_dynamic)

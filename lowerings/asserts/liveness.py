@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from inductor_ext._core.nodes import bodies_of, graph_modules, is_control_flow
 from inductor_ext.codegen.asserts.nodes import KeepAlive
 from inductor_ext.lowerings.common.family import define_op
+from inductor_ext.lowerings.common.graph_queries import is_backward
 
 aten = torch.ops.aten
 
@@ -97,7 +98,7 @@ def is_forward(node: fx.Node) -> bool:
 def pin_to_own_half(joint: fx.Graph, asserts: Sequence[object]) -> None:
     """Keeps each call of ``asserts`` in the pass where it was written. The partitioner would copy it into both."""
     inputs = [node for node in joint.find_nodes(op="placeholder") if isinstance(node.meta.get("val"), Tensor)]
-    tangents = [node for node in inputs if node.meta.get("partitioner_tag") == "is_backward"][:1]
+    tangents = [node for node in inputs if is_backward(node)][:1]
     for node in list(joint.nodes):
         if node.target not in asserts:
             continue

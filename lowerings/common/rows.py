@@ -34,7 +34,7 @@ from inductor_ext.lowerings.common.layouts import (
 
 aten = torch.ops.aten
 
-MOST_READS = 18  # No plan spells out more reads of an operand than this.
+MOST_READS = 18  # No plan spells out more reads of an operand in one pass than this.
 
 
 def walk_rows(arithmetic: Arithmetic, dim: int, dtype: torch.dtype) -> list[ir.TensorBox]:

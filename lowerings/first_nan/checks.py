@@ -15,6 +15,7 @@ from inductor_ext._core.nodes import bodies_of, is_control_flow, is_root
 from inductor_ext.lowerings.asserts.liveness import is_forward
 from inductor_ext.lowerings.asserts.offenders import add_check, check_result
 from inductor_ext.lowerings.common.graph_edits import call_beside
+from inductor_ext.lowerings.common.graph_queries import is_backward
 from inductor_ext.lowerings.common.provenance import CAST
 from inductor_ext.lowerings.first_nan.origins import Origins, op_number
 from inductor_ext.lowerings.first_nan.suspects import is_checkable, is_suspect
@@ -31,7 +32,7 @@ class FirstNaN:
         """Adds the checks to a whole program and to its subgraphs. A subgraph alone does not know what calls it."""
         if is_root(graph):
             inputs: Any = graph.find_nodes(op="placeholder")
-            is_training = any(node.meta.get("partitioner_tag") == "is_backward" for node in inputs)
+            is_training = any(map(is_backward, inputs))
             readers = {node: _first_reader(node) for node in inputs if is_checkable(node)}
             self._check_results(graph, lambda node: is_training and not is_forward(node))
             self._check_inputs(graph, {node: reader for node, reader in readers.items() if reader})
@@ -41,39 +42,39 @@ class FirstNaN:
         calls = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
         for node, reader in readers.items():
             op = self._origins.op_of(reader)
-            if node.meta.get("partitioner_tag") == "is_backward":
+            if is_backward(node):
                 subject, start = f"the gradient that enters the backward at {op.name}", _first_of_backward(calls)
             else:
                 subject, start = f"the input {self._origins.input_name(node)}, which {op.name} reads,", calls[0]
             self._check(node, start, reader, f"{subject} already holds", op.whereabouts)
 
-    def _check_results(self, graph: fx.Graph, is_backward: Callable[[fx.Node], bool]) -> None:
+    def _check_results(self, graph: fx.Graph, in_backward: Callable[[fx.Node], bool]) -> None:
         """Checks each value that may hold a new NaN, and that leaves the user's op which computed it."""
 
         def op_of(node: fx.Node) -> tuple[object, bool]:
             number = op_number(node)
-            return node if number is None else number, is_backward(node)
+            return node if number is None else number, in_backward(node)
 
         suspects: set[fx.Node] = set()
         results = []
         for node in [each for each in graph.nodes if each.op in ("call_function", "get_attr")]:
             for body in bodies_of(node) if is_control_flow(node) else ():
-                self._check_body(body, is_backward(node))
+                self._check_body(body, in_backward(node))
             op = op_of(node)
             own_operands = [each for each in node.all_input_nodes if op_of(each) == op or node.target is getitem]
             if not suspects.isdisjoint(own_operands) or is_suspect(node, self._counts_infinities):
                 suspects.add(node)
                 # What a forward only saves for the backward, such as the log of a sum, is no result.
-                users = [user for user in node.users if _leaves_graph(user) or is_backward(user) == op[1]]
+                users = [user for user in node.users if _leaves_graph(user) or in_backward(user) == op[1]]
                 if is_checkable(node) and any(_leaves_graph(user) or op_of(user) != op for user in users):
                     results.append((node, node.next))
         for node, following in results:
             origin = self._origins.op_of(node)
-            subject = f"the backward of {origin.name}" if is_backward(node) else origin.name
+            subject = f"the backward of {origin.name}" if in_backward(node) else origin.name
             self._check(node, following, node, f"{subject}: the result is the first to hold", origin.whereabouts)
 
-    def _check_body(self, body: fx.GraphModule, is_backward: bool) -> None:
-        self._check_results(body.graph, lambda node: is_backward and not is_forward(node))
+    def _check_body(self, body: fx.GraphModule, in_backward: bool) -> None:
+        self._check_results(body.graph, lambda node: in_backward and not is_forward(node))
         body.recompile()
 
     def _check(self, x: fx.Node, before: fx.Node, like: fx.Node, subject: str, whereabouts: str) -> None:

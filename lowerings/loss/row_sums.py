@@ -37,12 +37,13 @@ class _Simplification:
     def __init__(self, gradient: DecomposedGradient) -> None:
         self._gradient = gradient
         self._dtype = dtype_of(gradient.total)
-        self._one_hots: dict[fx.Node, tuple[int, list[Any]]] = {}  # It holds the dimension and the sizes of each.
+        # These nodes are zero except at each row's label. The values are the dimension of the classes, and the sizes.
+        self._one_hots: dict[fx.Node, tuple[int, list[Any]]] = {}
         self._spare: list[fx.Node] = []  # These nodes may have no user in the end.
 
     def run(self) -> bool:
         gradient = self._gradient
-        terms = ancestors([gradient.grad], lambda node: is_backward(node) and _keeps_one_hots_virtual(node))
+        terms = ancestors([gradient.grad], lambda node: is_backward(node) and _builds_gradient(node))
         for node in sorted(terms):
             if node.target in (aten.scatter.value, aten.scatter_add.default):
                 self._compare_with_label(node)
@@ -130,6 +131,7 @@ class _Simplification:
         return self._last(aten.expand.default, self._last(CAST, value, self._dtype), _with_one_at(sizes, dim))
 
     def _without_columns(self, node: Any, dim: int) -> fx.Node:
+        """Returns a factor that is constant along ``dim`` with a size of one there."""
         return self._for_each_row(node.args[0], node.args[1], dim) if node.target is aten.expand.default else node
 
     def _viewed_like(self, view: Any, dim: int, sums: fx.Node | None) -> fx.Node | None:
@@ -151,7 +153,8 @@ class _Simplification:
         return self._spare[-1]
 
 
-def _keeps_one_hots_virtual(node: fx.Node) -> bool:
+def _builds_gradient(node: fx.Node) -> bool:
+    """Whether ``node`` is one of the ops with which autograd makes the gradient of the log-probabilities."""
     packets = (aten.scatter, aten.scatter_add, aten.slice_scatter, aten._unsafe_view)
     return is_pointwise(node) or is_view(node) or packet_of(node) in packets
 

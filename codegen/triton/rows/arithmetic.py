@@ -96,7 +96,7 @@ def _across_lanes(kind: str, term: Callable[[Values], str], held: Sequence[Value
 
 
 def _rounded_product(left: str, right: str) -> str:
-    """A plain product could merge, unrounded, with a sum that follows it.
+    """Returns a product that is rounded by itself. A plain one could merge, unrounded, with a sum that follows it.
 
     With a sum that comes from another thread, the threads of a row would get different totals, and equal scores would
     get different probabilities. With a consumer's subtraction, ``p - p`` would not be zero.
@@ -137,7 +137,7 @@ class _Exponentials(Arithmetic):
         k.line(f"total = {_across_lanes('sum', self.exponential, held, of_lanes)}")
 
     def exponential(self, chunk: Values) -> str:
-        """Triton computes that of a held chunk only once, although both the sum and the result spell it out."""
+        """Returns ``exp(score - top)``. Triton computes it once for a held chunk, although two lines spell it out."""
         shifted = f"{chunk.names[0]} - top"
         return f"tl.exp({shifted})" if self.has_results else self.exp(shifted)
 
@@ -215,12 +215,16 @@ class WeightedLogProbabilities(Normalisers):
 
 
 def _moment(chunk: Values, top: str = "top") -> str:
+    """Returns ``weight * (score - top)``, which is zero in the lanes beyond the end of the row."""
     score, weight = chunk.names
     return f"{weight} * {Padding(chunk.inside, 0.0).applied(f'({score} - {top})')}"
 
 
 def _moment_of_lanes(top: str) -> str:
-    """The bound keeps the difference finite in a lane that has seen no score, and whose mass is zero."""
+    """Returns the moment of each lane, measured from the maximum ``top`` in place of the lane's own.
+
+    The bound keeps the difference finite in a lane that has seen no score, and whose mass is zero.
+    """
     return f"lane_moment + lane_mass * tl.maximum(lane_top - {top}, lowest)"
 
 

@@ -54,7 +54,8 @@ class TileProgram(abc.ABC):
     # It is true if a consumer that transposes is faster in a kernel of its own, which takes square tiles.
     rejects_transposes = False
     is_bound_by_arithmetic = False  # If it is true, casts and maxima are written with the fewest instructions.
-    may_approximate = False  # If it is true as well, so are ``exp`` and ``tanh``, at the cost of a few bits.
+    # If this flag and the one above are both true, ``exp`` and ``tanh`` give up a few bits to save instructions.
+    may_approximate = False
     helpers = ""  # This is the source of the Triton functions that the body calls.
 
     @property
@@ -163,7 +164,10 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
         return self._widened(f"tl.arange(0, {length})" + (f"[{subscript}]" if rank > 1 else ""))
 
     def below(self, name: str, index: sympy.Expr, limit: sympy.Expr, step: int | None) -> str | None:
-        """Returns the mask ``index < limit``, or None if blocks of ``step`` are known to end exactly at ``limit``."""
+        """Returns the mask ``index < limit``, or None if blocks of ``step`` are known to end exactly at ``limit``.
+
+        Blocks that overlap have no ``step``, and always get the mask.
+        """
         if step and V.graph.sizevars.statically_known_multiple_of(limit, step):
             return None
         return self.let(name, f"{self.text(index)} < {self.text(limit)}")

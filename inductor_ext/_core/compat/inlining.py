@@ -24,7 +24,7 @@ def node_with_higher_limits(stock: Callable[..., Any], graph: Any, node: fx.Node
     Stock stores a value with over four reads if it has two users, as a batch norm has in ``x * sigmoid(x)``. It can
     fuse that buffer with its own pointwise kernels afterwards, but not with a kernel of ours that reads it.
     """
-    # Stock builds each ``slice_scatter`` anew after our passes, and without its mark. So that of its reader counts.
+    # Stock builds each ``slice_scatter`` anew after our passes, which loses its mark. We use its reader's mark instead.
     marked = next(iter(node.users), node) if node.target is torch.ops.aten.slice_scatter.default else node
     if not (factor := marked.meta.get(STAYS_INLINED)):
         return stock(graph, node)
