@@ -12,6 +12,7 @@ from inductor_ext._core.errors import naming_untested_torch as _naming_untested_
 if TYPE_CHECKING:
     from inductor_ext._compile.export import aoti_compile_and_package
     from inductor_ext._eager.routing import eager_kernels
+    from inductor_ext._enable import enable
     from inductor_ext._flops.counter import FlopCounter
     from inductor_ext._reports.compare import compare
     from inductor_ext._reports.explain import explain
@@ -24,6 +25,7 @@ __all__ = [
     "aoti_compile_and_package",
     "compare",
     "eager_kernels",
+    "enable",
     "explain",
     "generated_code",
 ]
@@ -34,6 +36,7 @@ _MODULES = {
     "aoti_compile_and_package": "_compile.export",
     "compare": "_reports.compare",
     "eager_kernels": "_eager.routing",
+    "enable": "_enable",
     "explain": "_reports.explain",
     "generated_code": "_reports.snapshot",
 }

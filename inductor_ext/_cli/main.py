@@ -10,9 +10,11 @@ from inductor_ext._cli.usage import UsageError
 from inductor_ext._core.errors import SettingsError, SyclError
 
 _COMMANDS = {
+    "run": ("_cli.run", "run a Python program unedited, with our lowerings in place of stock Inductor's"),
+    "explain": ("_cli.explain", "tell what becomes of each op of your model, and why"),
     "compare": ("_cli.compare", "check and time your model beside eager and stock Inductor"),
     "bench": ("_cli.bench", "time our kernels beside eager, stock and a plain copy"),
-    "trace": ("_cli.trace", "add up time, FLOPs and bytes by op in a torch.profiler trace"),
+    "trace": ("_cli.trace", "add up a torch.profiler trace by op, and mark the ops that we would take"),
     "doctor": ("_cli.doctor", "list versions and toolchains, and compile each op for each device"),
 }
 

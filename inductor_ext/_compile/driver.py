@@ -13,12 +13,14 @@ from torch._inductor.virtualized import V
 from inductor_ext._compile.decompositions import DecompositionTable
 from inductor_ext._compile.fusion import Fusion
 from inductor_ext._compile.passes import corrects_stock, graph_passes, intercepting
-from inductor_ext._compile.sources import prepare
+from inductor_ext._compile.sources import Sources, prepare
 from inductor_ext._core.blame import listing_suspects
 from inductor_ext._core.compat.cpp_faults import CPP_MENDS
 from inductor_ext._core.compat.inlining import INLINING
 from inductor_ext._core.compat.ir_faults import IR_MENDS
+from inductor_ext._core.compat.repro_scripts import REPRO_SCRIPTS, REPRODUCED_COMPILE
 from inductor_ext._core.compat.triton_faults import TRITON_MENDS
+from inductor_ext._core.decisions import tracing_decisions
 from inductor_ext._core.errors import naming_untested_torch
 from inductor_ext._core.settings import OPTION_PREFIX, Settings
 from inductor_ext.lowerings import FAMILIES
@@ -43,7 +45,7 @@ def compile_whole(
     with config.patch(dict(config_patches)):
         passes = graph_passes(settings, prepare(graph, settings))
         decompositions = DecompositionTable(settings)
-    with settings.in_force(), intercepting(settings):
+    with settings.in_force(), intercepting(settings), tracing_decisions():
         return compile_fx(graph, example_inputs, inner_compile, {**config_patches, **passes}, decompositions)
 
 
@@ -59,6 +61,8 @@ def compile_graph(settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
         listing_suspects(args[0].graph),
         donation.mended(args[0].graph, kwargs.get("is_backward", False)) if mends_training else nullcontext(),
         settings.in_force(),
+        tracing_decisions(),
+        REPRO_SCRIPTS.applied(f"import {__name__}\n{__name__}.reproduce({settings.as_options()!r})"),
         INLINING.applied(mends or None),
         IR_MENDS.applied(mends or None),
         CPP_MENDS.applied(mends or None),
@@ -66,3 +70,14 @@ def compile_graph(settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
         V.set_choices_handler(Fusion(V.choices)),  # type: ignore[arg-type]
     ):
         return compile_fx_inner(*args, **kwargs)
+
+
+def reproduce(options: Mapping[str, Any]) -> None:
+    """Makes the reproduction script that calls it compile its graph as we did, with these ``ext.`` options."""
+    settings = Settings.read(options, FAMILIES)
+
+    def compile_with_our_passes(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with config.patch(graph_passes(settings, Sources())):
+            return compile_graph(settings, *args, **kwargs)
+
+    REPRODUCED_COMPILE.put((torch._inductor.compile_fx, "compile_fx_inner"), compile_with_our_passes)

@@ -1,4 +1,4 @@
-"""Records what became of each op, and why, in the log and for the reports."""
+"""Records what became of each op, and why, in the log, in torch's structured trace, and for the reports."""
 
 import contextlib
 import enum
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import fx
+from torch._logging import trace_structured
 from torch.fx.traceback import get_current_meta
 from torch.utils._pytree import tree_leaves
 
@@ -42,6 +43,7 @@ class Decision(NamedTuple):
 
 
 _collected: ContextVar[list[Decision] | None] = ContextVar("inductor_ext decisions", default=None)
+_traced: ContextVar[list[str] | None] = ContextVar("inductor_ext lines for the structured trace", default=None)
 
 
 @contextlib.contextmanager
@@ -55,9 +57,23 @@ def collecting_decisions() -> Iterator[list[Decision]]:
         _collected.reset(outer)
 
 
+@contextlib.contextmanager
+def tracing_decisions() -> Iterator[None]:
+    """Writes the decisions that this thread makes inside the block as one artifact of ``TORCH_TRACE``'s file."""
+    lines: list[str] = []
+    outer = _traced.set(lines)
+    try:
+        yield
+    finally:
+        _traced.reset(outer)
+        if lines:
+            artifact = {"name": "inductor_ext_decisions", "encoding": "string"}
+            trace_structured("artifact", lambda: artifact, payload_fn=lambda: "\n".join(lines))
+
+
 def record(op: object, operand: torch.Tensor, choice: Choice, reason: str, node: fx.Node | None = None) -> None:
     described = f"{str(operand.dtype).removeprefix('torch.')}{list(operand.shape)} ({operand.device})"
-    log.info("%s on %s -> %s: %s", op, described, choice.value, reason)
+    _announce(f"{op} on {described}", choice, reason)
     if (decisions := _collected.get()) is not None:
         stack_trace = (node.meta if node else get_current_meta()).get("stack_trace") or ""
         decisions.append(Decision(op, family_of(op), described, choice, reason, stack_trace, node))
@@ -70,4 +86,11 @@ def record_node(node: fx.Node, choice: Choice, reason: str) -> None:
 
 
 def record_kernel(name: str, device: torch.device, choice: Choice, reason: str) -> None:
-    log.info("%s (%s) -> %s: %s", name, device, choice.value, reason)
+    _announce(f"{name} ({device})", choice, reason)
+
+
+def _announce(subject: str, choice: Choice, reason: str) -> None:
+    line = f"{subject} -> {choice.value}: {reason}"
+    log.info("%s", line)
+    if (lines := _traced.get()) is not None:
+        lines.append(line)

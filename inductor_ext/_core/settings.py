@@ -41,6 +41,15 @@ class Settings:
             check=_parse_choice(*_lookup("ext.check", options), ("off", "nan", "finite")),
         )
 
+    def as_options(self) -> dict[str, Any]:
+        """Returns the options from which ``read`` gives these settings again, whatever the environment holds."""
+        return {
+            "ext.disable": self.disabled,
+            "ext.asserts": self.asserts,
+            "ext.target": self.target,
+            "ext.check": self.check,
+        }
+
     @property
     def raises(self) -> bool:
         """Whether the user has asked for exceptions on a GPU too. A trap would hide the report of the first NaN."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -17,6 +16,7 @@ from inductor_ext._core.compat.resizes import EAGER_RESIZES
 from inductor_ext._core.decisions import FAMILY_IS_DISABLED, Choice
 from inductor_ext._core.families import family_of
 from inductor_ext._core.settings import Settings
+from inductor_ext._core.switches import Hold, Switch
 from inductor_ext._eager.calls import RESTATED, Call
 from inductor_ext._eager.graphs import Compiled, Graphs
 from inductor_ext.lowerings import FAMILIES
@@ -26,46 +26,35 @@ _REMEMBERED_SIGNATURES = 4096
 Launch = Callable[[Sequence[Any]], Any]
 
 
-class Router:
-    """Keeps our kernels in the dispatcher for as long as at least one user has acquired it."""
+class Router(Switch):
+    """Keeps our kernels in the dispatcher for as long as at least one user holds it."""
 
     def __init__(self, dispatch_keys: Sequence[str], options: Mapping[str, Any]) -> None:
+        super().__init__("eager_kernels", self._installed)
         self._dispatch_keys = dispatch_keys
         self._options = options
         self._graphs: dict[Settings, Graphs] = {}
-        self._installed = contextlib.ExitStack()
-        self._users = 0
-        self._lock = threading.Lock()
 
     def graph_count(self) -> int:
         return sum(map(len, self._graphs.values()))
 
-    def acquire(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._install(Settings.read({}, FAMILIES))
-            self._users += 1
-
-    def release(self) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._installed.close()
-
-    def _install(self, settings: Settings) -> None:
+    def _installed(self) -> contextlib.ExitStack:
+        """Puts our kernels in place, and returns a stack that takes them out again."""
+        settings, undo = Settings.read({}, FAMILIES), contextlib.ExitStack()
         if not self._dispatch_keys:
             decisions.log.info("eager_kernels() changes nothing, since torch sees no GPU")
         graphs = self._graphs.setdefault(settings, Graphs(settings, self._options))
         library = torch.library.Library("aten", "IMPL")
-        self._installed.callback(library._destroy)
+        undo.callback(library._destroy)
         if self._dispatch_keys and "resize" not in settings.disabled:
-            self._installed.enter_context(EAGER_RESIZES.applied_to_all_threads())
+            undo.enter_context(EAGER_RESIZES.applied_to_all_threads())
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for key in self._dispatch_keys:
                 for op in RESTATED:
                     kernel = _Kernel(op, torch.library.get_kernel(op, key), graphs, settings.disabled)
                     library.impl(op, kernel, key, with_keyset=True, allow_override=True)
+        return undo
 
 
 class _Kernel:
@@ -108,37 +97,15 @@ def _launch(call: Call, compiled: Compiled, sizes: Sequence[int], args: Sequence
     return results[0] if len(results) == 1 else tuple(results)
 
 
-class EagerKernels:
-    """The result of ``eager_kernels``. Our kernels stay in use until it is closed, even if it is garbage-collected."""
-
-    def __init__(self, router: Router) -> None:
-        router.acquire()
-        self._router: Router | None = router
-
-    def close(self) -> None:
-        """Gives the ops back to ATen, unless another call of ``eager_kernels`` is still in force."""
-        router, self._router = self._router, None
-        if router:
-            router.release()
-
-    def __enter__(self) -> "EagerKernels":
-        if not self._router:
-            raise RuntimeError("this eager_kernels() has been closed; call it again for each with block")
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
-
 @functools.cache
 def gpu_router() -> Router:
     return Router([key for key in ("CUDA", "XPU") if getattr(torch, key.lower()).is_available()], {})
 
 
-def eager_kernels() -> EagerKernels:
+def eager_kernels() -> Hold:
     """From this call on, eager safe softmax and adaptive pooling on a GPU run our kernels, on every thread.
 
     So do the gradients of fixed pools and resizes for which ATen uses atomics or is wrong. That lasts until
     the result is closed, or its ``with`` block ends.
     """
-    return EagerKernels(gpu_router())
+    return Hold(gpu_router())
