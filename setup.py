@@ -28,7 +28,7 @@ setup(
         "bench": ["matplotlib>=3.7"],
         "test": [
             *("expecttest", "hypothesis", "numpy", "pytest", "pytest-xdist", "matplotlib>=3.7", "setuptools>=70.1"),
-            "transformers>=5.17,<6",
+            *("accelerate", "transformers>=5.17,<6"),
         ],
         "lint": ["import-linter>=2.6", "mypy", "ruff"],
     },

@@ -1,4 +1,4 @@
-"""Gives time, FLOPs, bytes and achieved rates by op, from a torch.profiler trace that was recorded with shapes."""
+"""Gives time, FLOPs, bytes and rates by op from a torch.profiler trace, and marks the ops that we would take."""
 
 import argparse
 import io

@@ -2,16 +2,21 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
+from inductor_ext._core.compat.counting import PausableTracker, running_in_eager
 from inductor_ext._core.compat.single_objects import COUNTED_CONTROL_FLOW
-from inductor_ext._flops import ops
-from inductor_ext._flops.formulas import CONVOLUTIONS, FORMULAS
+from inductor_ext._flops import ops, products
+from inductor_ext._flops.formulas import CONVOLUTIONS, FORMULAS, RESIZES
+
+_FLEX_ATTENTION = {"flex_attention": products.attention, "flex_attention_backward": products.attention_backward}
 
 
 class FlopCounter(FlopCounterMode):
@@ -28,11 +33,15 @@ class FlopCounter(FlopCounterMode):
         custom_mapping: dict[Any, Any] | None = None,
     ) -> None:
         super().__init__(mods, depth, display, custom_mapping)
+        self.mod_tracker: PausableTracker = PausableTracker()
+        self._custom_mapping = custom_mapping or {}
         self._uncounted: collections.Counter[str] = collections.Counter()
         for name in filter(ops.overloads, FORMULAS):
             packet = ops.overloads(name)[0].overloadpacket
-            if packet not in (custom_mapping or {}) and (name in CONVOLUTIONS or packet not in self.flop_registry):
+            if packet not in self._custom_mapping and (name in CONVOLUTIONS or packet not in self.flop_registry):
                 self.flop_registry[packet] = functools.partial(_flops, name)
+                if name in RESIZES:  # In inference mode, torch takes an op apart unless its overload is listed too.
+                    self.flop_registry.update(dict.fromkeys(ops.overloads(name), self.flop_registry[packet]))
 
     def get_uncounted(self) -> dict[str, int]:
         """Returns the ops that computed something which is in no total, each with its number of calls."""
@@ -42,25 +51,44 @@ class FlopCounter(FlopCounterMode):
         listed = ", ".join(f"{name} ({calls})" for name, calls in self.get_uncounted().items())
         return super().get_table(depth) + (f"\nUncounted ops (calls): {listed}" if listed else "")
 
+    @torch.compiler.disable  # Torch lets no compiled code change the stance.
     def __enter__(self) -> "FlopCounter":
         self._uncounted.clear()
         super().__enter__()
-        COUNTED_CONTROL_FLOW.put((self.mode, "_handle_higher_order_ops"), self._run_control_flow)
+        self._in_eager = running_in_eager(cast(TorchDispatchMode, self.mode), self.mod_tracker)
+        COUNTED_CONTROL_FLOW.put((self.mode, "_handle_higher_order_ops"), self._run_higher_order_op)
         return self
 
-    def _run_control_flow(self, stock: Any, op: Any, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Runs a higher-order op that torch's counter would reject, and lists it as uncounted."""
+    @torch.compiler.disable
+    def __exit__(self, *error: Any) -> Any:
+        with self._in_eager:
+            return super().__exit__(*error)
+
+    def _run_higher_order_op(
+        self, stock: Any, op: Any, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """Runs a higher-order op that torch's counter would reject. It is listed as uncounted if it has no formula."""
         if (result := stock(op, types, args, kwargs)) is not NotImplemented:
             return result
-        self._uncounted[op.name()] += 1
-        return op(*args, **kwargs)
+        with self.mod_tracker.paused():
+            result = op(*args, **kwargs)
+        if op in self._custom_mapping:
+            self._add(op, self.flop_registry[op](*args, **kwargs, out_val=result))
+        elif formula := _FLEX_ATTENTION.get(op.name()):
+            self._add(op, formula({name: each.shape for name, each in zip(("query", "key", "value"), args)}).flops)
+        else:
+            self._uncounted[op.name()] += 1
+        return result
+
+    def _add(self, op: Any, flops: int) -> None:
+        for module in set(self.mod_tracker.parents):
+            self.flop_counts[module][op] += flops
 
     def _count_flops(self, func_packet: Any, out: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         formula = self.flop_registry.get(func_packet)
         flops = formula(*args, **kwargs, out_val=out) if formula else None
         if flops is not None:
-            for module in set(self.mod_tracker.parents):
-                self.flop_counts[module][func_packet] += flops
+            self._add(func_packet, flops)
         elif not hasattr(func_packet, "_qualified_op_name"):  # Only a Triton kernel lacks this attribute.
             self._uncounted[func_packet.__name__] += 1
         elif ops.computes(func_packet._qualified_op_name):
@@ -69,7 +97,15 @@ class FlopCounter(FlopCounterMode):
 
 
 def _flops(name: str, /, *args: Any, out_val: Any, **kwargs: Any) -> int | None:
-    if any(isinstance(each, torch.Tensor) and each.is_nested for each in args):
-        return None
+    if any(map(_is_nested, args)):
+        if name not in products.FUSED_LAYERS:
+            return None
+        # Torch hands these layers a padded batch as a nested tensor, so each sequence counts with its own length.
+        sequences = zip(*(each.unbind() if _is_nested(each) else itertools.repeat(each) for each in args))
+        return sum(_flops(name, *each, out_val=None, **kwargs) or 0 for each in sequences)
     cost = FORMULAS[name](tree_map_only(torch.Tensor, lambda tensor: tensor.shape, ops.by_name(name, args, kwargs)))
     return cost.flops if cost else None
+
+
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_nested

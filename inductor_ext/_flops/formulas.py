@@ -1,32 +1,13 @@
-"""FLOP formulas. Each takes an op's arguments by name, with shapes for tensors, so a trace serves as well as a run.
-
-A multiply-add is two FLOPs. As in torch's counter, biases and fused activations are left out.
-"""
+"""The table of all FLOP formulas, with those of convolutions and of the ops that our families lower."""
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 from torch._meta_registrations import pooling_output_shape
 
-
-class Cost(NamedTuple):
-    flops: int
-    written: int  # The results have this many elements.
-    indices: int = 0  # The op also writes this many int64 indices.
-
-
-Arguments = Mapping[str, Any]
-# A formula returns None for a call that it does not cover.
-Formula = Callable[[Arguments], Cost | None]
-
-
-def _named(args: Arguments, *spellings: str) -> Any:
-    for name in spellings:
-        if name in args:
-            return args[name]
-    raise KeyError(spellings[0])
+from inductor_ext._flops.cost import Arguments, Cost, Formula, for_each, named
+from inductor_ext._flops.products import PRODUCTS
 
 
 def _per_axis(values: Sequence[int], rank: int) -> Sequence[int]:
@@ -35,7 +16,7 @@ def _per_axis(values: Sequence[int], rank: int) -> Sequence[int]:
 
 def _convolution(args: Arguments, transposed: bool = False) -> Cost:
     """Every weight meets every position of the output, or, if it is transposed, of the input. Padding counts."""
-    x, weight = _named(args, "input", "X", "self"), _named(args, "weight", "W")
+    x, weight = named(args, "input", "X", "self"), named(args, "weight", "W")
     rank = len(weight) - 2
     plane, batch = x[-rank:], math.prod(x[: -rank - 1])
     stride, padding, dilation, extra = (
@@ -55,7 +36,7 @@ def _convolution(args: Arguments, transposed: bool = False) -> Cost:
 
 def _convolution_backward(args: Arguments, transposed: bool = False) -> Cost:
     """The gradients of the input and of the weight each take the products of the forward once more."""
-    x, weight, grad = _named(args, "input", "self"), args["weight"], args["grad_output"]
+    x, weight, grad = named(args, "input", "self"), args["weight"], args["grad_output"]
     rank = len(weight) - 2
     sliding = x if args.get("transposed", transposed) else grad
     products = math.prod(sliding[: -rank - 1]) * math.prod(sliding[-rank:]) * math.prod(weight)
@@ -68,25 +49,6 @@ def _time_major_convolution(args: Arguments) -> Cost:
     (length, batch, _), (taps, inputs, outputs) = args["self"], args["weight"]
     written = (length + 2 * args["pad"] - taps + 1) * batch * outputs
     return Cost(2 * written * taps * inputs, written)
-
-
-def _matrix_product(left: str, right: str, args: Arguments) -> Cost:
-    written = math.prod(args[left][:-1]) * args[right][-1]
-    return Cost(2 * written * args[left][-1], written)
-
-
-def _attention(args: Arguments) -> Cost:
-    """Counts the two matrix products. A mask saves nothing, as in torch's counter."""
-    query, key, value = args["query"], args["key"], args["value"]
-    rows = math.prod(query[:-1])
-    return Cost(2 * rows * key[-2] * (query[-1] + value[-1]), rows * value[-1])
-
-
-def _attention_backward(args: Arguments) -> Cost:
-    """The backward computes the scores again, and then two products for each product of the forward."""
-    query, key, value = args["query"], args["key"], args["value"]
-    scores = math.prod(query[:-1]) * key[-2]
-    return Cost(2 * scores * (3 * query[-1] + 2 * value[-1]), sum(map(math.prod, (query, key, value))))
 
 
 def _softmax(args: Arguments) -> Cost:
@@ -167,15 +129,13 @@ def _fixed_average_backward(rank: int, args: Arguments) -> Cost:
     return Cost(_fixed_windows(rank, args)[1], math.prod(args["self"]))
 
 
-def _resize(span: int, is_antialiased: bool, args: Arguments) -> Cost | None:
+def _resize(span: int, is_antialiased: bool, args: Arguments) -> Cost:
     """Each output takes a multiply-add for each tap of its window, which has ``span`` taps along each axis.
 
     A nearest resize only copies, and its gradient adds once for each output.
     """
-    if "scale_factors" in args:  # This overload only works out the size, and calls the other.
-        return None
-    is_gradient, resized = "input_size" in args, args["output_size"]
-    x = args["input_size" if is_gradient else "self"]
+    is_gradient, x = "input_size" in args, named(args, "input_size", "self", "input")
+    resized = args["output_size"] or [int(size * scale) for size, scale in zip(x[2:], args["scale_factors"])]
     outputs = math.prod([*x[:2], *resized])
     sides = [max(-(-span * size // bins), span) if is_antialiased else span for size, bins in zip(x[2:], resized)]
     flops = 2 * math.prod(sides) if span > 1 else int(is_gradient)
@@ -189,12 +149,8 @@ def _added_at_indices(operand: str, args: Arguments) -> Cost:
     return Cost(math.prod(args[operand]), written)
 
 
-def _each(formula: Formula, names: str) -> dict[str, Formula]:
-    return {name if "::" in name else f"aten::{name}": formula for name in names.split()}
-
-
 CONVOLUTIONS = {
-    **_each(
+    **for_each(
         _convolution,
         """convolution _convolution convolution_overrideable cudnn_convolution cudnn_convolution_relu
         cudnn_convolution_add_relu miopen_convolution miopen_convolution_relu miopen_convolution_add_relu
@@ -202,31 +158,20 @@ CONVOLUTIONS = {
         _mps_convolution _nnpack_spatial_convolution _conv_depthwise2d conv_depthwise3d _slow_conv2d_forward
         slow_conv3d_forward slow_conv_dilated2d slow_conv_dilated3d""",
     ),
-    **_each(
+    **for_each(
         functools.partial(_convolution, transposed=True),
         """cudnn_convolution_transpose miopen_convolution_transpose mkldnn::_convolution_transpose_pointwise
         _mps_convolution_transpose slow_conv_transpose2d slow_conv_transpose3d""",
     ),
-    **_each(
+    **for_each(
         _convolution_backward,
         "convolution_backward convolution_backward_overrideable mps_convolution_backward _slow_conv2d_backward",
     ),
-    **_each(functools.partial(_convolution_backward, transposed=True), "mps_convolution_transpose_backward"),
-    **_each(_time_major_convolution, "conv_tbc"),
+    **for_each(functools.partial(_convolution_backward, transposed=True), "mps_convolution_transpose_backward"),
+    **for_each(_time_major_convolution, "conv_tbc"),
 }
 
-_ATTENTIONS = [
-    f"_scaled_dot_product_{kind}"
-    for kind in (
-        "flash_attention",
-        "flash_attention_for_cpu",
-        "efficient_attention",
-        "cudnn_attention",
-        "fused_attention_overrideable",
-    )
-]
-
-_RESIZES = {
+_RESIZE_WINDOWS = {
     (1, False): """upsample_nearest1d upsample_nearest2d upsample_nearest3d
         _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d""",
     (2, False): "upsample_linear1d upsample_bilinear2d upsample_trilinear3d",
@@ -235,42 +180,44 @@ _RESIZES = {
     (4, True): "_upsample_bicubic2d_aa",
 }
 
+RESIZES: dict[str, Formula] = {
+    f"aten::{name}{suffix}": functools.partial(_resize, *window)
+    for window, names in _RESIZE_WINDOWS.items()
+    for name in names.split()
+    for suffix in ("", "_backward")
+}
+
 FORMULAS: dict[str, Formula] = {
     **CONVOLUTIONS,
-    **_each(functools.partial(_matrix_product, "self", "mat2"), "mm bmm _scaled_mm"),
-    **_each(functools.partial(_matrix_product, "mat1", "mat2"), "addmm addmm_ _addmm_activation"),
-    **_each(functools.partial(_matrix_product, "batch1", "batch2"), "baddbmm baddbmm_"),
-    **_each(_attention, " ".join(_ATTENTIONS)),
-    **_each(_attention_backward, " ".join(f"{name}_backward" for name in _ATTENTIONS)),
-    **_each(_softmax, "_safe_softmax _softmax _log_softmax"),
-    **_each(_softmax_backward, "_softmax_backward_data _log_softmax_backward_data"),
-    **_each(_picked_loss, "nll_loss_forward nll_loss2d_forward"),
-    **_each(_picked_loss_backward, "nll_loss_backward nll_loss2d_backward"),
-    **_each(functools.partial(_added_at_indices, "source"), "index_add index_add_"),
-    **_each(functools.partial(_added_at_indices, "index"), "scatter_add scatter_add_"),
-    **_each(functools.partial(_added_at_indices, "grad_output"), "embedding_dense_backward"),
-    **_each(functools.partial(_pool, 1, False), "adaptive_avg_pool1d"),
-    **_each(functools.partial(_pool, 2, False), "adaptive_avg_pool2d _adaptive_avg_pool2d mkldnn_adaptive_avg_pool2d"),
-    **_each(functools.partial(_pool, 3, False), "adaptive_avg_pool3d _adaptive_avg_pool3d"),
-    **_each(functools.partial(_pool, 2, True), "adaptive_max_pool2d"),
-    **_each(functools.partial(_pool, 3, True), "adaptive_max_pool3d"),
-    **_each(_global_pool, "mean"),
-    **_each(
+    **PRODUCTS,
+    **RESIZES,
+    **for_each(_softmax, "_safe_softmax _softmax _log_softmax"),
+    **for_each(_softmax_backward, "_softmax_backward_data _log_softmax_backward_data"),
+    **for_each(_picked_loss, "nll_loss_forward nll_loss2d_forward"),
+    **for_each(_picked_loss_backward, "nll_loss_backward nll_loss2d_backward"),
+    **for_each(functools.partial(_added_at_indices, "source"), "index_add index_add_"),
+    **for_each(functools.partial(_added_at_indices, "index"), "scatter_add scatter_add_"),
+    **for_each(functools.partial(_added_at_indices, "grad_output"), "embedding_dense_backward"),
+    **for_each(functools.partial(_pool, 1, False), "adaptive_avg_pool1d"),
+    **for_each(
+        functools.partial(_pool, 2, False), "adaptive_avg_pool2d _adaptive_avg_pool2d mkldnn_adaptive_avg_pool2d"
+    ),
+    **for_each(functools.partial(_pool, 3, False), "adaptive_avg_pool3d _adaptive_avg_pool3d"),
+    **for_each(functools.partial(_pool, 2, True), "adaptive_max_pool2d"),
+    **for_each(functools.partial(_pool, 3, True), "adaptive_max_pool3d"),
+    **for_each(_global_pool, "mean"),
+    **for_each(
         functools.partial(_average_pool_backward, 2),
         "_adaptive_avg_pool2d_backward mkldnn_adaptive_avg_pool2d_backward",
     ),
-    **_each(functools.partial(_average_pool_backward, 3), "_adaptive_avg_pool3d_backward adaptive_avg_pool3d_backward"),
-    **_each(_max_pool_backward, "adaptive_max_pool2d_backward adaptive_max_pool3d_backward"),
+    **for_each(
+        functools.partial(_average_pool_backward, 3), "_adaptive_avg_pool3d_backward adaptive_avg_pool3d_backward"
+    ),
+    **for_each(_max_pool_backward, "adaptive_max_pool2d_backward adaptive_max_pool3d_backward"),
     **{f"aten::avg_pool{rank}d": functools.partial(_fixed_pool, rank, False) for rank in (2, 3)},
     **{f"aten::avg_pool{rank}d_backward": functools.partial(_fixed_average_backward, rank) for rank in (2, 3)},
     **{f"aten::max_pool{rank}d_with_indices": functools.partial(_fixed_pool, rank, True) for rank in (2, 3)},
-    **_each(_max_pool_backward, "max_pool2d_with_indices_backward max_pool3d_with_indices_backward"),
+    **for_each(_max_pool_backward, "max_pool2d_with_indices_backward max_pool3d_with_indices_backward"),
     # On a CPU, this op has a kernel of its own for an input that needs no gradient.
-    **_each(functools.partial(_fixed_pool, 1, False), "max_pool1d"),
-    **{
-        f"aten::{name}{suffix}": functools.partial(_resize, *window)
-        for window, names in _RESIZES.items()
-        for name in names.split()
-        for suffix in ("", "_backward")
-    },
+    **for_each(functools.partial(_fixed_pool, 1, False), "max_pool1d"),
 }

@@ -12,7 +12,7 @@ _BOOKKEEPING = frozenset(
     """
     empty empty_like empty_strided empty_permuted new_empty new_empty_strided _unsafe_view unsafe_split
     unsafe_split_with_sizes resize_ resize_as_ set_ record_stream is_same_size is_pinned _nnpack_available
-    _has_compatible_shallow_copy_type _fused_sdp_choice _use_cudnn_ctc_loss
+    _has_compatible_shallow_copy_type _fused_sdp_choice _use_cudnn_ctc_loss _assert_scalar _assert_tensor_metadata
     """.split()  # noqa: SIM905
 )
 # These ops only make, pick, cast or move elements.
@@ -23,7 +23,7 @@ _MOVES = frozenset(
     masked_fill masked_select where tril triu flip roll repeat constant_pad_nd reflection_pad1d reflection_pad2d
     reflection_pad3d replication_pad1d replication_pad2d replication_pad3d pixel_shuffle pixel_unshuffle im2col
     slice_scatter select_scatter slice_backward select_backward index_copy index_fill _unsafe_index to_mkldnn _to_dense
-    mkldnn_reorder_conv2d_weight mkldnn_reorder_conv3d_weight
+    mkldnn_reorder_conv2d_weight mkldnn_reorder_conv3d_weight _assert_async
     """.split()  # noqa: SIM905
 )
 
@@ -54,9 +54,9 @@ def by_name(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[s
 
 def _takes(op: OpOverload, count: int, keywords: Collection[str]) -> bool:
     parameters = op._schema.arguments
-    return count <= sum(not each.kwarg_only for each in parameters) and set(keywords) <= {
-        each.name for each in parameters
-    }
+    required = {each.name for each in parameters[count:] if not each.has_default_value()}
+    has_room = count <= sum(not each.kwarg_only for each in parameters)
+    return has_room and required <= set(keywords) <= {each.name for each in parameters}
 
 
 @functools.lru_cache(maxsize=4096)

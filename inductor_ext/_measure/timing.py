@@ -1,9 +1,13 @@
 """Times calls: by the wall clock, by the replay of a CUDA graph, or by the profiler's record of the kernels."""
 
+import contextlib
 import itertools
+import os
 import statistics
+import sys
 import time
-from collections.abc import Callable, Collection, Sequence
+import warnings
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,9 +35,15 @@ def wall_seconds(
     devices: Collection[torch.device],
     fewest: int = SAMPLES,
     most: int = SAMPLES,
-    reset: Run = lambda: None,
 ) -> list[float]:
-    """Returns the median time of each of ``runs``. They take turns, so that a busy spell slows them alike.
+    """Returns the median of each list from ``wall_samples``."""
+    return list(map(statistics.median, wall_samples(runs, devices, fewest, most)))
+
+
+def wall_samples(
+    runs: Sequence[Run], devices: Collection[torch.device], fewest: int, most: int, reset: Run = lambda: None
+) -> list[list[float]]:
+    """Returns the times of the calls of each of ``runs``. They take turns, so that a busy spell slows them alike.
 
     Each is called ``fewest`` times, and a fast one up to ``most`` times. ``reset`` runs before each call, untimed.
     """
@@ -47,7 +57,7 @@ def wall_seconds(
             if needs_more(times):
                 reset()
                 times.append(timed_call(run, devices)[1])
-    return list(map(statistics.median, samples))
+    return samples
 
 
 def microseconds_per_call(
@@ -71,15 +81,37 @@ def profiled_call(run: Run, devices: Collection[torch.device]) -> Any:
     """Returns the profiler's record of one call, with its allocations and the kernels on the GPUs among ``devices``."""
     activities = [getattr(ProfilerActivity, kind.upper()) for kind in {"cpu", *(device.type for device in devices)}]
     _wait_for(devices)
-    with profile(activities=activities, profile_memory=True) as profiler:
+    profiler = profile(activities=activities, profile_memory=True)
+    with _without_chatter():
+        profiler.start()
+    try:
         timed_call(run, devices)
+    finally:
+        with _without_chatter():
+            profiler.stop()
     return profiler.profiler.kineto_results
 
 
-def gpu_kernel_seconds(recording: Any) -> list[float]:
-    """Returns the time of each GPU kernel in a result of ``profiled_call``."""
+def gpu_kernel_seconds(recording: Any, names: Container[str] | None = None) -> list[float]:
+    """Returns the time of each GPU kernel in a result of ``profiled_call``, or of each that has one of ``names``."""
     on_gpu = [event for event in recording.events() if event.device_type().name != "CPU"]
-    return [each.duration_ns() / 1e9 for each in on_gpu if each.name() != "[memory]" and not each.is_user_annotation()]
+    kernels = [each for each in on_gpu if each.name() != "[memory]" and not each.is_user_annotation()]
+    return [each.duration_ns() / 1e9 for each in kernels if names is None or each.name() in names]
+
+
+@contextlib.contextmanager
+def _without_chatter() -> Iterator[None]:
+    """Hides the lines that the profiler prints as it starts and stops. Its C++ writes them straight to descriptor 2."""
+    sys.stderr.flush()
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*Profiler clears events")
+            os.dup2(nowhere.fileno(), 2)
+            yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
 
 
 def _replay_seconds(run: Run) -> float:

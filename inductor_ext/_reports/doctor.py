@@ -29,7 +29,7 @@ class Diagnosis(Report):
     tools: dict[str, str]
     cells: list[Cell]
 
-    def _parts(self) -> Iterator[RenderableType]:
+    def _parts(self, width: int) -> Iterator[RenderableType]:
         yield table(["tool", "found"], self.tools.items(), text_columns=2)
         yield plain("")
         columns = dict.fromkeys(f"{cell.device}, target {cell.target}" for cell in self.cells)

@@ -39,10 +39,11 @@ class Report(abc.ABC):
         Path(path).write_text(json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n")
 
     @abc.abstractmethod
-    def _parts(self) -> Iterator[RenderableType]: ...
+    def _parts(self, width: int) -> Iterator[RenderableType]:
+        """Yields what is printed, for a screen of ``width`` columns."""
 
     def __rich_console__(self, console: Console, options: Any) -> Iterator[RenderableType]:
-        return self._parts()
+        return self._parts(options.max_width)
 
     def __repr__(self) -> str:
         text = io.StringIO()
@@ -57,6 +58,17 @@ def console(**settings: Any) -> Console:
 def plain(text: str) -> Text:
     """Makes users' text safe to print: it is never read as markup, and its control characters are escaped."""
     return Text("".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text))
+
+
+def one_line(text: str, longest: int) -> str:
+    """Escapes the line breaks in a name, and cuts it so that it prints in at most ``longest`` characters."""
+    line = plain(text).plain.replace("\n", "\\n")
+    return line if len(line) <= longest else line[: longest - 3] + "..."
+
+
+def some_of(names: Sequence[str], most: int = 8) -> str:
+    """Lists the first ``most`` names, and counts the others."""
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> Table:

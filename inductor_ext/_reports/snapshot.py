@@ -13,7 +13,7 @@ from inductor_ext._core.compat import reference_machine
 from inductor_ext._core.nodes import graph_modules
 from inductor_ext._core.settings import Settings
 from inductor_ext._reports.stable_text import Module, stable_text
-from inductor_ext._reports.subject import Subject, without_graph_caches
+from inductor_ext._reports.subject import Subject, keyword_inputs, without_graph_caches
 
 _OPTIONS_OF_TARGET: dict[str, dict[str, Any]] = {
     "triton": {"ext.target": "auto", "cpu_backend": "triton"},
@@ -36,19 +36,22 @@ def generated_code(
     backward: bool = False,
     dynamic: bool | None = None,
     options: Mapping[str, Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    **inputs: Any,
 ) -> str:
-    """Returns the kernels that ``fn(*args)`` compiles to, and the code that calls them.
+    """Returns the kernels that ``fn(*args, **inputs, **kwargs)`` compiles to, and the code that calls them.
 
     The text is the same in every run and on every machine, because it is generated for a fixed one: an H100 for
     ``"triton"``, and eight threads with AVX-512 otherwise. No kernel is built or run, so no GPU or compiler is needed.
-    The function itself runs in eager. Tensors, modules and compiled functions are left as they were.
+    The function itself runs in eager. An input whose name this function uses goes into ``kwargs``.
+    Tensors, modules and compiled functions are left as they were.
     """
     settings, patches = read_options(None, _all_options(target, options or {}))
     modules_of_graph: dict[fx.GraphModule, list[Module]] = {}
 
-    def backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def backend(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         """Generates the code of a graph, and lets the function go on to its next graph in eager."""
-        modules = _generate(graph, inputs, settings, patches, target == "triton", backward)
+        modules = _generate(graph, example_inputs, settings, patches, target == "triton", backward)
 
         def run(*args: Any) -> Any:
             modules_of_graph[graph] = modules  # Dynamo may throw a graph away and trace again, so only a run counts.
@@ -56,12 +59,12 @@ def generated_code(
 
         return run
 
-    with Subject(fn, args, backward) as subject:
+    with Subject(fn, args, backward, keyword_inputs(inputs, kwargs)) as subject:
         if target != "triton" and (gpus := subject.state.gpus):
             raise ValueError(f"target={target!r} generates code for CPU tensors, but the function uses {gpus[0]}")
         with subject.compiled(backend, dynamic) as compiled, subject.grad_mode():
             try:
-                compiled(*subject.args)
+                compiled(*subject.args, **subject.kwargs)
             except BackendCompilerFailed as error:
                 raise error.inner_exception from None
     return stable_text([module for modules in modules_of_graph.values() for module in modules])

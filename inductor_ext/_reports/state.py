@@ -24,7 +24,7 @@ class State(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, fn: Callable[..., Any], args: Sequence[Any]) -> None:
+    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         super().__init__()
         self.devices: set[torch.device] = set()
         self.float_types: set[torch.dtype] = set()
@@ -40,8 +40,8 @@ class State(TorchDispatchMode):
         self._visited: dict[int, Any] = {}
         self._generators: dict[torch.Generator, Tensor] = {}
         self._keep_generator(torch.default_generator)
-        self._args, self._own = args, (fn, *_captured(fn))
-        self._keep_objects(self._args, self._own)
+        self._args, self._kwargs, self._own = args, kwargs, (fn, *_captured(fn))
+        self._keep_objects(self._args, self._kwargs, self._own)
 
     @property
     def existing(self) -> Container[int]:
@@ -55,7 +55,8 @@ class State(TorchDispatchMode):
         """
         own = contents("state", self._own, self.existing)
         tensors = {path: each for path, each in own.items() if isinstance(each, Tensor)}
-        return {**contents("arguments", self._args, self.existing), **tensors}
+        keywords = contents("keywords", self._kwargs, self.existing)
+        return {**contents("arguments", self._args, self.existing), **keywords, **tensors}
 
     @property
     def gpus(self) -> list[torch.device]:

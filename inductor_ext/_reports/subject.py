@@ -35,21 +35,24 @@ class Results:
 class Subject:
     """A function with its arguments. Entering it makes one call in eager, to learn what has to be restored."""
 
-    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], backward: bool) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], args: Sequence[Any], backward: bool, kwargs: Mapping[str, Any] | None = None
+    ) -> None:
         if not callable(fn):
             raise TypeError(f"the first argument must be a function or a module, not {type(fn).__name__}")
         self.fn = fn
-        self.args = tree_map_only(Tensor, _without_history, tuple(args)) if _has_history(args) else tuple(args)
+        inputs = tuple(args), dict(kwargs or {})
+        self.args, self.kwargs = tree_map_only(Tensor, _without_history, inputs) if _has_history(inputs) else inputs
         self._backward = backward
         self._arguments: list[Tensor] = []
         self._parameters: list[Tensor] = []
         self._seeds: dict[str, Tensor] = {}  # These are the gradients of the outputs, by path.
-        self.state = State(fn, self.args)
+        self.state = State(fn, self.args, self.kwargs)
 
     def __enter__(self) -> "Subject":
         try:
             with self.state.watching(), self.grad_mode():
-                returned = self.fn(*self.args)
+                returned = self.fn(*self.args, **self.kwargs)
             outputs = _outputs(returned)  # This comes before the restoring, since an argument may have been returned.
             self.state.restore()
             if self._backward:
@@ -65,7 +68,7 @@ class Subject:
     def call(self, fn: Callable[..., Any]) -> Results:
         """Makes one call, which the caller must undo by restoring the state. It sets no ``.grad``."""
         with self.grad_mode():
-            returned = fn(*self.args)
+            returned = fn(*self.args, **self.kwargs)
         if not self._backward:
             return Results(returned, [], [])
         # An output that has gone missing or lost its history is left out, and shows as a difference from eager.
@@ -77,9 +80,9 @@ class Subject:
             gradients = list(torch.autograd.grad(roots, self._arguments + self._parameters, seeds, allow_unused=True))
         return Results(returned, gradients[: len(self._arguments)], gradients[len(self._arguments) :])
 
-    def eager(self, *args: Any) -> Any:
+    def eager(self, /, *args: Any, **kwargs: Any) -> Any:
         with torch.compiler.set_stance("force_eager"):
-            return self.fn(*args)
+            return self.fn(*args, **kwargs)
 
     @contextlib.contextmanager
     def compiled(
@@ -95,8 +98,8 @@ class Subject:
         """
         fn = self.fn
 
-        def entry(*args: Any) -> Any:
-            return fn(*args)
+        def entry(*args: Any, **kwargs: Any) -> Any:
+            return fn(*args, **kwargs)
 
         fresh = types.FunctionType(entry.__code__.replace(), entry.__globals__, closure=entry.__closure__)
         if backend == "inductor":
@@ -128,13 +131,20 @@ class Subject:
             raise ValueError(
                 "no output requires a gradient, so there is no backward; call requires_grad_() on an argument"
             )
-        given = {id(each) for each in tree_leaves(self.args)}
+        given = {id(each) for each in tree_leaves((self.args, self.kwargs))}
         for leaf in _leaves(list(_differentiable(outputs).values())):
             (self._arguments if id(leaf) in given else self._parameters).append(leaf)
         generator = torch.Generator().manual_seed(0)
         for path, output in _differentiable(outputs).items():
             seed = torch.randn(output.shape, generator=generator, device="cpu")
             self._seeds[path] = torch.empty_like(output).copy_(seed)
+
+
+def keyword_inputs(inputs: Mapping[str, Any], kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Joins the keyword inputs that a report was given directly with those in its ``kwargs=``."""
+    if twice := [name for name in kwargs or () if name in inputs]:
+        raise TypeError(f"the input {twice[0]} was given both directly and in kwargs")
+    return {**inputs, **(kwargs or {})}
 
 
 @contextlib.contextmanager

@@ -1,12 +1,14 @@
 """Measures what one call of the user's function takes: time, launches and memory."""
 
-import collections
 import contextlib
+import functools
 import itertools
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
+from torch import fx
 from torch._C._profiler import _EventType
 
 from inductor_ext._core.compat.watching import GeneratedGraph
@@ -14,7 +16,7 @@ from inductor_ext._flops import ops
 from inductor_ext._measure import timing
 from inductor_ext._reports.subject import Subject
 
-_FEWEST_CALLS, _MOST_CALLS = 5, 200
+_FEWEST_CALLS, _MOST_CALLS = 9, 200
 
 
 class Usage(NamedTuple):
@@ -29,16 +31,35 @@ def one_call(subject: Subject, fn: Callable[..., Any]) -> tuple[Any, float]:
     return timing.timed_call(lambda: subject.call(fn), subject.state.gpus)
 
 
-def median_seconds(subject: Subject, fn: Callable[..., Any]) -> float:
-    state = subject.state
-    return timing.wall_seconds([lambda: subject.call(fn)], state.gpus, _FEWEST_CALLS, _MOST_CALLS, state.restore)[0]
+def times_in_turns(subject: Subject, fns: Sequence[Callable[..., Any]]) -> list[tuple[float, float]]:
+    """Returns the median time of each function, with half the distance between the quartiles of its times."""
+    runs = [functools.partial(subject.call, fn) for fn in fns]
+    samples = timing.wall_samples(runs, subject.state.gpus, _FEWEST_CALLS, _MOST_CALLS, subject.state.restore)
+    return [(median, (upper - lower) / 2) for lower, median, upper in map(statistics.quantiles, samples)]
+
+
+def share_of_kernels(
+    subject: Subject, fn: Callable[..., Any], graphs: Sequence[GeneratedGraph], counts: Callable[[list[fx.Node]], bool]
+) -> float:
+    """Returns the share of a call's time that goes to the generated kernels for whose nodes ``counts`` is true.
+
+    On a GPU it is a share of the device time.
+    """
+    names = {group.kernel for graph in graphs for group in graph.groups if counts(group.nodes)}
+    if gpus := subject.state.gpus:
+        subject.state.restore()
+        recording = timing.profiled_call(lambda: subject.call(fn), gpus)
+        return sum(timing.gpu_kernel_seconds(recording, names)) / (sum(timing.gpu_kernel_seconds(recording)) or 1)
+    with _timing_kernels(graphs) as calls:
+        seconds = one_call(subject, fn)[1]
+    return sum(length for name, length in calls if name in names) / seconds
 
 
 def profiled(subject: Subject, fn: Callable[..., Any], graphs: Sequence[GeneratedGraph]) -> Usage:
     """On a GPU, launches are the kernels that ran. On a CPU they are generated kernels and ATen ops that touch data."""
     gpus = subject.state.gpus
     subject.state.restore()
-    with _counting_kernels(graphs) as calls:
+    with _timing_kernels(graphs) as calls:
         recording = timing.profiled_call(lambda: subject.call(fn), gpus)
     kinds = {device.type.upper() for device in gpus} or {"CPU"}
     allocations = [
@@ -47,7 +68,7 @@ def profiled(subject: Subject, fn: Callable[..., Any], graphs: Sequence[Generate
     sizes = [each.nbytes() for each in sorted(allocations, key=lambda each: each.start_ns())]
     peak = max(itertools.accumulate(sizes, initial=0))
     if not gpus:
-        return Usage(calls.total() + sum(map(_aten_calls, recording.experimental_event_tree())), peak, None)
+        return Usage(len(calls) + sum(map(_aten_calls, recording.experimental_event_tree())), peak, None)
     kernels = timing.gpu_kernel_seconds(recording)
     return Usage(len(kernels), peak, sum(kernels))
 
@@ -62,14 +83,15 @@ def _aten_calls(event: Any) -> int:
 
 
 @contextlib.contextmanager
-def _counting_kernels(graphs: Sequence[GeneratedGraph]) -> Iterator[collections.Counter[str]]:
-    """Counts the calls of generated kernels, because the profiler does not see those that run on a CPU."""
-    calls: collections.Counter[str] = collections.Counter()
+def _timing_kernels(graphs: Sequence[GeneratedGraph]) -> Iterator[list[tuple[str, float]]]:
+    """Collects the name and the time of each call of a generated kernel. The profiler does not see those on a CPU."""
+    calls: list[tuple[str, float]] = []
 
-    def counted(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    def timed(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            calls[name] += 1
-            return kernel(*args, **kwargs)
+            result, seconds = timing.timed_call(lambda: kernel(*args, **kwargs), ())
+            calls.append((name, seconds))
+            return result
 
         return call
 
@@ -77,5 +99,5 @@ def _counting_kernels(graphs: Sequence[GeneratedGraph]) -> Iterator[collections.
         # Graphs with the same code share a module.
         for module, name in {(graph.module, group.kernel) for graph in graphs for group in graph.groups}:
             if callable(kernel := getattr(module, name, None)):
-                patches.enter_context(mock.patch.object(module, name, counted(name, kernel)))
+                patches.enter_context(mock.patch.object(module, name, timed(name, kernel)))
         yield calls

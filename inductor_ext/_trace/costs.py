@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from inductor_ext._flops import ops
-from inductor_ext._flops.formulas import FORMULAS, Cost
+from inductor_ext._flops.cost import Cost
+from inductor_ext._flops.formulas import FORMULAS
 
 _ELEMENT_BYTES = {
     name: size
@@ -26,6 +27,7 @@ _KEEPS_SIZE = re.compile(r"aten::\w*(softmax|(batch|layer|group|rms)_norm)(_back
 _ITEM = r"(0|-?[1-9]\d*|True|False)"
 _INTEGERS_OR_BOOLS = re.compile(rf"{_ITEM}|\[({_ITEM}(, {_ITEM})*)?\]")
 _UNRECORDED = object()
+_IMPOSSIBLE_COUNT = 2**58  # Below this, a number of elements times their size fits the database's integers.
 
 
 class Operand(NamedTuple):
@@ -47,11 +49,17 @@ def cost_of(name: str, recorded: Mapping[str, Any]) -> CallCost:
     strides, scalars = (recorded.get(key) or [""] * len(shapes) for key in ("Input Strides", "Concrete Inputs"))
     tensors = [_operand(*each) for each in zip(shapes, types, strides)]
     operands = [each for each in tensors if each]
-    if not operands or "TensorList" in types:  # The trace does not record the types in a list of tensors.
+    if not operands:
         return CallCost(None, None)
+    values = [
+        shape if tensor or (kind == "TensorList" and shape) else _scalar(text)
+        for shape, kind, tensor, text in zip(shapes, types, tensors, scalars)
+    ]
+    cost = _by_formula(name, values)
+    if "TensorList" in types:  # The trace does not record the types in a list of tensors.
+        return CallCost(cost.flops if cost else None, None)
     read = sum(each.elements * each.element_bytes for each in operands)
-    values = [tensor.shape if tensor else _scalar(text) for tensor, text in zip(tensors, scalars)]
-    if cost := _by_formula(name, values):
+    if cost:
         return CallCost(cost.flops, read + cost.written * operands[0].element_bytes + 8 * cost.indices)
     if ops.has_tag(name, torch.Tag.pointwise):
         largest = max(operands, key=lambda each: (math.prod(each.shape), each.element_bytes))
@@ -63,12 +71,14 @@ def cost_of(name: str, recorded: Mapping[str, Any]) -> CallCost:
 
 
 def _by_formula(name: str, values: Sequence[Any]) -> Cost | None:
+    """Returns None too if the arguments make no sense. The profiler also records a call that raised and was caught."""
     if name not in FORMULAS:
         return None
     try:
-        return FORMULAS[name](_Recorded(ops.by_name(name, values, {})))
-    except KeyError:
+        cost = FORMULAS[name](_Recorded(ops.by_name(name, values, {})))
+    except (LookupError, ValueError, TypeError, ArithmeticError, RuntimeError):
         return None
+    return cost if cost and all(0 <= each < _IMPOSSIBLE_COUNT for each in cost) else None
 
 
 class _Recorded(dict[str, Any]):

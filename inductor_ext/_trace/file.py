@@ -51,6 +51,8 @@ def events(file: io.BufferedReader) -> Iterator[Any]:
     except ijson.JSONError as error:
         if text.is_exhausted:
             raise TraceError("it is cut off: the JSON ends early. Was it still being written?") from None
-        raise TraceError(f"it is not valid JSON ({str(error).splitlines()[0]})") from None
+        (message,) = error.args  # The parser's message is bytes if it quotes a part of a character.
+        message = message.decode(errors="replace") if isinstance(message, bytes) else message
+        raise TraceError(f"it is not valid JSON ({message.splitlines()[0]})") from None
     if not found:
         raise TraceError(f"it is JSON with no traceEvents, so {_NOT_A_TRACE}")

@@ -1,41 +1,37 @@
-"""Adds up a trace by op, so that each moment and each FLOP is in exactly one row.
+"""Adds up a trace by op, so that each moment and each FLOP is in exactly one row."""
 
-Events come in any order and may not fit in memory, so they pass through a temporary database, which sorts on disk.
-"""
-
-import collections
+import bisect
 import contextlib
 import itertools
 import re
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 from inductor_ext._flops import ops
-from inductor_ext._trace.costs import cost_of
-from inductor_ext._trace.file import TraceError
+from inductor_ext._trace.events import Survey, store
+from inductor_ext._trace.families import family_of_name, written_out_attention
+from inductor_ext._trace.links import link_kernels
 
 OVERHEAD = "(dispatch and autograd)"
 
-_DEVICE_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset")
+_SUBCLASS, _MODE = "PythonSubclass", "PythonDispatchMode"  # These events span a call of ``__torch_dispatch__``.
 _SCAFFOLDING = re.compile(
     r"autograd::engine|torch::autograd::|\w+Backward\d+$|TorchDynamo Cache Lookup|Pregraph bytecode"
+    rf"|{_SUBCLASS}$|{_MODE}$"
 )
-_TABLES = """
-    CREATE TABLE calls (thread, start, length, name, id, flops, bytes);
-    CREATE TABLE kernels (id, name, length, is_copy);
-    CREATE TABLE launched (id PRIMARY KEY, length);
+_LAUNCHED = """
+    CREATE TABLE launched (call INTEGER PRIMARY KEY, length);
+    INSERT INTO launched SELECT call, sum(length) FROM kernels WHERE call IS NOT NULL GROUP BY call;
 """
-_CALLS_IN_ORDER = """
-    SELECT thread, start, calls.length, name, flops, bytes, coalesce(launched.length, 0)
-    FROM calls LEFT JOIN launched USING (id) ORDER BY thread, start, calls.length DESC, calls.rowid
+_IN_ORDER = "ORDER BY process, thread, start, calls.length DESC, calls.rowid"
+_CALL_NAMES = f"SELECT process, thread, start, start + length, name FROM calls {_IN_ORDER}"
+_CALLS = f"""
+    SELECT process, thread, start, calls.length, name, family, flops, bytes, coalesce(launched.length, 0)
+    FROM calls LEFT JOIN launched ON call = calls.rowid {_IN_ORDER}
 """
-_KERNELS_OF_NO_CALL = """
-    SELECT name, is_copy, count(*), sum(length) FROM kernels
-    WHERE id IS NULL OR id NOT IN (SELECT id FROM calls WHERE id IS NOT NULL) GROUP BY name, is_copy
-"""
+_KERNELS_OF_NO_CALL = "SELECT name, is_copy, count(*), sum(length) FROM kernels WHERE call IS NULL GROUP BY 1, 2"
 
 
 @dataclass
@@ -54,90 +50,88 @@ class Totals:
         self.bytes = None if self.bytes is None or other.bytes is None else self.bytes + other.bytes
 
 
-class Rows(dict[tuple[str, bool], Totals]):
-    """Totals, keyed by the op's name and by whether it is counted, since a formula may cover only some of its calls."""
+class Key(NamedTuple):
+    """Names a row. The calls of one op may differ in whether a formula covers them, and in their family."""
 
-    def add(self, name: str, totals: Totals) -> None:
-        if (known := self.setdefault((name, totals.flops is not None), totals)) is not totals:
+    name: str
+    family: str | None
+    is_counted: bool
+
+
+class Rows(dict[Key, Totals]):
+    def add(self, name: str, family: str | None, totals: Totals) -> None:
+        if (known := self.setdefault(Key(name, family, totals.flops is not None), totals)) is not totals:
             known.add(totals)
 
     def absorb(self, other: "Rows") -> None:
-        for (name, _), totals in other.items():
-            self.add(name, totals)
+        for (name, family, _), totals in other.items():
+            self.add(name, family, totals)
+
+
+class Sums(NamedTuple):
+    rows: Rows
+    survey: Survey
+    has_unlinked_kernels: bool  # It is true if some kernel, other than a copy, reached no op.
 
 
 @dataclass
 class _OpenCall:
     name: str
+    family: str | None
     end: int
     own: Totals  # This includes the host time of nested calls, but only the call's own kernels.
     nested: Rows = field(default_factory=Rows)
+    is_dispatched_again: bool = False  # A subclass or ``vmap`` called the op again, on the tensors that really exist.
+    is_on_fake_tensors: bool = False
 
     def rows(self) -> Rows:
         """Returns the call's rows. It absorbs its nested calls, unless it only wraps them or would hide their FLOPs."""
         rows, own, nested = Rows(), self.own, self.nested.values()
-        is_wrapper = bool(_SCAFFOLDING.match(self.name)) or ops.only_calls_others(self.name)
-        hides_a_count = any(each.flops for each in nested)
-        if own.flops is not None or (ops.overloads(self.name) and not is_wrapper and not hides_a_count):
+        nested_flops = sum(each.flops or 0 for each in nested)
+        # Under ``vmap`` and DTensor, the outer call has the shapes of one sample or of all shards together.
+        has_wrong_shapes = self.is_dispatched_again or (own.flops is not None and nested_flops > own.flops)
+        is_wrapper = has_wrong_shapes or bool(_SCAFFOLDING.match(self.name)) or ops.only_calls_others(self.name)
+        is_counted = own.flops is not None and not has_wrong_shapes
+        if self.is_on_fake_tensors:
+            rows.add(OVERHEAD, None, Totals(1, own.host_nanoseconds, 0, 0, 0))
+            return rows
+        if is_counted or (ops.overloads(self.name) and not is_wrapper and not nested_flops):
             own.device_nanoseconds += sum(each.device_nanoseconds for each in nested)
             if own.flops is None and not ops.computes(self.name):
                 own.flops = 0
                 if own.bytes is None and all(each.bytes is not None for each in nested):
                     # These are the bytes of the copy that it made.
                     own.bytes = sum(each.bytes or 0 for each in nested) or None
-            rows.add(self.name, own)
+            rows.add(self.name, self.family, own)
             return rows
         own.host_nanoseconds -= sum(each.host_nanoseconds for each in nested)
         is_overhead = is_wrapper and not own.device_nanoseconds
         own.flops = own.bytes = 0 if is_overhead else None
-        self.nested.add(OVERHEAD if is_overhead else self.name, own)
+        self.nested.add(*((OVERHEAD, None) if is_overhead else (self.name, self.family)), own)
         return self.nested
 
 
-def add_up(events: Iterable[Any]) -> Rows:
+def add_up(events: Iterable[Any]) -> Sums:
     with contextlib.closing(sqlite3.connect("")) as database:  # A database with no name is a temporary file.
-        database.executescript(_TABLES)
-        _store(events, database)
-        database.execute("INSERT INTO launched SELECT id, sum(length) FROM kernels WHERE id IS NOT NULL GROUP BY id")
+        survey = store(events, database)
+        link_kernels(database, survey.processes)
+        database.executescript(_LAUNCHED)
         rows = Rows()
-        for _, calls in itertools.groupby(database.execute(_CALLS_IN_ORDER), key=lambda call: call[0]):
-            rows.absorb(_one_thread(calls))
-        for name, is_copy, count, length in database.execute(_KERNELS_OF_NO_CALL):
-            rows.add(name, Totals(count, 0, length, 0 if is_copy else None, None))
-    return rows
+        for names, calls in zip(*(_by_thread(database.execute(query)) for query in (_CALL_NAMES, _CALLS))):
+            rows.absorb(_one_thread(calls, list(written_out_attention(names))))
+        unlinked = database.execute(_KERNELS_OF_NO_CALL).fetchall()
+    for name, is_copy, count, length in unlinked:
+        rows.add(name, family_of_name(name), Totals(count, 0, length, 0 if is_copy else None, None))
+    return Sums(rows, survey, any(not is_copy for _, is_copy, _, _ in unlinked))
 
 
-def _store(events: Iterable[Any], database: sqlite3.Connection) -> None:
-    seen: collections.Counter[str] = collections.Counter()
-    for number, event in enumerate(events, 1):
-        if not isinstance(event, dict) or event.get("ph") != "X":
-            continue
-        try:
-            category, name, args = event.get("cat", "").lower(), event["name"], event.get("args") or {}
-            link = args.get("External id") or None
-            if category in _DEVICE_CATEGORIES:
-                kernel = link, name, _nanoseconds(event["dur"]), category != "kernel"
-                database.execute("INSERT INTO kernels VALUES (?, ?, ?, ?)", kernel)
-            elif category == "cpu_op":
-                flops, moved = cost_of(name, args)
-                when = repr((event["pid"], event["tid"])), _nanoseconds(event["ts"]), _nanoseconds(event["dur"])
-                database.execute("INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?)", (*when, name, link, flops, moved))
-                seen.update(calls=1, shapes="Input Dims" in args)
-        except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, sqlite3.ProgrammingError) as error:
-            raise TraceError(f"event {number} ({event.get('name')!r}) is malformed: {error!r}") from None
-    if not seen["calls"]:
-        raise TraceError(
-            "it holds no PyTorch ops. Record it with torch.profiler, and ProfilerActivity.CPU among its activities"
-        )
-    if not seen["shapes"]:
-        raise TraceError("it holds no shapes. Record it with torch.profiler.profile(record_shapes=True)")
+def _by_thread(calls: Iterable[Any]) -> Iterator[Iterator[Any]]:
+    """Splits rows that start with a process and a thread into one stream for each thread, without those two."""
+    return ((call[2:] for call in group) for _, group in itertools.groupby(calls, key=lambda call: call[:2]))
 
 
-def _nanoseconds(microseconds: Any) -> int:
-    return int(Decimal(microseconds) * 1000)
-
-
-def _one_thread(calls: Iterator[Any]) -> Rows:
+def _one_thread(calls: Iterator[Any], attention: Sequence[tuple[int, int]]) -> Rows:
+    """Adds up the calls of one thread. ``attention`` holds the spans of time in which it computed attention."""
     rows = Rows()
     stack: list[_OpenCall] = []
 
@@ -145,12 +139,22 @@ def _one_thread(calls: Iterator[Any]) -> Rows:
         closed = stack.pop().rows()
         (stack[-1].nested if stack else rows).absorb(closed)
 
-    for _, start, length, name, flops, moved, launched in calls:
+    for start, length, name, family, flops, moved, launched in calls:
         while stack and stack[-1].end <= start:
             close()
         # Rounding can make a call seem to end after its parent.
         end = min(start + length, stack[-1].end) if stack else start + length
-        stack.append(_OpenCall(name, end, Totals(1, end - start, launched, flops, moved)))
+        span = bisect.bisect_right(attention, start, key=lambda each: each[0])
+        if span and end <= attention[span - 1][1]:
+            family = "attention"
+        call = _OpenCall(
+            name, (stack and stack[-1].family) or family, end, Totals(1, end - start, launched, flops, moved)
+        )
+        if stack and ops.overloads(stack[-1].name) and name in (stack[-1].name, _SUBCLASS, _MODE):
+            stack[-1].is_dispatched_again = True
+        # DTensor works out the shape of a result by running the op in a mode of its own, on tensors that hold no data.
+        call.is_on_fake_tensors = name == _MODE and any(each.name == _SUBCLASS for each in stack)
+        stack.append(call)
     while stack:
         close()
     return rows

@@ -1,6 +1,7 @@
-"""Watches Inductor generate code: which modules it writes, and which graph nodes end up in which kernel."""
+"""Watches a compile: where Dynamo breaks the graph, what Inductor writes, and which nodes end up in which kernel."""
 
 import contextlib
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from torch import fx
+from torch._guards import TracingContext
 
 from inductor_ext._core.compat.patches import PatchSet
 
@@ -25,6 +27,7 @@ class FusedGroup:
 @dataclass
 class GeneratedGraph:
     groups: list[FusedGroup] = field(default_factory=list)
+    library_calls: dict[fx.Node, None] = field(default_factory=dict)  # Its keys are an ordered set.
     module: ModuleType | None = None
     source: str = ""
 
@@ -37,6 +40,7 @@ class _Log:
 
 
 _WATCH: PatchSet[_Log] = PatchSet("watch on code generation")
+_BREAKS: PatchSet[list[tuple[str, str]]] = PatchSet("watch on graph breaks")
 
 
 @contextlib.contextmanager
@@ -44,6 +48,13 @@ def watching_codegen() -> Iterator[list[GeneratedGraph]]:
     """Collects the graphs for which this thread generates code."""
     with _WATCH.applied(log := _Log()):
         yield log.graphs
+
+
+@contextlib.contextmanager
+def watching_graph_breaks() -> Iterator[list[tuple[str, str]]]:
+    """Collects the stack trace and the reason of each graph break that this thread meets."""
+    with _BREAKS.applied(breaks := list[tuple[str, str]]()):
+        yield breaks
 
 
 def note_launch(kernel: str) -> None:
@@ -76,3 +87,22 @@ def watched_launch(stock: Callable[..., Any], wrapper: Any, kernel: str, *args: 
     """Notes the name of each kernel, which is known only when its launch is written."""
     note_launch(kernel)
     stock(wrapper, kernel, *args, **kwargs)
+
+
+@_WATCH.wraps("torch._inductor.scheduler.Scheduler.codegen_extern_call", until=_UNTIL)
+def watched_library_call(stock: Callable[..., Any], scheduler: Any, node: Any) -> None:
+    """Notes each graph node that becomes a call of ATen or of a library, and so is in no generated kernel."""
+    if _WATCH.state.graphs and node.node.fx_node:
+        _WATCH.state.graphs[-1].library_calls[node.node.fx_node] = None
+    stock(scheduler, node)
+
+
+@_BREAKS.wraps(
+    "torch._dynamo.symbolic_convert.InstructionTranslatorBase.log_graph_break",
+    until="Dynamo's list of graph breaks also holds those that make it skip a whole function",
+)
+def watched_graph_break(stock: Callable[..., Any], tracer: Any, code_options: Any, reason: str, exc: Any) -> None:
+    """Notes where and why Dynamo ends a graph. It would only write that to its log."""
+    stack = getattr(exc, "real_stack", None) or TracingContext.extract_stack()
+    _BREAKS.state.append(("".join(traceback.format_list(stack)), str(exc).strip().partition("\n")[0]))
+    stock(tracer, code_options, reason, exc)

@@ -1,0 +1,74 @@
+"""Finds the ops of a compiled function that no family of ours has looked at, and says who computes them."""
+
+import collections
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from inductor_ext._core.compat.watching import GeneratedGraph
+from inductor_ext._core.decisions import Choice, Decision
+from inductor_ext._core.families import family_of
+from inductor_ext._trace.families import family_of_name
+from inductor_ext.lowerings.common.graph_queries import is_view
+
+_LIBRARY_REASONS = {
+    r"mm$|linear": "matrix products are the vendor library's",
+    r"conv": "we take only depthwise convolutions and some conv1d",
+    r"attention": "SDPA is a fused kernel already",
+    r"": "Inductor generates no kernel for it, so it calls eager's",
+}
+_STOCK_REASON = "no family of ours covers them"
+
+
+@dataclass(frozen=True)
+class LeftOp:
+    op: str
+    calls: int  # For stock, this counts the generated kernels that hold the op.
+    by: str  # It is "library" or "stock".
+    reason: str
+
+
+def left_ops(graphs: Sequence[GeneratedGraph], decisions: Sequence[Decision]) -> list[LeftOp]:
+    """Returns the calls of libraries, and then the ops in the kernels that hold nothing of ours."""
+    decided = {each.node for each in decisions}
+    declined = {each.family for each in decisions if each.choice is Choice.STOCK}
+    calls = [_short(node.target) for graph in graphs for node in graph.library_calls if node not in decided]
+    groups = [group for graph in graphs for group in graph.groups if not holds_ours(group.nodes, decisions)]
+    generated = [name for group in groups for name in names_of(group.nodes)]
+    # An op that its family has declined already has a row, with a better reason.
+    uncovered = [name for name in generated if family_of_name(f"aten::{name}") not in declined - {None}]
+    return [
+        *(LeftOp(name, count, "library", _why_library(name)) for name, count in _tally(calls)),
+        *(LeftOp(name, count, "stock", _STOCK_REASON) for name, count in _tally(uncovered)),
+    ]
+
+
+def holds_ours(nodes: Sequence[fx.Node], decisions: Sequence[Decision]) -> bool:
+    return not {each.node for each in decisions if each.choice is not Choice.STOCK}.isdisjoint(nodes)
+
+
+def names_of(nodes: Sequence[fx.Node]) -> list[str]:
+    """Returns the names of the nodes that compute something, once each and in the order of the graph."""
+    computing = [node for node in nodes if isinstance(node.target, torch._ops.OperatorBase) and not is_view(node)]
+    return list(dict.fromkeys(map(_name, sorted(computing))))
+
+
+def _name(node: Any) -> str:
+    """Returns the name by which the user knows the op, such as ``silu`` and not the ops that it decomposes into."""
+    return _short(node.target if family_of(node.target) else node.meta.get("original_aten") or node.target)
+
+
+def _short(op: Any) -> str:
+    return str(getattr(op, "overloadpacket", op)).rpartition(".")[2]
+
+
+def _tally(names: Sequence[str]) -> list[tuple[str, int]]:
+    return collections.Counter(names).most_common()
+
+
+def _why_library(name: str) -> str:
+    return next(reason for pattern, reason in _LIBRARY_REASONS.items() if re.search(pattern, name))

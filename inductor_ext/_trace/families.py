@@ -1,0 +1,69 @@
+"""Tells which family of ours would take a traced op, from its name, its shapes and the ops around it."""
+
+import functools
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+# These also match Inductor's kernels, which are named after their ops, and the kernels of ATen. The first match counts.
+_PATTERNS = {
+    "attention": r"attention_math|triton_tem_(?!\w*flex)\w*attention",
+    "loss": "(?<!binary_)cross_entropy|nll_loss",
+    "softmax": "softmax|SoftMax",
+    "pool": r"(avg|max|average)_pool",
+    "resize": r"upsample_|fused\w*_(resize|unsafe_index)",
+    "depthwise": "depthwise",
+    "assert": "_assert_async",
+}
+_NAMES_ITS_OPS = re.compile(r"aten::|inductor_ext::|triton_|cpp_fused|void |at::")
+_BATCHED_PRODUCTS = ("aten::bmm", "aten::baddbmm")
+_NEVER_INSIDE_ATTENTION = re.compile(r"aten::(mm|addmm|convolution(_backward)?|native_\w+_norm(_backward)?)$")
+
+
+def family_of_call(name: str, recorded: Mapping[str, Any]) -> str | None:
+    shapes = recorded.get("Input Dims") or ()
+    if name in ("aten::convolution", "aten::convolution_backward") and len(shapes) > 2:
+        x, weight = shapes[1:3] if name.endswith("backward") else shapes[:2]
+        is_transposed = "True" in (recorded.get("Concrete Inputs") or ())
+        if len(x) == len(weight) > 2 and weight[1] == 1 < x[1] and not is_transposed:
+            return "conv1d" if len(x) == 3 else "depthwise"
+    return family_of_name(name)
+
+
+@functools.lru_cache(maxsize=4096)
+def family_of_name(name: str) -> str | None:
+    if not _NAMES_ITS_OPS.match(name) or "fractional" in name:
+        return None
+    return next((family for family, pattern in _PATTERNS.items() if re.search(pattern, name)), None)
+
+
+def written_out_attention(calls: Iterable[tuple[int, int, str]]) -> Iterator[tuple[int, int]]:
+    """Yields the start and the end of each span in which a softmax lies between batched matrix products.
+
+    ``calls`` holds the start, end and name of each call of one thread, in order. A trace has no dataflow, so this goes
+    by the order alone. The backward has two products on each side.
+    """
+    starts: list[int] = []  # These belong to the products that may come before a softmax.
+    span_start, products_to_come = 0, 0
+    span_end = covered_until = None
+    for start, end, name in calls:
+        is_product, is_softmax = name in _BATCHED_PRODUCTS, family_of_name(name) == "softmax"
+        is_foreign = _NEVER_INSIDE_ATTENTION.match(name)
+        # Only the outermost of nested calls counts, as for ``aten::softmax`` around ``aten::_softmax``.
+        if not (is_product or is_softmax or is_foreign) or (covered_until is not None and start < covered_until):
+            continue
+        covered_until = end
+        if is_product and products_to_come:
+            span_end, products_to_come = end, products_to_come - 1
+        elif is_product:
+            starts = [*starts[-1:], start]
+        if span_end is not None and not (is_product and products_to_come):
+            yield span_start, span_end
+            span_end, products_to_come = None, 0
+        if is_softmax and starts:
+            products_to_come = len(starts) if "backward" in name else 1
+            span_start, starts = starts[-products_to_come], []
+        elif is_foreign:
+            starts, products_to_come = [], 0
+    if span_end is not None:
+        yield span_start, span_end
