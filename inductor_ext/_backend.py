@@ -15,6 +15,7 @@ from inductor_ext._core.settings import Settings
 
 with naming_untested_torch():
     from inductor_ext._core.compat import precompile
+    from inductor_ext._core.decisions import log
 
 
 class Backend(precompile.KeyedBackend):
@@ -36,6 +37,7 @@ class Backend(precompile.KeyedBackend):
 
             settings, patches = self._configure(mode, options)
             settings = precompile.settings_in_key() or settings
+            log.debug("compiling a graph, or loading it from a cache, with %s", settings)
             return compile_whole(settings, graph, example_inputs, functools.partial(compile_graph, settings), patches)
 
     def _configure(

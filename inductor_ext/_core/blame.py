@@ -23,7 +23,7 @@ class LoweringError(RuntimeError):
     """A fault in inductor-ext itself."""
 
 
-def users_line(stack_trace: str) -> tuple[str, int, str] | tuple[None, None, None]:
+def users_line(stack_trace: str) -> tuple[str | None, int | None, str | None]:
     """Returns the file, line and code of the innermost frame outside torch, or else of the innermost frame of all."""
     frames = [each for each in _FRAME.findall(stack_trace) if not Path(each[0]).is_relative_to(_OUR_FRAMES)]
     outside = [each for each in frames if not Path(each[0]).is_relative_to(_TORCH)]

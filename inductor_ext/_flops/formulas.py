@@ -14,11 +14,16 @@ def _per_axis(values: Sequence[int], rank: int) -> Sequence[int]:
     return list(values) * rank if len(values) == 1 else values
 
 
-def _convolution(args: Arguments, transposed: bool = False) -> Cost:
-    """Every weight meets every position of the output, or, if it is transposed, of the input. Padding counts."""
+def _convolution(args: Arguments, transposed: bool = False) -> Cost | None:
+    """Every weight meets every position of the output, or, if it is transposed, of the input. Padding counts.
+
+    Operands that do not fit are left uncounted, because a trace also holds the calls that failed.
+    """
     x, weight = named(args, "input", "X", "self"), named(args, "weight", "W")
     rank = len(weight) - 2
     plane, batch = x[-rank:], math.prod(x[: -rank - 1])
+    if "transposed" in args and x[-rank - 1] != (weight[0] if args["transposed"] else weight[1] * args["groups"]):
+        return None
     stride, padding, dilation, extra = (
         _per_axis(args.get(name, [default]), rank)
         for name, default in (("stride", 1), ("padding", 0), ("dilation", 1), ("output_padding", 0))
@@ -30,8 +35,9 @@ def _convolution(args: Arguments, transposed: bool = False) -> Cost:
         )
         channels = weight[0] * weight[1] * args.get("groups", 1) // max(x[-rank - 1], 1)
         return Cost(2 * batch * math.prod(plane) * math.prod(weight), batch * channels * positions)
-    positions = math.prod((size - span) // step + 1 for size, span, step in zip(plane, reach, stride, strict=True))
-    return Cost(2 * batch * positions * math.prod(weight), batch * weight[0] * positions)
+    sides = [(size - span) // step + 1 for size, span, step in zip(plane, reach, stride, strict=True)]
+    outputs = batch * math.prod(sides)
+    return Cost(2 * outputs * math.prod(weight), outputs * weight[0]) if min(sides) >= 0 else None
 
 
 def _convolution_backward(args: Arguments, transposed: bool = False) -> Cost:

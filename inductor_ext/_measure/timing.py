@@ -81,7 +81,7 @@ def profiled_call(run: Run, devices: Collection[torch.device]) -> Any:
     """Returns the profiler's record of one call, with its allocations and the kernels on the GPUs among ``devices``."""
     activities = [getattr(ProfilerActivity, kind.upper()) for kind in {"cpu", *(device.type for device in devices)}]
     _wait_for(devices)
-    profiler = profile(activities=activities, profile_memory=True)
+    profiler: Any = profile(activities=activities, profile_memory=True)
     with _without_chatter():
         profiler.start()
     try:

@@ -41,8 +41,9 @@ class Subject:
         if not callable(fn):
             raise TypeError(f"the first argument must be a function or a module, not {type(fn).__name__}")
         self.fn = fn
-        inputs = tuple(args), dict(kwargs or {})
-        self.args, self.kwargs = tree_map_only(Tensor, _without_history, inputs) if _has_history(inputs) else inputs
+        self.args, self.kwargs = tuple(args), dict(kwargs or {})
+        if _has_history(inputs := (self.args, self.kwargs)):
+            self.args, self.kwargs = tree_map_only(Tensor, _without_history, inputs)
         self._backward = backward
         self._arguments: list[Tensor] = []
         self._parameters: list[Tensor] = []

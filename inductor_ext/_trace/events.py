@@ -14,7 +14,7 @@ from inductor_ext._trace.costs import cost_of
 from inductor_ext._trace.families import family_of_call
 from inductor_ext._trace.file import TraceError
 
-# Each group of categories has today's names and those of torch before 1.12, in lower case.
+# Each group of categories has today's names and those of older releases of torch, in lower case.
 _OPS = ("cpu_op", "operator")
 _COPIES = ("gpu_memcpy", "gpu_memset", "memcpy", "memset")
 _LAUNCH_SUFFIXES = ("runtime", "driver")

@@ -17,11 +17,11 @@ _PATTERNS = {
 }
 _NAMES_ITS_OPS = re.compile(r"aten::|inductor_ext::|triton_|cpp_fused|void |at::")
 _BATCHED_PRODUCTS = ("aten::bmm", "aten::baddbmm")
-_NEVER_INSIDE_ATTENTION = re.compile(r"aten::(mm|addmm|convolution(_backward)?|native_\w+_norm(_backward)?)$")
+_NEVER_INSIDE_ATTENTION = re.compile(r"aten::(mm$|addmm$|convolution|native_\w+_norm)|.*log_softmax")
 
 
 def family_of_call(name: str, recorded: Mapping[str, Any]) -> str | None:
-    shapes = recorded.get("Input Dims") or ()
+    shapes: Any = recorded.get("Input Dims") or ()
     if name in ("aten::convolution", "aten::convolution_backward") and len(shapes) > 2:
         x, weight = shapes[1:3] if name.endswith("backward") else shapes[:2]
         is_transposed = "True" in (recorded.get("Concrete Inputs") or ())
@@ -47,8 +47,8 @@ def written_out_attention(calls: Iterable[tuple[int, int, str]]) -> Iterator[tup
     span_start, products_to_come = 0, 0
     span_end = covered_until = None
     for start, end, name in calls:
-        is_product, is_softmax = name in _BATCHED_PRODUCTS, family_of_name(name) == "softmax"
-        is_foreign = _NEVER_INSIDE_ATTENTION.match(name)
+        is_product, is_foreign = name in _BATCHED_PRODUCTS, _NEVER_INSIDE_ATTENTION.match(name)
+        is_softmax = family_of_name(name) == "softmax" and not is_foreign
         # Only the outermost of nested calls counts, as for ``aten::softmax`` around ``aten::_softmax``.
         if not (is_product or is_softmax or is_foreign) or (covered_until is not None and start < covered_until):
             continue

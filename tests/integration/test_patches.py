@@ -9,6 +9,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import flex_attention
 
 import inductor_ext
 from inductor_ext._core import compat
@@ -58,7 +59,29 @@ def fused_foreach_op(tmp_path):
 
 
 def explained_graph(tmp_path):
-    inductor_ext.explain(lambda x: avg_pool(x, (3, 4)), torch.randn(1, 2, 20, 27))
+    inductor_ext.explain(lambda x: (avg_pool(x, (3, 4)), x @ x.mT, print()), torch.randn(1, 2, 20, 27))
+
+
+def enabled_compile(tmp_path):
+    with inductor_ext.enable():
+        torch.compile(lambda: None)()
+
+
+def counted_flex_attention(tmp_path):
+    with inductor_ext.FlopCounter(display=False), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(flex_attention, "_warn_once", lambda *args, **kwargs: None)
+        flex_attention.flex_attention(*[torch.ones(1, 1, 4, 4)] * 3)
+
+
+def reproduction_script(tmp_path):
+    """The program compiles a graph that needs no kernel, and then runs the script that torch wrote for it."""
+    program = """
+import glob, os, re, torch
+torch.compile(torch.nn.AdaptiveAvgPool2d((0, 2)), backend="inductor_ext")(torch.ones(1, 2, 5, 5))
+trace = open(glob.glob(os.environ["TORCH_TRACE"] + "/*")[0]).read()
+exec(re.search(r'"fx_graph_runnable".*((\\n\\t.*)+)', trace)[1].replace("\\n\\t", "\\n"))
+"""
+    in_a_new_process(program, tmp_path, TORCH_TRACE=tmp_path / "trace")
 
 
 def counted_cond(tmp_path):
@@ -134,7 +157,10 @@ REACHED_BY = {
         position_within_a_tile reference_vectors reference_instruction_set reference_compiler""",
     size_that_a_later_op_fixes: "arithmetic_on_sizes",
     fused_foreach_op: "loops_of_a_foreach_op",
-    explained_graph: "watched_module watched_node watched_launch",
+    explained_graph: "watched_module watched_node watched_launch watched_library_call watched_graph_break",
+    enabled_compile: "wrapper_for_our_backend callback_for_our_backend options_with_ours",
+    counted_flex_attention: "flex_attention_with_dynamo",
+    reproduction_script: "script_that_imports_us reproduced_compile",
     counted_cond: "counted_control_flow",
     exported_graph: "compile_with_our_decompositions",
     traced_resizes: "traced_nearest traced_linear traced_cubic part_of_a_cat",

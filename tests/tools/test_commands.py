@@ -87,10 +87,29 @@ def test_compare_exits_with_1_on_a_mismatch(factories, tmp_path, monkeypatch, ca
     assert [bool(each["mismatch"]) for each in report["contenders"]] == [False, False, True, False]
 
 
-def test_compare_exits_with_0_on_a_match(factories, monkeypatch, capsys):
-    monkeypatch.setenv("INDUCTOR_EXT_DISABLE", "pool")  # This leaves no kernel to build.
-    assert main(["compare", "my_models:pooling"]) == 0
-    assert "mismatch" not in capsys.readouterr().out
+def test_compare_exits_with_0_on_a_match(factories, capsys):
+    # The option leaves no kernel to build.
+    assert main(["compare", "my_models:pooling", "--option", "ext.disable=pool", "--skip-families"]) == 0
+    printed = capsys.readouterr().out
+    assert ("mismatch" in printed, "no op of ours is in use" in printed) == (False, True)
+
+
+def test_explain_runs_a_factory_with_options(factories, tmp_path, capsys):
+    options = ["--option", "ext.disable=pool", "--option", "size_asserts=false"]
+    assert main(["explain", "my_models.py:pooling", *options, "--json", "report.json"]) == 0
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["version"], report["kind"], report["grad_mode"]) == (1, "explain", "no_grad")
+    assert "assert_size_stride(arg0_1" not in report["graphs"][0]
+    assert "stock: its family is disabled" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [("nonesuch=1", "option nonesuch\n"), ("max_autotune=3", "should be bool"), ("ext.disable=pools", "word 'pools'")],
+)
+def test_a_bad_option_is_named(factories, capsys, option, cause):
+    assert main(["compare", "my_models.py:pooling", "--option", option]) == 2
+    assert cause in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

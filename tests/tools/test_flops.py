@@ -8,11 +8,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import flex_attention as flex
 from torch.utils import flop_counter
 
 from inductor_ext import FlopCounter
 from inductor_ext._flops import ops
 from inductor_ext._flops.formulas import CONVOLUTIONS, FORMULAS
+from inductor_ext._reports.probes import PROBES
+from inductor_ext._trace.families import family_of_name
 from tests.support.harness import avg_pool, max_pool, safe_softmax
 
 aten = torch.ops.aten
@@ -234,3 +237,87 @@ def test_adding_at_indices_counts_each_added_element_and_a_lookup_nothing():
     assert flops(lambda: F.embedding(ids, table).sum().backward()) == 15
     assert flops(lambda: table.index_add(0, ids[0], ones(3, 5))) == 15
     assert flops(lambda: table.scatter_add(0, ids, table)) == 3
+
+
+@pytest.mark.parametrize("name", PROBES)
+def test_each_family_counts_the_same_in_inference_mode_and_none_of_its_ops_is_uncounted(name):
+    args = [torch.ones(shape) for shape in PROBES[name].shapes]
+    counter = counted(lambda: PROBES[name].fn(*args))
+    with torch.inference_mode():
+        assert flops(lambda: PROBES[name].fn(*args)) == counter.get_total_flops()
+    assert not [op for op in counter.get_uncounted() if family_of_name(op.replace(".", "::"))]
+    assert counter.get_total_flops() > 0 or name in ("assert", "index check")  # These two only compare.
+
+
+def test_a_resize_to_a_given_size_in_each_grad_mode():
+    for mode in (torch.enable_grad, torch.inference_mode):
+        with mode():
+            assert flops(lambda: F.interpolate(torch.ones(1, 2, 3, 4), (5, 7), mode="bilinear")) == 8 * 70
+
+
+def test_products_with_vectors():
+    matrix, vector, batch = ones(3, 5), ones(5), ones(2, 5, 5)
+    assert flops(lambda: matrix @ vector) == flops(lambda: torch.addmv(ones(3), matrix, vector)) == 30
+    assert flops(lambda: vector @ vector) == flops(lambda: torch.vdot(vector, vector)) == 10
+    assert flops(lambda: torch.addbmm(batch[0], batch, batch)) == flops(lambda: batch @ batch) == 500
+
+
+def test_the_fused_layers_of_eval_mode_count_as_in_training():
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 24, dropout=0, batch_first=True)
+    encoder, x = torch.nn.TransformerEncoder(layer, 2), torch.randn(2, 7, 16)
+    padding = torch.arange(7) >= torch.tensor([[7], [4]])
+
+    def attend():
+        layer.self_attn(x, x, x, need_weights=False)
+
+    attention, whole, unpadded = (
+        flops(attend),
+        flops(lambda: layer(x)),
+        flops(lambda: (encoder(x[:1]), encoder(x[:1, :4]))),
+    )
+    layer.eval(), encoder.eval()
+    with torch.no_grad():
+        assert counted(attend).get_flop_counts()["Global"] == {aten._native_multi_head_attention: attention}
+        assert counted(lambda: layer(x)).get_flop_counts()["Global"] == {aten._transformer_encoder_layer_fwd: whole}
+        assert flops(lambda: encoder(x, src_key_padding_mask=padding)) == unpadded
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN])
+@pytest.mark.parametrize("bias", [True, False])
+def test_fused_recurrent_layers_count_the_products_of_their_cells(triton, kind, bias):
+    layer = kind(5, 6, num_layers=2, bias=bias, bidirectional=True).to(triton.device)
+    x = torch.ones(7, 3, 5, device=triton.device, requires_grad=True)
+    state = torch.zeros(4, 3, 6, device=triton.device, requires_grad=True)
+    args = x, (state, state) if kind is torch.nn.LSTM else state
+    forward = 2 * 7 * 3 * sum(each.numel() for each in layer.parameters() if each.dim() == 2)
+    assert flops(lambda: layer(*args)) == forward
+    assert flops(lambda: layer(*args)[0].sum().backward()) == 3 * forward
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_counts_as_sdpa_and_keeps_the_gradient_of_its_bias(triton, monkeypatch):
+    # Torch refuses a backward on a CPU, although its unfused form runs there.
+    monkeypatch.setattr(flex, "_validate_device", lambda *args: None)
+    q, k, v, bias = (
+        torch.randn(size, device=triton.device, requires_grad=True) for size in [(1, 2, 16, 16)] * 3 + [(16, 16)]
+    )
+
+    def attend(q, k, v):
+        return flex.flex_attention(q, k, v, lambda score, batch, head, row, column: score + bias[row, column])
+
+    for fn in (attend, torch.compile(attend, fullgraph=True)):
+        bias.grad = None
+        total = flops(lambda fn=fn: fn(q, k, v).sum().backward())
+        assert total == flops(lambda: F.scaled_dot_product_attention(*[ones(1, 2, 16, 16)] * 3).sum().backward())
+        (want,) = torch.autograd.grad((q @ k.mT / 4 + bias).softmax(-1).matmul(v).sum(), bias)
+        torch.testing.assert_close(bias.grad, want)
+
+
+def test_a_compiled_function_is_counted_and_still_compiles_afterwards():
+    graphs = []
+    compiled = torch.compile(
+        lambda x: x @ x, backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True
+    )
+    assert (flops(lambda: compiled(ones(3, 3))), len(graphs)) == (54, 0)
+    compiled(ones(3, 3))
+    assert (flops(lambda: compiled(ones(3, 3))), len(graphs)) == (54, 1)

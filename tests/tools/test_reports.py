@@ -6,6 +6,7 @@ import decimal
 import functools
 import inspect
 import json
+import re
 import threading
 import types
 
@@ -16,9 +17,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.utils import counters
 
-from inductor_ext import SettingsError, compare, explain
+from inductor_ext import SettingsError, compare, explain, generated_code
 from inductor_ext._reports import probes
 from inductor_ext._reports import verdict as verdicts
+from inductor_ext._reports.compare import _verdict
+from inductor_ext._reports.contest import Contender
 from inductor_ext._reports.subject import Subject
 from inductor_ext.lowerings import FAMILIES
 from inductor_ext.lowerings.pool import portable as pool_portable
@@ -369,3 +372,125 @@ def test_a_probe_notices_a_lost_lowering_and_a_wrong_one(cpp, monkeypatch):
         assert probes.try_out("adaptive average pool", "cpu", {}).fault == "the op did not reach its lowering"
     monkeypatch.setattr(pool_portable, "average", pool_portable.maximum)
     assert "exceeds the tolerance" in probes.try_out("adaptive average pool", "cpu", {}).fault
+
+
+class Layers(nn.Module):
+    def __init__(self, depth):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(6, 6) for _ in range(depth))
+
+    def forward(self, x, *, scale=1.0, mode="sum"):
+        for layer in self.layers:
+            x = F.adaptive_avg_pool2d(layer(x), (7, 6))
+        print(end="")
+        return getattr(x * scale, mode)(-1)
+
+
+def test_explain_groups_equal_layers_and_lists_the_rest(cpp, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    with torch.no_grad():
+        report = explain(Layers(24), x=torch.randn(2, 9, 6), scale=2.0, kwargs={"mode": "amax"})
+    assert (len(report.ops), report.grad_mode, report.backward) == (24, "no_grad", False)
+    assert {(op.op, op.calls, op.by) for op in report.left} == {
+        ("addmm", 24, "library"),
+        ("mul", 1, "stock"),
+        ("amax", 1, "stock"),
+    }
+    (broken,) = report.graph_breaks
+    assert (broken.file, broken.code) == (__file__, 'print(end="")')
+    lines = str(report).splitlines()
+    assert len(lines) < 24
+    assert "no_grad" in lines[0]
+    assert [line.split()[:2] for line in lines if "24x" in line] == [["24x", "adaptive_avg_pool"], ["24x", "addmm"]]
+    assert f"test_reports.py:{broken.line}" in lines[-2]
+
+
+def test_explain_says_why_nothing_of_ours_was_compiled(cpp):
+    def fn(x, weight):
+        for _ in range(2):  # At a break inside a loop, Dynamo gives up the whole function.
+            x = x + 1
+            torch._dynamo.graph_break()
+        return F.conv2d(x, weight)
+
+    x, weight = torch.ones(1, 2, 5, 5), torch.ones(3, 2, 2, 2)
+    skipped, dense = explain(fn, x, weight), explain(lambda: F.conv2d(x, weight))
+    assert [each.code for each in skipped.graph_breaks] == ["torch._dynamo.graph_break()"]
+    assert all(
+        text in str(dense) for text in ("No op of", "we take only depthwise", "gradients enabled", "no graph break")
+    )
+
+
+def test_keyword_inputs_get_gradients_and_are_checked_and_restored():
+    def step(*, x, cache, error=0):
+        cache.keys = cache.keys + 1 + error
+        return x * (1 + error)
+
+    x, cache = torch.ones(3, requires_grad=True), Box(keys=torch.zeros(2))
+    with Subject(step, (), True, {"x": x * 2, "cache": cache}) as subject:
+        results = subject.call(subject.eager)
+        assert (len(results.argument_gradients), results.parameter_gradients) == (1, [])
+        assert subject.state.contents()["keywords['cache'].keys"].tolist() == [1, 1]
+    assert (cache.keys.tolist(), x.grad) == ([0, 0], None)
+
+
+@pytest.mark.parametrize("report", [explain, compare, generated_code])
+def test_an_input_that_is_given_twice_is_named(report):
+    with pytest.raises(TypeError, match="the input x was given both"):
+        report(Layers(1), x=1, kwargs={"x": 2})
+
+
+def test_generated_code_takes_keyword_inputs():
+    def fn(x, target, mode):
+        return getattr(x, mode)() + target
+
+    text = generated_code(fn, x=torch.ones(3), mode="tanh", kwargs={"target": 17.5}, target="cpp")
+    assert all(each in text for each in ("tanh", "17.5"))
+
+
+def test_compare_ends_with_a_verdict_and_prints_nothing_itself(cpp, capfd):
+    def fn(x, *, mode):
+        return F.interpolate(x, scale_factor=2, mode=mode) @ torch.ones(54, 5)
+
+    report = compare(fn, x=torch.randn(1, 2, 20, 27), kwargs={"mode": "bilinear"}, skip_families=True)
+    assert [each.name for each in report.contenders] == ["eager", "inductor", "inductor_ext"]
+    _, stock, ours = report.contenders
+    assert all(each.spread_seconds > 0 for each in report.contenders)
+    assert 0 < report.untouched_share < 1
+    last_line = str(report).splitlines()[-1]
+    assert last_line.startswith(f"Verdict: {stock.seconds / ours.seconds:.2f}x the speed of stock")
+    assert last_line.endswith(f"we cannot touch {report.untouched_share:.0%} of the time.")
+    assert not re.search(r"(?i)profiler|\.cpp:", "".join(capfd.readouterr()))
+
+
+def contender(name, milliseconds, spread=0.1, mismatch=None):
+    return Contender(name, mismatch, seconds=milliseconds and milliseconds / 1e3, spread_seconds=spread / 1e3)
+
+
+@pytest.mark.parametrize(
+    ("stock", "ours", "families", "words"),
+    [
+        (
+            contender("inductor", 15),
+            contender("inductor_ext", 10),
+            {"index": 10.1, "pool": 9, "loss": 12.5},
+            "1.50x the speed of stock; loss saves 20%, pool costs 11%; within noise: index; we cannot touch 60% of",
+        ),
+        (
+            contender("inductor", 11, spread=2),
+            contender("inductor_ext", 10),
+            {},
+            "1.10x the speed of stock, but the noise exceeds that difference; no op of ours is in use; we cannot",
+        ),
+        (
+            contender("inductor", None, 0, "raised"),
+            contender("inductor_ext", 10),
+            {},
+            "2.00x the speed of eager; stock fails",
+        ),
+        (contender("inductor", 15), contender("inductor_ext", 1, 0, "wrong"), {}, "inductor_ext does not give eager's"),
+    ],
+    ids=["gain", "noise", "stock fails", "mismatch"],
+)
+def test_the_words_of_the_verdict(stock, ours, families, words):
+    without = [contender(f"without {family}", time) for family, time in families.items()]
+    assert _verdict([contender("eager", 20), stock, ours, *without], 0.6, bool(families)).startswith(words)

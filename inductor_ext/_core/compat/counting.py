@@ -23,11 +23,11 @@ class PausableTracker(ModuleTracker):
     def paused(self) -> contextlib.AbstractContextManager[Any]:
         return mock.patch.object(self, "is_paused", True)
 
-    def _fw_pre_hook(self, *args: Any) -> None:  # type: ignore[override]
+    def _fw_pre_hook(self, *args: Any) -> None:
         if not self.is_paused:
             super()._fw_pre_hook(*args)
 
-    def _fw_post_hook(self, *args: Any) -> None:  # type: ignore[override]
+    def _fw_post_hook(self, *args: Any) -> None:
         if not self.is_paused:
             super()._fw_post_hook(*args)
 
