@@ -35,12 +35,12 @@ class LeftOp:
 def left_ops(graphs: Sequence[GeneratedGraph], decisions: Sequence[Decision]) -> list[LeftOp]:
     """Returns the calls of libraries, and then the ops in the kernels that hold nothing of ours."""
     decided = {each.node for each in decisions}
-    declined = {each.family for each in decisions if each.choice is Choice.STOCK}
+    declined = {each.family for each in decisions if each.choice is Choice.STOCK and each.family}
     calls = [_short(node.target) for graph in graphs for node in graph.library_calls if node not in decided]
     groups = [group for graph in graphs for group in graph.groups if not holds_ours(group.nodes, decisions)]
     generated = [name for group in groups for name in names_of(group.nodes)]
-    # An op that its family has declined already has a row, with a better reason.
-    uncovered = [name for name in generated if family_of_name(f"aten::{name}") not in declined - {None}]
+    # An op that its family has declined has a row with a better reason. So has a library's op, whose bias stock adds.
+    uncovered = [name for name in generated if name not in calls and family_of_name(f"aten::{name}") not in declined]
     return [
         *(LeftOp(name, count, "library", _why_library(name)) for name, count in _tally(calls)),
         *(LeftOp(name, count, "stock", _STOCK_REASON) for name, count in _tally(uncovered)),
