@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
 from torch._dynamo.convert_frame import input_codes
 from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.guards import DeletedGuardManagerWrapper
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inductor_ext._core.compat import precompile, versions
@@ -197,11 +198,12 @@ def _forget(code: types.CodeType, backend: Callable[..., Any]) -> None:
     Beside a user's own entries they cannot be removed, so there we only keep them from counting toward the limit.
     """
     entries = _debug_get_cache_entry_list(code)
-    ours = [entry for entry in entries if getattr(entry.backend, "compiler_fn", None) is backend]
-    if ours and len(ours) == len(entries):
+    alive = [entry for entry in entries if not isinstance(entry.guard_manager, DeletedGuardManagerWrapper)]
+    ours = [entry for entry in alive if getattr(entry.backend, "compiler_fn", None) is backend]
+    if ours and len(ours) == len(alive):
         reset_code(code)
         return
     for entry in ours:
-        dead = torch._dynamo.guards.DeletedGuardManagerWrapper("it was compiled for a report")
+        dead = DeletedGuardManagerWrapper("it was compiled for a report")
         dead.id_matched_objs = {"inductor_ext": weakref.ref(Subject)}
         versions.invalidate(entry, dead)

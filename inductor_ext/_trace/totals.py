@@ -82,21 +82,22 @@ class _OpenCall:
     own: Totals  # This includes the host time of nested calls, but only the call's own kernels.
     nested: Rows = field(default_factory=Rows)
     is_dispatched_again: bool = False  # A subclass or ``vmap`` called the op again, on the tensors that really exist.
-    is_on_fake_tensors: bool = False
+    may_be_on_fake_tensors: bool = False
 
     def rows(self) -> Rows:
         """Returns the call's rows. It absorbs its nested calls, unless it only wraps them or would hide their FLOPs."""
         rows, own, nested = Rows(), self.own, self.nested.values()
         nested_flops = sum(each.flops or 0 for each in nested)
+        nested_device_time = sum(each.device_nanoseconds for each in nested)
+        if self.may_be_on_fake_tensors and not nested_device_time and not own.device_nanoseconds:
+            rows.add(OVERHEAD, None, Totals(1, own.host_nanoseconds, 0, 0, 0))
+            return rows
         # Under ``vmap`` and DTensor, the outer call has the shapes of one sample or of all shards together.
         has_wrong_shapes = self.is_dispatched_again or (own.flops is not None and nested_flops > own.flops)
         is_wrapper = has_wrong_shapes or bool(_SCAFFOLDING.match(self.name)) or ops.only_calls_others(self.name)
         is_counted = own.flops is not None and not has_wrong_shapes
-        if self.is_on_fake_tensors:
-            rows.add(OVERHEAD, None, Totals(1, own.host_nanoseconds, 0, 0, 0))
-            return rows
         if is_counted or (ops.overloads(self.name) and not is_wrapper and not nested_flops):
-            own.device_nanoseconds += sum(each.device_nanoseconds for each in nested)
+            own.device_nanoseconds += nested_device_time
             if own.flops is None and not ops.computes(self.name):
                 own.flops = 0
                 if own.bytes is None and all(each.bytes is not None for each in nested):
@@ -145,15 +146,15 @@ def _one_thread(calls: Iterator[Any], attention: Sequence[tuple[int, int]]) -> R
         # Rounding can make a call seem to end after its parent.
         end = min(start + length, stack[-1].end) if stack else start + length
         span = bisect.bisect_right(attention, start, key=lambda each: each[0])
-        if span and end <= attention[span - 1][1]:
+        if stack and stack[-1].family:
+            family = stack[-1].family
+        elif span and end <= attention[span - 1][1]:
             family = "attention"
-        call = _OpenCall(
-            name, (stack and stack[-1].family) or family, end, Totals(1, end - start, launched, flops, moved)
-        )
+        call = _OpenCall(name, family, end, Totals(1, end - start, launched, flops, moved))
         if stack and ops.overloads(stack[-1].name) and name in (stack[-1].name, _SUBCLASS, _MODE):
             stack[-1].is_dispatched_again = True
         # DTensor works out the shape of a result by running the op in a mode of its own, on tensors that hold no data.
-        call.is_on_fake_tensors = name == _MODE and any(each.name == _SUBCLASS for each in stack)
+        call.may_be_on_fake_tensors = name == _MODE and any(each.name == _SUBCLASS for each in stack)
         stack.append(call)
     while stack:
         close()

@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo.utils import counters
 
 from inductor_ext import SettingsError, compare, explain, generated_code
@@ -494,3 +495,19 @@ def contender(name, milliseconds, spread=0.1, mismatch=None):
 def test_the_words_of_the_verdict(stock, ours, families, words):
     without = [contender(f"without {family}", time) for family, time in families.items()]
     assert _verdict([contender("eager", 20), stock, ours, *without], 0.6, bool(families)).startswith(words)
+
+
+def test_contenders_that_live_side_by_side_leave_nothing_in_dynamos_cache():
+    def fn(x):
+        y = x + 1
+        torch._dynamo.graph_break()
+        return y
+
+    with (
+        Subject(fn, [torch.ones(3)], False) as subject,
+        subject.compiled("eager") as one,
+        subject.compiled("eager") as other,
+    ):
+        subject.call(one), subject.call(other)
+        assert len(_debug_get_cache_entry_list(fn.__code__)) == 2
+    assert not _debug_get_cache_entry_list(fn.__code__)
