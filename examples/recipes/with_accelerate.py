@@ -6,7 +6,7 @@ from language import ON_GPU, make_batches, make_model
 
 accelerator = accelerate.Accelerator(dynamo_backend="inductor", mixed_precision="bf16" if ON_GPU else "no")
 model = make_model()
-model, optimizer, batches = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 3e-4), make_batches())
+model, optimizer, batches = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 5e-5), make_batches())
 losses = []
 for batch in batches:
     loss = model(**batch).loss

@@ -23,7 +23,7 @@ class LanguageModel(lightning.LightningModule):
         losses.append(outputs["loss"].item())
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), 3e-4)
+        return torch.optim.AdamW(self.parameters(), 5e-5)
 
 
 losses: list[float] = []

@@ -10,7 +10,7 @@ from language import ON_GPU, make_batches, make_model
 dist.init_process_group("gloo")
 device = f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}" if ON_GPU else "cpu"
 model = torch.compile(torch.nn.parallel.DistributedDataParallel(make_model().to(device)))
-optimizer = torch.optim.AdamW(model.parameters(), 3e-4)
+optimizer = torch.optim.AdamW(model.parameters(), 5e-5)
 losses = []
 for batch in list(make_batches())[dist.get_rank() :: dist.get_world_size()]:
     with torch.autocast("cuda", torch.bfloat16, enabled=ON_GPU):

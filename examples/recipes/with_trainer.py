@@ -11,7 +11,7 @@ with tempfile.TemporaryDirectory() as folder:
         torch_compile=True,
         bf16=ON_GPU,
         per_device_train_batch_size=BATCH,
-        learning_rate=3e-4,
+        learning_rate=5e-5,
         num_train_epochs=1,
         logging_steps=1,
         save_strategy="no",

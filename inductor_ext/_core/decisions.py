@@ -80,8 +80,12 @@ def record(op: object, operand: torch.Tensor, choice: Choice, reason: str, node:
 
 
 def record_node(node: fx.Node, choice: Choice, reason: str) -> None:
-    """Describes the op by its first tensor operand, or by its first result if it has no such operand."""
-    values = tree_leaves([each.meta.get("val") for each in (*node.all_input_nodes, node)])
+    """Describes the op by its first tensor operand, or by its first result if it has no such operand.
+
+    An op that takes a list of tensors, as attention does, is described by its result. The list may start with a mask.
+    """
+    operands = () if node.args and isinstance(node.args[0], (list, tuple)) else node.all_input_nodes
+    values = tree_leaves([each.meta.get("val") for each in (*operands, node, *node.all_input_nodes)])
     record(node.target, next(each for each in values if isinstance(each, torch.Tensor)), choice, reason, node)
 
 
