@@ -1,6 +1,7 @@
 """Measures how far tensors are from a reference."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -54,5 +55,9 @@ def relative_error(*differences: Difference) -> float:
     """Returns the norm of all the differences over that of all the references, or infinity if a NaN is out of place."""
     if not all(each.has_same_specials for each in differences):
         return math.inf
-    norms = [each.norms for each in differences]
+    return ratio_of_norms([each.norms for each in differences])
+
+
+def ratio_of_norms(norms: Sequence[tuple[float, float]]) -> float:
+    """Returns the relative error of a whole, from the ``Difference.norms`` of its parts."""
     return math.hypot(*(error for error, _ in norms)) / (math.hypot(*(size for _, size in norms)) or 1)

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from inductor_ext._measure.accuracy import Difference, relative_error
+from inductor_ext._measure.accuracy import Difference, ratio_of_norms
 from inductor_ext._reports.contents import Existing, Form, Unchecked
 from inductor_ext._reports.state import State
 from inductor_ext._reports.subject import Results
 
 _MOST_NAMES = 3  # A message lists at most this many values.
+# Tensors are compared in parts of this size. A large model's logits and gradients would not fit in memory in float64.
+_CHUNK_ELEMENTS = 1 << 18
 _NUMBER_TYPES = {float: torch.float64, complex: torch.complex128}
 
 
@@ -121,7 +123,7 @@ def _numbers(got: Mapping[str, Any], want: Mapping[str, Any]) -> Iterator[tuple[
 
 def _error(pairs: Sequence[tuple[Any, Any]]) -> tuple[float, bool]:
     """Returns the relative error, or for integers the share that differs, and whether the values must be exact."""
-    differences = []
+    norms = []
     for got, want in pairs:
         if want is None:  # Eager has no gradient here, and a compiled backward may spell that as zeros.
             if got is None:
@@ -129,13 +131,13 @@ def _error(pairs: Sequence[tuple[Any, Any]]) -> tuple[float, bool]:
             want = torch.zeros_like(got)
         if not isinstance(got, Tensor) or (got.shape, got.dtype) != (want.shape, want.dtype):
             raise _Incomparable(f"it is {_described(got)}, and eager's is {_described(want)}")
-        difference = Difference(got, want)
-        if difference.is_discrete:
-            return difference.unequal_share, True
-        if not difference.has_same_specials:
-            raise _Incomparable("its NaNs or infinities are not eager's")
-        differences.append(difference)
-    return relative_error(*differences), False
+        if not (got.is_floating_point() or got.is_complex()):
+            return Difference(got, want).unequal_share, True
+        for parts in zip(*(each.to_dense().flatten().split(_CHUNK_ELEMENTS) for each in (got, want))):
+            if not (difference := Difference(*parts)).has_same_specials:
+                raise _Incomparable("its NaNs or infinities are not eager's")
+            norms.append(difference.norms)
+    return ratio_of_norms(norms), False
 
 
 def _described(value: Any) -> str:

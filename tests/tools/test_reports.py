@@ -178,6 +178,15 @@ def test_what_counts_as_a_mismatch(got, want, mismatch):
     assert mismatch in verdict.mismatch if mismatch else verdict.mismatch is None
 
 
+def test_the_error_of_a_large_tensor_covers_all_its_parts():
+    want = torch.ones(1000, 1000).mT
+    got = want.contiguous()
+    got[-1, -1] += 30
+    assert verdicts.judge(
+        *(verdicts.Outcome({"output": each}) for each in (got, want)), 1, None
+    ).error == pytest.approx(0.03)
+
+
 class Box:
     def __init__(self, **attributes):
         vars(self).update(attributes)
