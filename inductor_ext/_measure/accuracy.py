@@ -51,11 +51,9 @@ class Difference:
         return self.has_same_specials and torch.allclose(self._got, self._want, rtol=step, atol=floor)
 
 
-def relative_error(*differences: Difference) -> float:
-    """Returns the norm of all the differences over that of all the references, or infinity if a NaN is out of place."""
-    if not all(each.has_same_specials for each in differences):
-        return math.inf
-    return ratio_of_norms([each.norms for each in differences])
+def relative_error(difference: Difference) -> float:
+    """Returns the norm of the difference over that of the reference, or infinity if a NaN is out of place."""
+    return ratio_of_norms([difference.norms]) if difference.has_same_specials else math.inf
 
 
 def ratio_of_norms(norms: Sequence[tuple[float, float]]) -> float:

@@ -217,6 +217,7 @@ def artifacts(folder, name):
     return [re.sub(r"(?m)^\t", "", each) for each in found]
 
 
+@pytest.mark.slow
 def test_torchs_trace_holds_our_decisions_and_scripts_that_reproduce_them(tmp_path):
     program = """
         import torch
