@@ -84,8 +84,9 @@ def record_node(node: fx.Node, choice: Choice, reason: str) -> None:
 
     An op that takes a list of tensors, as attention does, is described by its result. The list may start with a mask.
     """
-    operands = () if node.args and isinstance(node.args[0], (list, tuple)) else node.all_input_nodes
-    values = tree_leaves([each.meta.get("val") for each in (*operands, node, *node.all_input_nodes)])
+    takes_a_list = node.args and isinstance(node.args[0], (list, tuple))
+    candidates = (node, *node.all_input_nodes) if takes_a_list else (*node.all_input_nodes, node)
+    values = tree_leaves([each.meta.get("val") for each in candidates])
     record(node.target, next(each for each in values if isinstance(each, torch.Tensor)), choice, reason, node)
 
 

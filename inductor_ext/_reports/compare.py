@@ -1,6 +1,6 @@
 """``compare``: checks and measures one call in eager, under stock Inductor and under this backend."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +8,12 @@ import torch
 from rich.console import RenderableType
 
 from inductor_ext._core.settings import OPTION_PREFIX, Settings
-from inductor_ext._reports import gain
-from inductor_ext._reports.contest import OURS, Contender, Contest
+from inductor_ext._reports.contest import OURS, WITHOUT, Contender, Contest
+from inductor_ext._reports.gain import verdict_line
 from inductor_ext._reports.report import Report, number, plain, some_of, table
 from inductor_ext._reports.subject import Subject, keyword_inputs
 from inductor_ext.lowerings import FAMILIES
 
-_WITHOUT = "without "
 _ROOM_FOR_RATES = 110  # A screen with fewer columns gets the table without the rates.
 _MOSTLY_IDLE = 0.7  # A device that works for less than this share of a call is waiting for the host.
 
@@ -100,30 +99,11 @@ def compare(
         contest.add_compiled("inductor", "inductor", stock)
         contest.add_compiled(OURS, OURS, ours)
         for family in [name for name in FAMILIES if name in contest.families_in_use and not skip_families]:
-            contest.add_compiled(_WITHOUT + family, OURS, {**ours, "ext.disable": [*disabled, family]})
+            contest.add_compiled(WITHOUT + family, OURS, {**ours, "ext.disable": [*disabled, family]})
         contenders = contest.timed()
     devices = sorted(map(str, subject.state.devices - {torch.device("cpu")})) or ["cpu"]
     counts = contest.bytes, contest.counter.get_total_flops(), contest.counter.get_uncounted()
-    verdict = _verdict(contenders, contest.untouched_share, bool(contest.families_in_use))
+    verdict = verdict_line(contenders, contest.untouched_share, bool(contest.families_in_use))
     return Comparison(
         not contenders[2].mismatch, contenders, devices, backward, *counts, contest.untouched_share, verdict
     )
-
-
-def _verdict(contenders: Sequence[Contender], untouched_share: float | None, has_our_ops: bool) -> str:
-    timings = {
-        each.name: gain.Timing(each.seconds, each.spread_seconds or 0, each.device_seconds)
-        for each in contenders
-        if each.seconds
-    }
-    if contenders[2].mismatch:
-        return f"{OURS} does not give eager's results, so its speed does not count."
-    ours = timings[OURS]
-    if "inductor" in timings:
-        parts = [gain.gain_in_words(ours, timings["inductor"], "stock")]
-    else:
-        parts = [gain.gain_in_words(ours, timings["eager"], "eager"), "stock fails"]
-    without = {name.removeprefix(_WITHOUT): each for name, each in timings.items() if name.startswith(_WITHOUT)}
-    parts += gain.families_in_words(ours, without) if has_our_ops else ["no op of ours is in use"]
-    time = "device time" if ours.device_seconds else "time"
-    return "; ".join([*parts, f"we cannot touch {untouched_share:.0%} of the {time}."])

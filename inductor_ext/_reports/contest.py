@@ -16,10 +16,11 @@ from inductor_ext._core.settings import OPTION_PREFIX
 from inductor_ext._flops.counter import FlopCounter
 from inductor_ext._reports import usage, verdict
 from inductor_ext._reports.contents import float_types_of_arrays
-from inductor_ext._reports.leftovers import holds_ours
+from inductor_ext._reports.leftovers import lowered_nodes
 from inductor_ext._reports.subject import Results, Subject, cause_of, without_graph_caches
 
 OURS = "inductor_ext"
+WITHOUT = "without "  # A contender that has one family switched off is named by this prefix and the family.
 
 _CALLS_BEFORE_JUDGING = 2  # CUDA graphs take over only after so many calls.
 
@@ -100,8 +101,7 @@ class Contest(contextlib.ExitStack):
         launches, peak_bytes, device_seconds = usage.profiled(self._subject, fn, graphs)
         if name == OURS:
             self.families_in_use = {each.family for each in decisions if each.choice is not Choice.STOCK}
-            holds = functools.partial(holds_ours, decisions=decisions)
-            self.untouched_share = 1 - usage.share_of_kernels(self._subject, fn, graphs, holds)
+            self.untouched_share = 1 - usage.share_of_kernels(self._subject, fn, graphs, lowered_nodes(decisions))
         self._runnable[name] = fn
         compile_seconds = first_seconds if is_compiled else None
         return Contender(name, mismatch, error, launches, compile_seconds, None, device_seconds, peak_bytes)

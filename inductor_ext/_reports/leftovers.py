@@ -37,9 +37,10 @@ def left_ops(graphs: Sequence[GeneratedGraph], decisions: Sequence[Decision]) ->
     decided = {each.node for each in decisions}
     declined = {each.family for each in decisions if each.choice is Choice.STOCK and each.family}
     calls = [_short(node.target) for graph in graphs for node in graph.library_calls if node not in decided]
-    groups = [group for graph in graphs for group in graph.groups if not holds_ours(group.nodes, decisions)]
+    ours = lowered_nodes(decisions)
+    groups = [group for graph in graphs for group in graph.groups if ours.isdisjoint(group.nodes)]
     generated = [name for group in groups for name in names_of(group.nodes)]
-    # An op that its family has declined has a row with a better reason. So has a library's op, whose bias stock adds.
+    # Two kinds of op have a row already: one that its family declined, and a library's op whose bias stock adds.
     uncovered = [name for name in generated if name not in calls and family_of_name(f"aten::{name}") not in declined]
     return [
         *(LeftOp(name, count, "library", _why_library(name)) for name, count in _tally(calls)),
@@ -47,8 +48,9 @@ def left_ops(graphs: Sequence[GeneratedGraph], decisions: Sequence[Decision]) ->
     ]
 
 
-def holds_ours(nodes: Sequence[fx.Node], decisions: Sequence[Decision]) -> bool:
-    return not {each.node for each in decisions if each.choice is not Choice.STOCK}.isdisjoint(nodes)
+def lowered_nodes(decisions: Sequence[Decision]) -> set[fx.Node]:
+    """Returns the graph nodes that a family of ours took, and did not give back to stock."""
+    return {each.node for each in decisions if each.node and each.choice is not Choice.STOCK}
 
 
 def names_of(nodes: Sequence[fx.Node]) -> list[str]:

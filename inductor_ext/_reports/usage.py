@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -39,13 +39,13 @@ def times_in_turns(subject: Subject, fns: Sequence[Callable[..., Any]]) -> list[
 
 
 def share_of_kernels(
-    subject: Subject, fn: Callable[..., Any], graphs: Sequence[GeneratedGraph], counts: Callable[[list[fx.Node]], bool]
+    subject: Subject, fn: Callable[..., Any], graphs: Sequence[GeneratedGraph], nodes: Set[fx.Node]
 ) -> float:
-    """Returns the share of a call's time that goes to the generated kernels for whose nodes ``counts`` is true.
+    """Returns the share of a call's time that goes to the generated kernels that hold any of ``nodes``.
 
     On a GPU it is a share of the device time.
     """
-    names = {group.kernel for graph in graphs for group in graph.groups if counts(group.nodes)}
+    names = {group.kernel for graph in graphs for group in graph.groups if not nodes.isdisjoint(group.nodes)}
     if gpus := subject.state.gpus:
         subject.state.restore()
         recording = timing.profiled_call(lambda: subject.call(fn), gpus)

@@ -1,6 +1,7 @@
 """Tells which family of ours would take a traced op, from its name, its shapes and the ops around it."""
 
 import functools
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -21,6 +22,7 @@ _NEVER_INSIDE_ATTENTION = re.compile(r"aten::(mm$|addmm$|convolution|native_\w+_
 
 
 def family_of_call(name: str, recorded: Mapping[str, Any]) -> str | None:
+    """Returns the family that would take a call. A convolution is ours only if its shapes show it to be depthwise."""
     shapes: Any = recorded.get("Input Dims") or ()
     if name in ("aten::convolution", "aten::convolution_backward") and len(shapes) > 2:
         x, weight = shapes[1:3] if name.endswith("backward") else shapes[:2]
@@ -43,16 +45,11 @@ def written_out_attention(calls: Iterable[tuple[int, int, str]]) -> Iterator[tup
     ``calls`` holds the start, end and name of each call of one thread, in order. A trace has no dataflow, so this goes
     by the order alone. The backward has two products on each side.
     """
-    starts: list[int] = []  # These belong to the products that may come before a softmax.
+    starts: list[int] = []  # These belong to the last two products, which may come before a softmax.
     span_start, products_to_come = 0, 0
-    span_end = covered_until = None
-    for start, end, name in calls:
-        is_product, is_foreign = name in _BATCHED_PRODUCTS, _NEVER_INSIDE_ATTENTION.match(name)
-        is_softmax = family_of_name(name) == "softmax" and not is_foreign
-        # Only the outermost of nested calls counts, as for ``aten::softmax`` around ``aten::_softmax``.
-        if not (is_product or is_softmax or is_foreign) or (covered_until is not None and start < covered_until):
-            continue
-        covered_until = end
+    span_end = None  # It is set once a product has followed the softmax.
+    for start, end, name in _landmarks(calls):
+        is_product = name in _BATCHED_PRODUCTS
         if is_product and products_to_come:
             span_end, products_to_come = end, products_to_come - 1
         elif is_product:
@@ -60,10 +57,25 @@ def written_out_attention(calls: Iterable[tuple[int, int, str]]) -> Iterator[tup
         if span_end is not None and not (is_product and products_to_come):
             yield span_start, span_end
             span_end, products_to_come = None, 0
-        if is_softmax and starts:
+        if _NEVER_INSIDE_ATTENTION.match(name):
+            starts, products_to_come = [], 0
+        elif not is_product and starts:  # This call is a softmax.
             products_to_come = len(starts) if "backward" in name else 1
             span_start, starts = starts[-products_to_come], []
-        elif is_foreign:
-            starts, products_to_come = [], 0
     if span_end is not None:
         yield span_start, span_end
+
+
+def _landmarks(calls: Iterable[tuple[int, int, str]]) -> Iterator[tuple[int, int, str]]:
+    """Yields the batched products, the softmaxes, and the calls that cannot be part of an attention.
+
+    Of nested calls, such as ``aten::softmax`` around ``aten::_softmax``, it yields only the outermost.
+    """
+    covered_until = -math.inf
+    for start, end, name in calls:
+        is_landmark = (
+            name in _BATCHED_PRODUCTS or family_of_name(name) == "softmax" or _NEVER_INSIDE_ATTENTION.match(name)
+        )
+        if is_landmark and start >= covered_until:
+            covered_until = end
+            yield start, end, name

@@ -21,8 +21,8 @@ from torch._dynamo.utils import counters
 from inductor_ext import SettingsError, compare, explain, generated_code
 from inductor_ext._reports import probes
 from inductor_ext._reports import verdict as verdicts
-from inductor_ext._reports.compare import _verdict
 from inductor_ext._reports.contest import Contender
+from inductor_ext._reports.gain import verdict_line
 from inductor_ext._reports.subject import Subject
 from inductor_ext.lowerings import FAMILIES
 from inductor_ext.lowerings.pool import portable as pool_portable
@@ -503,7 +503,7 @@ def contender(name, milliseconds, spread=0.1, mismatch=None):
 )
 def test_the_words_of_the_verdict(stock, ours, families, words):
     without = [contender(f"without {family}", time) for family, time in families.items()]
-    assert _verdict([contender("eager", 20), stock, ours, *without], 0.6, bool(families)).startswith(words)
+    assert verdict_line([contender("eager", 20), stock, ours, *without], 0.6, bool(families)).startswith(words)
 
 
 def test_contenders_that_live_side_by_side_leave_nothing_in_dynamos_cache():
