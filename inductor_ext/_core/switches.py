@@ -9,7 +9,8 @@ from typing import Any
 class Switch:
     """Keeps a change in place while at least one ``Hold`` on it is open.
 
-    ``change`` returns a context manager, which makes the change and undoes it. Users call it by ``name``.
+    ``change`` returns a context manager, which makes the change and undoes it. ``name`` is the public function that
+    asks for the change, for use in error messages.
     """
 
     def __init__(self, name: str, change: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:

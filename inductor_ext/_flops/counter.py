@@ -51,7 +51,7 @@ class FlopCounter(FlopCounterMode):
         listed = ", ".join(f"{name} ({calls})" for name, calls in self.get_uncounted().items())
         return super().get_table(depth) + (f"\nUncounted ops (calls): {listed}" if listed else "")
 
-    @torch.compiler.disable  # Torch lets no compiled code change the stance.
+    @torch.compiler.disable  # This method calls ``set_stance``, which torch forbids inside compiled code.
     def __enter__(self) -> "FlopCounter":
         self._uncounted.clear()
         super().__enter__()

@@ -71,7 +71,10 @@ def cost_of(name: str, recorded: Mapping[str, Any]) -> CallCost:
 
 
 def _by_formula(name: str, values: Sequence[Any]) -> Cost | None:
-    """Returns None too if the arguments make no sense. The profiler also records a call that raised and was caught."""
+    """Applies the op's formula. Returns None if there is none, or if the recorded arguments make no sense.
+
+    Such arguments are no fault of the file, because the profiler also records a call that raised and was caught.
+    """
     if name not in FORMULAS:
         return None
     try:

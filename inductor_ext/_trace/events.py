@@ -71,7 +71,7 @@ def _store_event(event: Mapping[str, Any], database: sqlite3.Connection, survey:
         call = *_place(event), _nanoseconds(event["dur"]), name, link, *cost_of(name, args), family_of_call(name, args)
         database.execute("INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", call)
         survey.has_shapes |= "Input Dims" in args
-        # A third appearance says nothing new, and the list must not grow with the file.
+        # Two entries for a process already show that the ranks are mixed, and the list must not grow with the file.
         if survey.processes[-1:] != [call[0]] and survey.processes.count(call[0]) < 2:
             survey.processes.append(call[0])
     elif category.endswith(_LAUNCH_SUFFIXES):

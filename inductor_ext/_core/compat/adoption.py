@@ -1,6 +1,6 @@
 """Gives our backend the calls of ``torch.compile`` that ask for Inductor. ``enable()`` switches these patches on.
 
-Each patch replaces the backend object, and never changes what stock's backend does. Dynamo keeps the graphs of unequal
+We hand Dynamo our backend in place of stock's, and leave stock's compiler as it is. Dynamo keeps the graphs of unequal
 backends apart, so stock cannot meet a graph of ours afterwards.
 """
 
@@ -26,7 +26,7 @@ _REPLACEMENTS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 # A compiled function may itself call torch.compile, and Dynamo must not then trace our wrappers.
 @ADOPTION.wraps("torch._dynamo.optimize", until=_UNTIL, decorator=torch._dynamo.disable)
 def wrapper_for_our_backend(stock: Callable[..., Any], backend: Any = "inductor", *args: Any, **kwargs: Any) -> Any:
-    """Makes a function that is wrapped now ours for good. Libraries such as accelerate reject our backend's name."""
+    """Gives our backend for good to each function that is wrapped now. Accelerate would reject our backend's name."""
     return stock(_ours_in_place_of(backend) or backend, *args, **kwargs)
 
 
@@ -52,7 +52,8 @@ def options_with_ours(stock: Callable[..., Any], wrapper: Any, options: Mapping[
 def _ours_in_place_of(backend: Any) -> Any:
     """Returns our backend with the caller's options if ``backend`` is stock Inductor, and else None."""
     if type(backend) is torch._TorchCompileInductorWrapper:  # Its subclass builds an AOTInductor package.
-        return torch._TorchCompileWrapper("inductor_ext", None, backend.config, backend.dynamic)  # This holds the mode.
+        # Stock has already turned the caller's mode into options, and put them into its config.
+        return torch._TorchCompileWrapper("inductor_ext", None, backend.config, backend.dynamic)
     if backend is inductor or backend == "inductor":
         return torch._TorchCompileWrapper("inductor_ext", None, None, None)
     return None

@@ -41,7 +41,8 @@ def running_in_eager(mode: TorchDispatchMode, tracker: PausableTracker) -> conte
     Dynamo would skip them by itself on meeting the mode. But it would then raise for ``fullgraph=True``, and torch 2.11
     would never compile them again.
     """
-    # Torch asks this question when a mode is entered. The answer lets Dynamo trace FlexAttention's score function.
+    # Dynamo traces FlexAttention's score function only under a mode that ignores the internals of compiled code. Torch
+    # reads that property when a mode is entered, so the mode is left and entered again.
     mode.__exit__(None, None, None)
     mode.ignore_compile_internals = lambda: True  # type: ignore[method-assign]
     mode.__enter__()
@@ -56,6 +57,6 @@ def running_in_eager(mode: TorchDispatchMode, tracker: PausableTracker) -> conte
 )
 @contextlib.contextmanager
 def flex_attention_with_dynamo(stock: Callable[..., Any]) -> Iterator[Any]:
-    """Lets eager FlexAttention use Dynamo. The tensors that its score function captures would else get no gradients."""
+    """Lets eager FlexAttention use Dynamo. Without it, the tensors that a score function captures get no gradients."""
     with _COUNTING.state.paused(), torch.compiler.set_stance("default"), stock() as backend:
         yield backend
