@@ -6,7 +6,7 @@ Only the names in ``__all__`` are public. Every submodule is internal.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from inductor_ext._core.errors import SettingsError, SyclError
+from inductor_ext._core.errors import SettingsError, SyclError, VulkanError
 from inductor_ext._core.errors import naming_untested_torch as _naming_untested_torch
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ __all__ = [
     "FlopCounter",
     "SettingsError",
     "SyclError",
+    "VulkanError",
     "aoti_compile_and_package",
     "compare",
     "eager_kernels",

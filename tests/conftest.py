@@ -118,6 +118,22 @@ def sycl():
 
 
 @pytest.fixture
+def vulkan():
+    """On the best Vulkan device. Without one the tests fail, with a message that says how to get one."""
+    from inductor_ext import VulkanError
+    from inductor_ext.codegen.vulkan.device import chosen_adapter
+    from tests.support.harness import Target
+
+    if sys.version_info < (3, 11):
+        pytest.skip("wgpu needs Python 3.11")
+    try:
+        chosen_adapter("")
+    except VulkanError as error:
+        pytest.fail(str(error), pytrace=False)
+    return Target("vulkan", "cpu", {"ext.target": "vulkan"})
+
+
+@pytest.fixture
 def gpu(triton):
     if not HAS_GPU:
         pytest.skip("needs a GPU")
@@ -137,12 +153,12 @@ def target(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(params=["cpp", "triton", "sycl"])
+@pytest.fixture(params=["cpp", "triton", "sycl", "vulkan"])
 def any_target(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(params=["cpp", "triton", "sycl"])
+@pytest.fixture(params=["cpp", "triton", "sycl", "vulkan"])
 def raising(request):
     """Each target, with failures as exceptions."""
     target = request.getfixturevalue(request.param)

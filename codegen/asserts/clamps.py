@@ -23,13 +23,13 @@ def trust_clamps(node: BaseSchedulerNode) -> None:
         return
 
     def codegen(stock: Callable[..., None], index_vars: Sequence[Sequence[sympy.Expr]]) -> None:
-        with V.set_ops_handler(_ClampHandler(V.get_ops_handler())):
+        with V.set_ops_handler(ClampHandler(V.get_ops_handler())):
             stock(index_vars)
 
     NODE_CODEGEN.put((node, "codegen"), codegen)
 
 
-class _ClampHandler(WrapperHandler):
+class ClampHandler(WrapperHandler):
     """Notes the bounds of each ``maximum(minimum(x, highest), lowest)``. Stock forgets them if ``x`` is loaded."""
 
     def __init__(self, inner: Any) -> None:

@@ -75,13 +75,15 @@ class _EffectHandler(WrapperHandler):
             triton.trap_on_offender(kernel, offender, index, effect.message)
             return
         assert isinstance(effect, Check)
-        flag, is_float = _flag_address(effect.flags, effect.slot), effect.offender_dtype.is_floating_point
+        is_float = effect.offender_dtype.is_floating_point
+        if isinstance(kernel, WritesChecks):
+            kernel.set_flag_if(value, effect.flags, _slot_argument(effect.slot), self._offender or 1, is_float)
+            return
+        flag = _flag_address(effect.flags, effect.slot)
         if isinstance(kernel, TritonKernel) and isinstance(effect, OffenderCheck):
             triton.store_offender(kernel, flag, offender, index)
         elif isinstance(kernel, TritonKernel):
             triton.set_flag(kernel, flag, value, index)
-        elif isinstance(kernel, WritesChecks):
-            kernel.set_flag_if(value, flag, self._offender or 1, is_float)
         else:
             _cpp_check(kernel, flag, value, self._offender or 1, is_float)
 
@@ -92,13 +94,16 @@ class _EffectHandler(WrapperHandler):
 
 
 def _flag_address(flags: str, slot: int) -> str:
-    """Returns the address of a flag. The slot is an argument of the kernel, so that equal layers share one kernel.
+    return f"{V.kernel.args.input(flags)} + {_slot_argument(slot)}"
+
+
+def _slot_argument(slot: int) -> str:
+    """Returns an expression for the slot of a flag. It is an argument of the kernel, so that equal layers share one.
 
     Inductor specialises a kernel on an integer argument that is 1 or a multiple of 16, so the argument is ``2*slot +
     3``.
     """
-    args = V.kernel.args
-    return f"{args.input(flags)} + (({args.seed_offset('flag_slot', 2 * slot + 3)} - 3) >> 1)"
+    return f"(({V.kernel.args.seed_offset('flag_slot', 2 * slot + 3)} - 3) >> 1)"
 
 
 def _cpp_check(kernel: Any, flag: str, failed: Any, offender: Any, is_float: bool) -> None:

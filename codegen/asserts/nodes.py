@@ -87,8 +87,8 @@ class WritesChecks(abc.ABC):
     """A kernel of one of our own code generators, which knows how to write a check in its language."""
 
     @abc.abstractmethod
-    def set_flag_if(self, failed: Any, flag: str, offender: Any, is_float: bool) -> None:
-        """Writes code that stores ``offender``, or a float's bits, at the address ``flag`` where ``failed`` is true."""
+    def set_flag_if(self, failed: Any, flags: str, slot: str, offender: Any, is_float: bool) -> None:
+        """Writes code that stores ``offender``, or a float's bits, in ``flags[slot]`` where ``failed`` is true."""
 
 
 class Report:

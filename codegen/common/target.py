@@ -25,8 +25,12 @@ class Target:
     has_fused_checks = False
     # Whether such a check adds up its failures, and so also takes floats that are zero, or NaN for a failure.
     sums_failures = False
-    # Whether we write its kernels with our SYCL generator, in place of the device's stock generator.
-    uses_sycl_scheduling = False
+    # Whether we write its kernels with our own generator, in place of the device's stock generator.
+    uses_our_generator = False
+    # Whether it computes matrix products and dense convolutions itself, because no library can reach its memory.
+    has_tiled_products = False
+    # Whether a thread computes a vector of neighbouring outputs, which share the loads of an unrolled filter.
+    computes_in_vectors = False
     # Whether its compiler may compute ``a * b + c`` with a single rounding.
     fuses_multiply_add = False
     # Whether it removes a cast to half precision that is followed by a cast back.
@@ -133,27 +137,58 @@ class CppTarget(Target):
         return torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
 
 
-class SyclTarget(Target):
-    has_fused_checks = uses_sycl_scheduling = recomputes_long_rows = True
+class WorkGroupTarget(Target):
+    """A dialect of our own generator, whose kernels share out the rows of a tensor among work-items."""
+
+    has_fused_checks = uses_our_generator = recomputes_long_rows = True
+    # These many work-items can share a row, from the fewest to the most.
+    lane_counts: tuple[int, ...]
+    lanes_of_a_held_row: int  # A row that is too long for fewer lanes to hold gets up to this many.
+    # Whether the work-items of a row can lie apart in their work-group, with those of other rows between them.
+    can_interleave_rows = False
+    # A work-item can compute this many neighbouring rows, and load and store them as one vector.
+    vector_rows = 1
 
     @property
-    def enough_work_groups(self) -> int:
-        """How many work-groups keep the whole device busy."""
-        return 8 if self.is_host else 256
+    def is_gpu(self) -> bool:
+        return not self.is_host
 
-    def can_hold_row(self, length: sympy.Expr) -> bool:
-        """A sub-group holds a row in private arrays, which are on the stack of a CPU and in the registers of a GPU."""
-        return bool(length.is_number and SUB_GROUP <= length <= (32768 if self.is_host else 512))
+    def can_hold_row(self, length: sympy.Expr, lanes: int | None = None) -> bool:
+        """The lanes hold a row in private arrays, which are on the stack of a CPU and in the registers of a GPU."""
+        most = (lanes or self.lanes_of_a_held_row) * 32 if self.is_gpu else 32768
+        return bool(length.is_number and self.lane_counts[0] <= length <= most)
+
+
+class SyclTarget(WorkGroupTarget):
+    lane_counts = (SUB_GROUP, 256)
+    lanes_of_a_held_row = SUB_GROUP
+
+
+class VulkanTarget(WorkGroupTarget):
+    """Its tensors are on the CPU, and its kernels run on a Vulkan device."""
+
+    has_tiled_products = unrolls_cheaply = can_interleave_rows = computes_in_vectors = is_gpu = True
+    cancels_half_casts = True  # The C++ generator does that, and it takes the nodes that have no shader.
+    prefers_contiguous_loops = False
+    lane_counts = (2, 4, 8, 16, 32, 64, 128, 256)
+    lanes_of_a_held_row = 256
+    vector_rows = 4
 
 
 _BY_STOCK_GENERATOR: dict[str | None, type[Target]] = {"triton": TritonTarget, "cpp": CppTarget}
 
 
-def target_of(place: torch.device | ir.IRNode) -> Target:
-    """Returns the target that compiles for a device, or for the device of an IR node, under the active settings."""
-    device = place if isinstance(place, torch.device) else place.get_device_or_error()
-    if active_settings.get().target == "sycl" and device.type in ("cpu", "xpu"):
+def target_of(place: torch.device | torch.Tensor | ir.IRNode) -> Target:
+    """Returns the target that compiles for a device, or for a tensor or an IR node, under the active settings."""
+    if isinstance(place, ir.IRNode):
+        device, dtype = place.get_device_or_error(), place.get_dtype()
+    else:
+        device, dtype = (place, None) if isinstance(place, torch.device) else (place.device, place.dtype)
+    chosen = active_settings.get().target
+    if chosen == "sycl" and device.type in ("cpu", "xpu"):
         return SyclTarget(device)
+    if chosen == "vulkan" and device.type == "cpu" and dtype not in (torch.bfloat16, torch.float64):
+        return VulkanTarget(device)
     return _BY_STOCK_GENERATOR.get(getattr(config, f"{device.type}_backend", None), Target)(device)
 
 

@@ -145,16 +145,16 @@ template <class T, class Index, bool largest> struct ArgExtreme {
   static bool same(T a, T b) { return (a == b) | ((a != a) & (b != b)); }
 
   Extreme<T, largest> best;
-  Index value = none;
-  void add(T x, Index position) {
+  Index position = none;
+  void add(T x, Index at) {
     T before = best.value;
     best.add(x);
-    value = !same(best.value, before) | (same(x, before) & (position < value)) ? position : value;
+    position = !same(best.value, before) | (same(x, before) & (at < position)) ? at : position;
   }
   template <class Group> void merge(Group group) {
     T own = best.value;
     best.merge(group);
-    value = sycl::reduce_over_group(group, same(own, best.value) ? value : none, sycl::minimum<>());
+    position = sycl::reduce_over_group(group, same(own, best.value) ? position : none, sycl::minimum<>());
   }
 };
 

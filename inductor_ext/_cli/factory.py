@@ -17,7 +17,7 @@ from torch._dynamo.exc import TorchDynamoException
 
 from inductor_ext._cli.usage import UsageError, output_file
 from inductor_ext._compile.driver import read_options
-from inductor_ext._core.errors import SettingsError, SyclError
+from inductor_ext._core.errors import SettingsError, TargetError
 from inductor_ext._core.settings import OPTION_PREFIX
 from inductor_ext._reports.report import Report, console
 
@@ -54,7 +54,7 @@ def report_on_model(make_report: Callable[..., AnyReport], args: argparse.Namesp
         with torch.set_grad_enabled(args.backward):
             settings = {"backward": args.backward, "dynamic": args.dynamic, "mode": args.mode, "options": options}
             report = make_report(fn, *inputs, kwargs=keywords, **settings)
-    except (UsageError, SettingsError, SyclError):
+    except (UsageError, SettingsError, TargetError):
         raise
     except Exception as error:  # The user's code may raise anything, and status 1 has to mean a mismatch.
         traceback.print_exc()

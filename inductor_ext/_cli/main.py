@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from inductor_ext._cli.usage import UsageError
-from inductor_ext._core.errors import SettingsError, SyclError
+from inductor_ext._core.errors import SettingsError, TargetError
 
 _COMMANDS = {
     "run": ("_cli.run", "run a Python program unedited, with our lowerings in place of stock Inductor's"),
@@ -34,6 +34,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         return args.run(args)
-    except (UsageError, SettingsError, SyclError) as error:
+    except (UsageError, SettingsError, TargetError) as error:
         print(f"{args.prog}: {error}", file=sys.stderr)
         return 2

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from inductor_ext._core.settings import Settings
+from inductor_ext.codegen.vulkan.device import limits_for
 
 _PACKAGE = Path(__file__).parent.parent
 
@@ -20,7 +21,8 @@ def pass_key(settings: Settings, user_passes: Sequence[Any]) -> Any:
     if not all(user_keys):
         return None  # As with stock, a pass that has no key turns the caches off.
     # C++ loops step by the width of the CPU's vectors. Stock's key leaves that out, and a narrower CPU skips elements.
-    return source_digest(), repr(settings), torch.backends.cpu.get_cpu_capability(), *user_keys
+    machine = torch.backends.cpu.get_cpu_capability(), settings.target == "vulkan" and repr(limits_for(settings.device))
+    return source_digest(), repr(settings), *machine, *user_keys
 
 
 def precompile_key(passes: Iterable[Any], inductor_options: Mapping[str, Any]) -> str:

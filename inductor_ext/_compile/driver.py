@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from inductor_ext._compile.passes import corrects_stock, graph_passes, intercept
 from inductor_ext._compile.sources import Sources, prepare
 from inductor_ext._core.blame import listing_suspects
 from inductor_ext._core.compat.cpp_faults import CPP_MENDS
+from inductor_ext._core.compat.freezing import FREEZING
 from inductor_ext._core.compat.inlining import INLINING
 from inductor_ext._core.compat.ir_faults import IR_MENDS
 from inductor_ext._core.compat.repro_scripts import REPRO_SCRIPTS, REPRODUCED_COMPILE
@@ -45,7 +47,8 @@ def compile_whole(
     with config.patch(dict(config_patches)):
         passes = graph_passes(settings, prepare(graph, settings))
         decompositions = DecompositionTable(settings)
-    with settings.in_force(), intercepting(settings), tracing_decisions():
+        is_for_vulkan = settings.target == "vulkan" and not config.cpp_wrapper
+    with settings.in_force(), intercepting(settings), tracing_decisions(), FREEZING.applied(is_for_vulkan or None):
         return compile_fx(graph, example_inputs, inner_compile, {**config_patches, **passes}, decompositions)
 
 
@@ -60,7 +63,7 @@ def compile_graph(settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
         naming_untested_torch(),
         listing_suspects(args[0].graph),
         donation.mended(args[0].graph, kwargs.get("is_backward", False)) if mends_training else nullcontext(),
-        settings.in_force(),
+        _for_lowering(settings, kwargs).in_force(),
         tracing_decisions(),
         REPRO_SCRIPTS.applied(f"import {__name__}\n{__name__}.reproduce({settings.as_options()!r})"),
         INLINING.applied(mends or None),
@@ -70,6 +73,12 @@ def compile_graph(settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
         V.set_choices_handler(Fusion(V.choices)),  # type: ignore[arg-type]
     ):
         return compile_fx_inner(*args, **kwargs)
+
+
+def _for_lowering(settings: Settings, kwargs: Mapping[str, Any]) -> Settings:
+    """A graph in which no node can be a shader is lowered for its device's stock generator."""
+    is_for_stock = any(map(kwargs.get, ("is_backward", "cpp_wrapper", "fx_wrapper")))
+    return replace(settings, target="auto") if settings.target == "vulkan" and is_for_stock else settings
 
 
 def reproduce(options: Mapping[str, Any]) -> None:

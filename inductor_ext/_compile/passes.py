@@ -19,17 +19,20 @@ from inductor_ext._core.decisions import FAMILY_IS_DISABLED, Choice
 from inductor_ext._core.settings import Settings
 from inductor_ext.codegen.asserts.batches import batch_lone_checks
 from inductor_ext.codegen.asserts.schedule import order_asserts
-from inductor_ext.codegen.sycl.scheduling import claim_nodes
+from inductor_ext.codegen.sycl.scheduling import SyclScheduling
+from inductor_ext.codegen.vulkan.scheduling import VulkanScheduling
 from inductor_ext.lowerings import FAMILIES
 from inductor_ext.lowerings.asserts import placement
 from inductor_ext.lowerings.common.family import Stage
 from inductor_ext.lowerings.common.graph_edits import erase_unused
 from inductor_ext.lowerings.corrections import arg_reductions, extreme_gradients
 from inductor_ext.lowerings.first_nan.checks import FirstNaN
+from inductor_ext.lowerings.products.ops import take_library_calls
 
 NodePass = Callable[[list[BaseSchedulerNode]], list[BaseSchedulerNode]]
 
 _BEFORE_FUSION, _AFTER_FUSION = "_pre_fusion_custom_pass", "_post_fusion_custom_pass"
+_SCHEDULINGS: dict[str, Any] = {"sycl": SyclScheduling, "vulkan": VulkanScheduling}
 _CORRECTIONS = {Stage.EARLY_JOINT: extreme_gradients.store_compared_elements, Stage.POST_GRAD: arg_reductions.flatten}
 
 
@@ -63,6 +66,8 @@ class Retarget(versions.GraphPass):
             if self._stage in family.passes and name not in self._settings.disabled:
                 with blaming(family.ops[0], None):
                     family.passes[self._stage](graph)
+        if self._stage is Stage.EARLY_POST_GRAD:
+            take_library_calls(graph)
         if self._stage in _CORRECTIONS and corrects_stock(self._settings):
             _CORRECTIONS[self._stage](graph)
         if self._stage in placement.PASSES:
@@ -107,9 +112,9 @@ def intercepting(settings: Settings) -> Iterator[None]:
 def graph_passes(settings: Settings, sources: Sources) -> dict[str, Any]:
     """Returns the Inductor settings that install our passes. Ours also run the passes that are configured now."""
     passes: dict[str, Any] = {stage.value: Retarget(stage, settings, sources) for stage in Stage}
-    to_sycl = [claim_nodes] if settings.target == "sycl" else []
+    claims = [_SCHEDULINGS[settings.target].claim_nodes] if settings.target in _SCHEDULINGS else []
     before_fusion = [order_asserts, let_window_kernels_fill_cats]
-    passes[_BEFORE_FUSION] = SchedulerPass(_BEFORE_FUSION, settings, before_fusion, to_sycl)
+    passes[_BEFORE_FUSION] = SchedulerPass(_BEFORE_FUSION, settings, before_fusion, claims)
     if settings.check != "off":
         passes[_AFTER_FUSION] = SchedulerPass(_AFTER_FUSION, settings, [batch_lone_checks])
     return passes

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch._inductor.exc import InductorError
 
-from inductor_ext._core.errors import SyclError
+from inductor_ext._core.errors import TargetError
 from inductor_ext._core.families import family_of
 from inductor_ext._core.nodes import is_ours
 
@@ -49,7 +49,7 @@ def blaming(op: object, stack_trace: str | None) -> Iterator[None]:
     """Names ``op`` and the user's line in any error from the block, in which our code works on that op."""
     try:
         yield
-    except (LoweringError, SyclError):
+    except (LoweringError, TargetError):
         raise
     except Exception as error:
         fault = f"{type(error).__name__}: {error}"
@@ -63,7 +63,7 @@ def listing_suspects(graph: fx.Graph) -> Iterator[None]:
         yield
     except InductorError as error:
         ours = [node for node in graph.nodes if is_ours(node)]
-        if ours and _VARIABLE not in str(error) and not isinstance(error.inner_exception, SyclError):
+        if ours and _VARIABLE not in str(error) and not isinstance(error.inner_exception, TargetError):
             suspects = list(dict.fromkeys(_described(node.target, node.stack_trace) for node in ours))
             lines = [
                 str(error),

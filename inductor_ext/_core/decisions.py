@@ -25,6 +25,7 @@ class Choice(str, enum.Enum):
     CPP_LOOP = "C++ loop"
     INDUCTOR_IR = "Inductor IR"
     SYCL = "SYCL"
+    VULKAN = "Vulkan"
     ATEN = "ATen"
     STOCK = "stock"
 

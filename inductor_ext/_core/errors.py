@@ -13,8 +13,16 @@ class SettingsError(ValueError):
     """An option or environment variable of inductor-ext has an invalid name or value."""
 
 
-class SyclError(RuntimeError):
+class TargetError(RuntimeError):
+    """A target that the user chose cannot work on this machine, which is no fault in the graph or in inductor-ext."""
+
+
+class SyclError(TargetError):
     """The SYCL target lacks a tool or a device, or one of them reported an error."""
+
+
+class VulkanError(TargetError):
+    """The Vulkan target lacks its package, the loader or a device, or the device reported an error."""
 
 
 class _UntestedTorch(RuntimeError):

@@ -16,6 +16,7 @@ VARIABLES = {
     "ext.disable": "INDUCTOR_EXT_DISABLE",
     "ext.asserts": "INDUCTOR_EXT_ASSERTS",
     "ext.target": "INDUCTOR_EXT_TARGET",
+    "ext.device": "INDUCTOR_EXT_DEVICE",
     "ext.check": "INDUCTOR_EXT_CHECK",
 }
 
@@ -28,6 +29,7 @@ class Settings:
     asserts: str = "trap"
     target: str = "auto"
     check: str = "off"
+    device: str = ""
 
     @classmethod
     def read(cls, options: Mapping[str, Any], families: Collection[str]) -> "Settings":
@@ -37,8 +39,9 @@ class Settings:
         return cls(
             disabled=_parse_families(*_lookup("ext.disable", options), families),
             asserts=_parse_choice(*_lookup("ext.asserts", options), ("trap", "raise")),
-            target=_parse_choice(*_lookup("ext.target", options), ("auto", "sycl")),
+            target=_parse_choice(*_lookup("ext.target", options), ("auto", "sycl", "vulkan")),
             check=_parse_choice(*_lookup("ext.check", options), ("off", "nan", "finite")),
+            device=_parse_name(*_lookup("ext.device", options)),
         )
 
     def as_options(self) -> dict[str, Any]:
@@ -48,6 +51,7 @@ class Settings:
             "ext.asserts": self.asserts,
             "ext.target": self.target,
             "ext.check": self.check,
+            "ext.device": self.device,
         }
 
     @property
@@ -86,6 +90,12 @@ def _parse_choice(origin: str, value: Any, choices: Sequence[str]) -> str:
     if word is None or word not in choices:
         raise SettingsError(f"{origin} must be one of {', '.join(choices)}, not {value!r}")
     return word
+
+
+def _parse_name(origin: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise SettingsError(f"{origin} must be part of a device's name, not {value!r}")
+    return value.strip()
 
 
 def _parse_families(origin: str, value: Any, families: Collection[str]) -> tuple[str, ...]:

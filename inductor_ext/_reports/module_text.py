@@ -2,7 +2,7 @@
 
 import ast
 
-_DEFINES_A_KERNEL = ("async_compile.", "sycl_program.add(")
+_DEFINES_A_KERNEL = ("async_compile.", "sycl_program.add(", "vulkan_program.add(")
 
 
 def kernel_sources(module_source: str) -> dict[str, str]:

@@ -19,9 +19,10 @@ _OPTIONS_OF_TARGET: dict[str, dict[str, Any]] = {
     "triton": {"ext.target": "auto", "cpu_backend": "triton"},
     "cpp": {"ext.target": "auto", "cpu_backend": "cpp"},
     "sycl": {"ext.target": "sycl", "cpu_backend": "cpp"},
+    "vulkan": {"ext.target": "vulkan", "cpu_backend": "cpp"},
 }
 # These defaults keep the environment variables out of the text.
-_DEFAULTS = {"ext.disable": "", "ext.asserts": "trap", "ext.check": "off"}
+_DEFAULTS = {"ext.disable": "", "ext.asserts": "trap", "ext.check": "off", "ext.device": ""}
 # With these options Inductor runs kernels while it compiles, or writes something other than a Python module.
 _MUST_BE_OFF = (
     *("max_autotune", "max_autotune_gemm", "benchmark_fusion", "benchmark_combo_kernel", "shape_padding"),
@@ -32,7 +33,7 @@ _MUST_BE_OFF = (
 def generated_code(
     fn: Callable[..., Any],
     *args: Any,
-    target: Literal["triton", "cpp", "sycl"] = "triton",
+    target: Literal["triton", "cpp", "sycl", "vulkan"] = "triton",
     backward: bool = False,
     dynamic: bool | None = None,
     options: Mapping[str, Any] | None = None,

@@ -27,7 +27,7 @@ class AttentionCase:
     """A softmax between two products in the joint graph. Unless there is an ``obstacle``, its ``region`` is known."""
 
     def __init__(self, candidate: Candidate) -> None:
-        self.target = target_of(candidate.quotient.meta["val"].device)
+        self.target = target_of(candidate.quotient.meta["val"])
         self.editor = Editor(candidate.product)
         self.obstacle: str | None = None
         try:

@@ -20,6 +20,8 @@ _FEWEST_FOR_VENDOR = 128  # With fewer queries or keys, the vendor's tiles are m
 
 def _suits_the_vendor(case: AttentionCase) -> bool:
     """Whether SDPA is the fastest way to compute ``case``, and its backward too keeps the meaning."""
+    if case.target.has_tiled_products:  # The vendor's kernel would run on the CPU.
+        return False
     # Without its math backend, SDPA raises an error for operands that no fused kernel takes.
     if not (case.plain and torch.backends.cuda.math_sdp_enabled()):
         return False

@@ -28,7 +28,7 @@ class TracedCall:
 
     @property
     def target(self) -> Target:
-        return target_of(self.x.device)
+        return target_of(self.x)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -56,8 +56,12 @@ TYPES_DIFFER = Route(
 
 
 def is_left_to_stock(routes: RouteTable, op: OpOverload, call: TracedCall) -> bool:
-    """Whether one of ``routes`` gives this call of ATen's ``op`` to stock. If so, its reason is recorded."""
-    if reason := routes.reason(call):
+    """Whether one of ``routes`` gives this call of ATen's ``op`` to stock. If so, its reason is recorded.
+
+    A target with tiled products takes such a forward later, and records its own reason then.
+    """
+    is_taken_later = call.target.has_tiled_products and op is torch.ops.aten.convolution.default
+    if (reason := routes.reason(call)) and not is_taken_later:
         decisions.record(op, call.x, Choice.STOCK, reason)
     return reason is not None
 

@@ -84,17 +84,24 @@ def convolution(case: Forward) -> ir.TensorBox:
     if channels_last and case.target.has_explicit_vectors:
         weight = inlined(stored(weight, (1, 2, 0)))  # Otherwise each vector of channels would gather its weights.
 
-    def term(index: Index, inner: Index) -> Any:
+    def factors(index: Index, inner: Index) -> tuple[Any, Any]:
         (batch, channel, output), (member, tap) = index, map(sympy.sympify, inner)
         value = read([batch, conv.input_channel(channel, member, size[1]), output], tap)
-        return ops.mul(value, widened(weight, [channel, member, tap]))
+        return value, widened(weight, [channel, member, tap])
+
+    def term(index: Index, inner: Index) -> Any:
+        return ops.mul(*factors(index, inner))
 
     def unrolled(index: Index) -> Any:
-        pairs = itertools.product(range(conv.group_inputs), range(conv.taps))
-        return functools.reduce(ops.add, (term(index, pair) for pair in pairs))
+        first, *others = itertools.product(range(conv.group_inputs), range(conv.taps))
+        total = term(index, first)
+        for pair in others:
+            total = ops.fma(*factors(index, pair), total) if in_vectors else ops.add(total, term(index, pair))
+        return total
 
     over = [sympy.Integer(conv.group_inputs), sympy.Integer(conv.taps)]
-    most_unrolled = UNROLLED_TAPS if needs_padded_copy(x, conv) else SHORT_FILTER
+    in_vectors = case.target.computes_in_vectors
+    most_unrolled = UNROLLED_TAPS if in_vectors or needs_padded_copy(x, conv) else SHORT_FILTER
     total = unrolled if conv.terms <= most_unrolled else reduce(x, "sum", wide, size, over, term).make_loader()
 
     def output(index: Index) -> Any:

@@ -24,8 +24,8 @@ ROUTES = RouteTable(
             Route(Choice.STOCK, "eager rejects these arguments, and says why", when=lambda case: not case.is_valid),
             Route(
                 Choice.STOCK,
-                "without Triton or SYCL, the vendor library is faster than generated loops",
-                when=lambda case: not (case.target.has_tile_kernels or case.target.uses_sycl_scheduling),
+                "without Triton, SYCL or Vulkan, the vendor library is faster than generated loops",
+                when=lambda case: not (case.target.has_tile_kernels or case.target.uses_our_generator),
             ),
             Route(
                 Choice.STOCK,

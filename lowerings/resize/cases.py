@@ -40,7 +40,7 @@ class Rivalry:
     @property
     def is_in_cpp(self) -> bool:
         """A package from AOTInductor does not count, since it cannot call our ops."""
-        return target_of(self.x.device).has_explicit_vectors and not V.aot_compilation
+        return target_of(self.x).has_explicit_vectors and not V.aot_compilation
 
 
 def _windows(plane: Sequence[Any], resized: Sequence[Any], method: Method, is_gradient: bool) -> dict[int, Resampling]:

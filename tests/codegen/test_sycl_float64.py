@@ -8,8 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from inductor_ext.codegen.sycl import host_math, runtime, toolchain
-from inductor_ext.codegen.sycl.dialect import PREDICATES
+from inductor_ext.codegen.clike import host_math
+from inductor_ext.codegen.clike.dialect import PREDICATES
+from inductor_ext.codegen.sycl import runtime, toolchain
 from tests.support.harness import INF, NAN, Run, evaluate, python
 
 pytestmark = pytest.mark.usefixtures("sycl")

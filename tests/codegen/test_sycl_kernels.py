@@ -186,13 +186,13 @@ def test_a_masked_softmax_is_one_kernel_with_no_scratch(mapped, dim, dynamic):
     assert run.code.count("= empty_strided_cpu(") == 1
 
 
-def test_pools_put_lanes_along_whatever_is_contiguous(mapped):
+def test_pools_put_lanes_along_whatever_is_contiguous(mapped, request):
     def fn(planes, pixels):
         return avg_pool(planes, (1, 1)), indexed_max_pool(pixels, (2, 3))
 
     code = check_all_in_sycl(mapped, fn, torch.randn(2, 32, 19, 21), channels_last(torch.randn(2, 32, 19, 21))).code
     assert "ext::share_out<16>(lane, 399," in code
-    assert "items=(12, 32)" in code
+    assert ("items=(1, 384)" if "xpu" in request.node.name else "items=(12, 32)") in code
 
 
 def test_what_sycl_lacks_goes_to_the_stock_generator_with_its_reason(sycl, caplog):

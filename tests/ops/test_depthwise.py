@@ -277,7 +277,7 @@ def test_what_stays_with_stock_says_why(triton, cpp):
         "it is transposed",
         "the input or the weight ",
     ]
-    assert reasons_for_stock(cpp, conv, *operands) == ["without Triton or SYCL, "]
+    assert reasons_for_stock(cpp, conv, *operands) == ["without Triton, SYCL or "]
 
 
 def test_disabling_gives_stocks_code_and_leaves_conv1d_alone(triton):

@@ -6,7 +6,7 @@ import inspect
 import pytest
 
 
-@pytest.fixture(name="target", params=["cpp", "triton raise", "triton trap", "sycl"])
+@pytest.fixture(name="target", params=["cpp", "triton raise", "triton trap", "sycl", "vulkan"])
 def target_in_each_mode(request):
     name, _, mode = request.param.partition(" ")
     target = request.getfixturevalue(name)

@@ -39,7 +39,7 @@ class Run:
 
     @property
     def kernels(self):
-        """For each graph, how many Triton and SYCL kernels it launches and how many C++ loop nests it runs.
+        """For each graph, how many kernels and shaders it launches and how many C++ loop nests it runs.
 
         Inductor puts neighbouring nests in one C++ function whether or not they fused, so functions say nothing about
         fusion. A function with no nest of Inductor's, such as one of our own loops, counts as one.
@@ -47,7 +47,7 @@ class Run:
         return [
             sum(
                 max(len(_loop_nests(_cpp_source(graph, kernel))), 1) if kernel.startswith("cpp") else 1
-                for kernel in re.findall(r"^ +(triton_\w+\.run|(?:cpp|sycl)_fused\w*)\(", graph, re.MULTILINE)
+                for kernel in re.findall(r"^ +(triton_\w+\.run|(?:cpp|sycl|vulkan)_fused\w*)\(", graph, re.MULTILINE)
             )
             for graph in self.graphs
         ]
@@ -69,7 +69,7 @@ class Run:
 
     @property
     def generators(self):
-        return set(re.findall(r"^ +(triton|cpp|sycl)_\w*fused", self.code, re.MULTILINE))
+        return set(re.findall(r"^ +(triton|cpp|sycl|vulkan)_\w*fused", self.code, re.MULTILINE))
 
     @property
     def tile_kernels(self):

@@ -13,7 +13,15 @@ from tests.support.harness import avg_pool, channels_last, safe_softmax
 
 
 def test_the_texts_of_the_choices_are_the_released_ones():
-    assert [each.value for each in Choice] == ["Triton tile kernel", "C++ loop", "Inductor IR", "SYCL", "ATen", "stock"]
+    assert [each.value for each in Choice] == [
+        "Triton tile kernel",
+        "C++ loop",
+        "Inductor IR",
+        "SYCL",
+        "Vulkan",
+        "ATen",
+        "stock",
+    ]
 
 
 def test_the_first_route_that_applies_gives_the_reason():

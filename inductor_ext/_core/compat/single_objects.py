@@ -20,6 +20,11 @@ PART_OF_A_CAT = Patch(
     avoids="The node that fills one part of a cat counts as an alias, and so would not fuse with our window kernel.",
     until="the scheduler lets such a node be the epilogue of a template",
 )
+TRANSFERS = Patch(
+    "transfers",
+    avoids="A scheduler would write no copies between the CPU's tensors and the buffers of a Vulkan device.",
+    until="a backend can add lines to the wrapper before each node of any generator, and after the last",
+)
 COUNTED_CONTROL_FLOW = Patch(
     "counted_control_flow",
     avoids="Torch's FLOP counter raises for every higher-order op other than cond and Triton kernels.",

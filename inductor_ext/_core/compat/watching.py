@@ -2,6 +2,7 @@
 
 import contextlib
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,6 +29,7 @@ class FusedGroup:
 class GeneratedGraph:
     groups: list[FusedGroup] = field(default_factory=list)
     library_calls: dict[fx.Node, None] = field(default_factory=dict)  # Its keys are an ordered set.
+    transfers: Counter[str] = field(default_factory=Counter)
     module: ModuleType | None = None
     source: str = ""
 
@@ -64,6 +66,12 @@ def note_launch(kernel: str) -> None:
         if log.graphs:
             log.graphs[-1].groups += [FusedGroup(kernel, nodes) for nodes in log.scheduled.values()]
         log.scheduled.clear()
+
+
+def note_transfers(**counts: int) -> None:
+    """Counts tensors that the current graph moves to or from a Vulkan device, if this thread is being watched."""
+    if _WATCH.is_applied and _WATCH.state.graphs:
+        _WATCH.state.graphs[-1].transfers.update(counts)
 
 
 @_WATCH.wraps("torch._inductor.graph.GraphLowering.compile_to_module", until=_UNTIL)

@@ -1,4 +1,4 @@
-"""Finds out whether the SYCL generator can write a node, and gives the reason if it cannot."""
+"""Finds out whether a dialect can write a node, and gives the reason if it cannot."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,27 +13,24 @@ from torch._inductor.virtualized import V
 from torch.utils._sympy.symbol import SymT, free_symbol_is_type
 
 from inductor_ext.codegen.asserts.nodes import Check
-from inductor_ext.codegen.sycl import body, dialect, scalars
+from inductor_ext.codegen.clike import body, scalars
+from inductor_ext.codegen.clike.dialect import ACCUMULATORS, TO_INTEGER, Dialect
 
 
-def why_not_sycl(node: SchedulerNode) -> str | None:
-    return next(_obstacles(node), None)
-
-
-def _obstacles(node: SchedulerNode) -> Iterator[str]:
+def obstacles(node: SchedulerNode, dialect: Dialect) -> Iterator[str]:
     if node.is_template():
         yield "it is a template"
     if V.graph.cpp_wrapper or V.graph.fx_wrapper:
-        yield "SYCL kernels are launched from the Python wrapper only"
+        yield f"{dialect.name} kernels are launched from the Python wrapper only"
     for name in node.read_writes.buffer_names():
-        if V.graph.get_dtype(name) not in dialect.TYPES:
+        if V.graph.get_dtype(name) not in dialect.types and not scalars.is_host_float(name):
             yield f"it uses {V.graph.get_dtype(name)}"
         device = getattr(V.graph.try_get_buffer(name), "get_device", node.get_device)()
         if device != node.get_device() and not scalars.is_host_float(name):
             yield "it reads a scalar from another device"
     for block in (node._body.root_block, *node._body.subblocks.values()):
         for call in block.graph.find_nodes(op="call_method"):
-            yield from _obstacles_in_op(call, node)
+            yield from _obstacles_in_op(call, node, dialect)
     if any(not name.startswith(("get_index", "set_indirect", "masked_subblock")) for name in node._body.submodules):
         yield "it has a scan"
     for index in node._body.indexing_exprs.values():
@@ -93,18 +90,19 @@ def _dtypes(call: fx.Node) -> list[torch.dtype]:
     return [each for each in (*call.args, *call.kwargs.values()) if isinstance(each, torch.dtype)]
 
 
-def _obstacles_in_op(call: fx.Node, node: SchedulerNode) -> Iterator[str]:
+def _obstacles_in_op(call: fx.Node, node: SchedulerNode, dialect: Dialect) -> Iterator[str]:
     args = [*call.args[1:], *call.kwargs.values()]
-    if call.target not in body.OPS and not (call.target == "device_assert_async" and isinstance(node.node, Check)):
+    is_known = any(call.target in table for table in (body.OPS, TO_INTEGER, dialect.float_ops, dialect.other_ops))
+    if not is_known and not (call.target == "device_assert_async" and isinstance(node.node, Check)):
         yield f"it uses the op {call.target}"
-    if call.target == "reduction" and args[2] not in dialect.ACCUMULATORS:
+    if call.target == "reduction" and args[2] not in ACCUMULATORS:
         yield f"it uses the reduction {args[2]}"
     if (
         call.target == "store"
         and "atomic_add" in args[3:]
-        and V.graph.get_dtype(str(args[0])) not in dialect.ATOMIC_TYPES
+        and V.graph.get_dtype(str(args[0])) not in dialect.atomic_types
     ):
         yield f"it adds atomically to {V.graph.get_dtype(str(args[0]))}"
     for dtype in _dtypes(call):
-        if dtype not in dialect.TYPES:
+        if dtype not in dialect.types and dtype != torch.float64:  # The host may compute all that is in float64.
             yield f"it uses {dtype}"

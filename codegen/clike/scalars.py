@@ -1,7 +1,7 @@
 """Moves to the host the float64 arithmetic whose result is the same for every element of a launch.
 
 Python's floats are doubles, so even a float32 graph computes ratios of sizes, such as the scale of a resize, in
-float64. Intel's Arc GPUs have no such type, and float32 would round differently from eager. So the wrapper computes
+float64. Many GPUs have no such type, and float32 would round differently from eager. So the wrapper computes
 these scalars in Python, and passes each to the kernel in the type in which it is used.
 """
 
@@ -13,14 +13,14 @@ from typing import Any
 import sympy
 import torch
 from torch._inductor.ops_handler import DefaultHandler
-from torch._inductor.virtualized import V
+from torch._inductor.virtualized import OpsValue, V
 from torch.utils._sympy import functions
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
-from inductor_ext.codegen.sycl import dialect, host_math
+from inductor_ext.codegen.clike import dialect, host_math
 
-MODULE = "sycl_math"  # The generated wrapper imports ``host_math`` under this name.
+MODULE = "host_math"  # The generated wrapper imports ``host_math`` under this name.
 
 _SIZES = (SymT.SIZE, SymT.UNBACKED_INT, SymT.PRECOMPUTED_SIZE)
 _LONGEST_TEXT = 4000  # An operand that is used twice is spelled twice, so a text could otherwise double with each op.
@@ -113,6 +113,8 @@ class HostScalars(DefaultHandler):
     def _in_kernel(self, x: Any) -> Any:
         if type(x) in (tuple, list):
             return tuple(map(self._in_kernel, x))
+        if isinstance(x, OpsValue):  # A loader that runs outside a loop body wraps the result of a masked load.
+            return self._in_kernel(x.value)
         if not isinstance(x, _Scalar):
             return x
         return x.in_kernel() if x.in_kernel else self._inner.from_host(x.python, x.dtype)

@@ -1,0 +1,130 @@
+"""Chooses which work-items compute which elements.
+
+Neighbouring work-items are the lanes of a vector, so they should read neighbouring elements.
+"""
+
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import sympy
+from torch._inductor.loop_body import MemoryUsageType
+from torch._inductor.scheduler import SchedulerNode
+from torch._inductor.virtualized import V
+
+from inductor_ext.codegen.clike.space import Space
+from inductor_ext.codegen.common.arithmetic import ceil_pow2, hint
+from inductor_ext.codegen.common.target import SUB_GROUP, WorkGroupTarget
+
+GROUP_ITEMS = 256  # A work-group has at most this many work-items.
+# The numbers below are for GPUs, and were tuned on an H100. ``docs/vulkan.md`` says how.
+_BUSY_ITEMS = 1 << 17  # This many work-items keep a large GPU busy.
+_LANE_ELEMENTS = 16  # A lane takes this many elements of its row, if there are enough rows.
+_FEWEST_LANE_ELEMENTS = 4  # With fewer, merging the lanes' results would take longer than computing them.
+_COLUMN_LANES = 16  # With this many lanes for each column, a work-group still reads whole sectors of memory.
+LONGEST_SHARE = 8192  # A lane takes more elements only if its row has a whole work-group.
+
+
+class Owner(enum.Enum):
+    """The unit that computes one row. In a pointwise kernel, a row is one element."""
+
+    ITEM = "work-item"
+    SUB_GROUP = "sub-group"
+    WORK_GROUP = "work-group"
+
+
+@dataclass(frozen=True)
+class Mapping:
+    owner: Owner
+    group: tuple[int, int]
+    fast_dims: int = 0  # This many of the last row dimensions run along the fast axis of the grid.
+    vector: int = 1  # A work-item that owns its rows computes this many neighbouring ones.
+    interleaves: bool = False  # Whether neighbouring work-items belong to neighbouring rows, and not to one row.
+
+    @property
+    def lanes(self) -> int:
+        return 1 if self.owner is Owner.ITEM else self.group[1]
+
+
+def choose_mapping(space: Space, nodes: Sequence[SchedulerNode], target: WorkGroupTarget) -> Mapping:
+    if target.is_gpu:
+        return _for_a_gpu(space, nodes, target)
+    enough = 8  # This many work-groups keep a CPU busy. It runs each on one thread, so a row needs no whole one.
+    if not space.loop_dims or not _lanes_suit_the_loop(space, nodes, SUB_GROUP):
+        return _one_item_per_row([hint(size) for size in space.row_dims.values()], enough)
+    return Mapping(Owner.SUB_GROUP, (min(max(hint(space.rows) // enough, 1), GROUP_ITEMS // SUB_GROUP), SUB_GROUP))
+
+
+def flat_mapping(space: Space, vector: int) -> Mapping:
+    """Puts all rows on the fast axis. A GPU divides cheaply, so that is better than to leave lanes idle."""
+    return Mapping(Owner.ITEM, (1, GROUP_ITEMS), len(space.row_dims), vector)
+
+
+def _for_a_gpu(space: Space, nodes: Sequence[SchedulerNode], target: WorkGroupTarget) -> Mapping:
+    if not space.loop_dims:
+        return flat_mapping(space, target.vector_rows if space.row_dims else 1)
+    rows, length = max(hint(space.rows), 1), hint(space.length)
+    to_fill_the_device = min(_BUSY_ITEMS // rows, length // _FEWEST_LANE_ELEMENTS)
+    is_along_lanes = _lanes_suit_the_loop(space, nodes, target.lane_counts[0])
+    if is_along_lanes:
+        wanted = max(length // _LANE_ELEMENTS, to_fill_the_device, target.lane_counts[0])
+    elif target.can_interleave_rows:
+        wanted = min(to_fill_the_device, max(_COLUMN_LANES, GROUP_ITEMS // ceil_pow2(rows)))
+        wanted = max(wanted, math.ceil(length / LONGEST_SHARE))
+    else:
+        wanted = 1
+    if wanted <= 1:
+        suits_vectors = rows >= _BUSY_ITEMS * target.vector_rows and _has_whole_vectors(space, nodes, target)
+        return flat_mapping(space, target.vector_rows if suits_vectors else 1)
+    lanes = _lane_count(wanted, target.lane_counts)
+    owner = Owner.WORK_GROUP if lanes == GROUP_ITEMS else Owner.SUB_GROUP
+    return Mapping(owner, (GROUP_ITEMS // lanes, lanes), interleaves=not is_along_lanes)
+
+
+def _lane_count(wanted: int, possible: Sequence[int]) -> int:
+    """Returns the largest possible count that does not exceed ``wanted``, once that is a power of two."""
+    return max((count for count in possible if count <= ceil_pow2(wanted)), default=possible[0])
+
+
+def _one_item_per_row(sizes: Sequence[int], enough: int) -> Mapping:
+    fast_dims = min(1, len(sizes))
+    while fast_dims < len(sizes) and _idle_share(math.prod(sizes[-fast_dims:])) > 0.5:
+        fast_dims += 1
+    fast = max(math.prod(sizes[-fast_dims:]), 1)
+    items = min(max(math.prod(sizes) // enough, SUB_GROUP), GROUP_ITEMS)
+    width = SUB_GROUP * math.ceil(fast / math.ceil(fast / items) / SUB_GROUP)
+    return Mapping(Owner.ITEM, (max(min(items // width, math.prod(sizes) // fast), 1), width), fast_dims)
+
+
+def _idle_share(length: int) -> float:
+    return 1 - length / (SUB_GROUP * max(math.ceil(length / SUB_GROUP), 1))
+
+
+def _lanes_suit_the_loop(space: Space, nodes: Sequence[SchedulerNode], fewest_lanes: int) -> bool:
+    """Whether the innermost loop fills the lanes, and neighbouring rows are not neighbours in memory."""
+    if not space.row_dims:
+        return True
+    return hint([*space.loop_dims.values()][-1]) >= fewest_lanes and not _rows_are_adjacent(space, nodes)
+
+
+def _has_whole_vectors(space: Space, nodes: Sequence[SchedulerNode], target: WorkGroupTarget) -> bool:
+    is_whole = V.graph.sizevars.statically_known_multiple_of([*space.row_dims.values()][-1], target.vector_rows)
+    return is_whole and _rows_are_adjacent(space, nodes)
+
+
+def _rows_are_adjacent(space: Space, nodes: Sequence[SchedulerNode]) -> bool:
+    return max(_steps(space, nodes, [*space.row_dims][-1]), default=(0, 0))[1] == 1
+
+
+def _steps(space: Space, nodes: Sequence[SchedulerNode], *variables: sympy.Symbol) -> list[tuple[int, ...]]:
+    """Returns, for each read of a reduction, how many dimensions it varies with and its strides along ``variables``."""
+    found = []
+    for node in filter(SchedulerNode.is_reduction, nodes):
+        indices = node._body.indexing_from_args(space.indices(node))
+        for entry in node._body.memory_usage[MemoryUsageType.LOAD]:
+            index = indices[entry.index_name]
+            direct = index.xreplace(dict.fromkeys(node._body.indirect_vars, sympy.S.Zero))
+            strides = V.graph.sizevars.stride_hints(direct, variables, list(space.dims))
+            found.append((len(direct.free_symbols & space.dims.keys()), *map(abs, strides)))
+    return found

@@ -1,0 +1,170 @@
+"""Writes the statements in which WGSL differs from the other dialect: memory accesses, checks and accumulators."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor.codegen.common import DeferredLine, Kernel
+from torch._inductor.virtualized import V
+
+from inductor_ext.codegen.clike.body import Accumulator, Body, Branch
+from inductor_ext.codegen.clike.dialect import COMPARISONS, Value
+from inductor_ext.codegen.common.arithmetic import known_divisor
+from inductor_ext.codegen.vulkan.bindings import Bindings
+from inductor_ext.codegen.vulkan.dialect import STORED_TYPES, TYPES, WGSL, wrapped
+from inductor_ext.codegen.vulkan.grid import VECTOR, VulkanGrid
+from inductor_ext.codegen.vulkan.homes import place_of
+
+_SHORT_BRANCH = 32  # A masked body of up to this many statements is computed whatever its mask says.
+
+
+@dataclass(frozen=True)
+class _Index(Value):
+    """An int64 that the variable ``narrow`` holds as an ``index_t``."""
+
+    narrow: str = ""
+
+
+def _as_index(operand: Any) -> str | None:
+    if isinstance(operand, _Index):
+        return operand.narrow
+    number = operand.known if isinstance(operand, Value) and operand.dtype == torch.int64 else operand
+    return str(number) if type(number) is int and abs(number) < 2**31 else None
+
+
+class VulkanBody(Body):
+    """wgpu keeps every access inside its buffer, so a load with a bad index gives a useless value and does no harm."""
+
+    dialect = WGSL
+    _grid: VulkanGrid
+
+    def __init__(self, kernel: Kernel[Any], grid: VulkanGrid, bindings: Bindings) -> None:
+        super().__init__(kernel, grid)
+        self._bindings = bindings
+        self._unwritten: defaultdict[str, list[tuple[sympy.Expr, str, list[str]]]] = defaultdict(list)
+        self._checking_blocks: list[Any] = []
+
+    def index_expr(self, expr: sympy.Expr, dtype: torch.dtype) -> Value:
+        if dtype != torch.int64 or sympy.sympify(expr).is_Integer or not sympy.sympify(expr).is_integer:
+            return super().index_expr(expr, dtype)
+        narrow = self.let(torch.int32, f"index_t({self._grid.text(expr)})", "index_t")
+        return _Index(WGSL.converted(narrow.text, "i64"), dtype, narrow=narrow.text)
+
+    def _default(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Value:
+        """Compares indices without widening them. Masks do that for every element, and a GPU is slow in int64."""
+        if name in COMPARISONS and any(isinstance(each, _Index) for each in args):
+            left, right = map(_as_index, args)
+            if left and right:
+                return self.let(torch.bool, f"{left} {COMPARISONS[name]} {right}")
+        return super()._default(name, args, kwargs)
+
+    def _place(self, name: str, index: sympy.Expr) -> tuple[str, sympy.Expr]:
+        home, offset = place_of(name)
+        return home, self._grid.located(index) + offset
+
+    def _in_vectors(self, home: str, position: sympy.Expr) -> tuple[sympy.Expr, int] | None:
+        """Returns the vector that holds an element and its place there, if all work-items agree on that place."""
+        constant, varying = position.as_coeff_Add()
+        if self._grid.mapping.vector == 1 or not self._bindings.has_vectors(home) or known_divisor(varying, 4) < 4:
+            return None
+        quarters = sympy.Add(*(term / 4 for term in sympy.Add.make_args(varying)))
+        return (quarters + constant // 4, int(constant % 4)) if varying != 0 else None
+
+    def _element(self, home: str, position: sympy.Expr, is_vector: bool = False) -> str:
+        # WGSL rejects a constant index that is negative, which only a masked load can have.
+        text = self._grid.printed(max(position, sympy.S.Zero) if position.is_Integer else position)
+        return f"{self._bindings.variable(home, is_vector)}[u32({text})]"
+
+    def _read(self, name: str, index: sympy.Expr) -> str:
+        self._kernel.args.input(name)
+        (home, position), dtype = self._place(name, index), V.graph.get_dtype(name)
+        if found := self._in_vectors(home, position):
+            vector = self.let(dtype, self._element(home, found[0], is_vector=True), f"vec4<{STORED_TYPES[dtype]}>")
+            element = f"{vector}.{'xyzw'[found[1]]}"
+        else:
+            element = self._element(home, position)
+        return element if STORED_TYPES[dtype] == TYPES[dtype] else f"{TYPES[dtype]}({element})"
+
+    def _write(self, name: str, index: sympy.Expr, value: Value, is_atomic: bool) -> None:
+        """Collects the stores of a work-item's vector, and writes them together."""
+        self._kernel.args.output(name)
+        (home, position), stored = self._place(name, index), STORED_TYPES[value.dtype]
+        conditions = self._grid.liveness + ["lane == 0"] * self.is_once_per_row
+        text = value.text if stored == TYPES[value.dtype] else f"{stored}({value})"
+        self._unwritten[name].append((position, text, conditions))
+        if len(self._unwritten[name]) == self._grid.mapping.vector:
+            self.code.writelines([DeferredLine(name, line) for line in self._stores(name, home)])
+
+    def _stores(self, name: str, home: str) -> list[str]:
+        positions, texts, conditions = zip(*self._unwritten.pop(name))
+        places = [self._in_vectors(home, each) for each in positions]
+        # A buffer on the device ends with a whole vector, so one that is filled in order needs no care at its end.
+        is_safe = not any(conditions) or (home == name and places[0] == (VECTOR, 0))
+        if places[0] and is_safe and places == [(places[0][0], component) for component in range(4)]:
+            return [f"{self._element(home, places[0][0], is_vector=True)} = vec4({', '.join(texts)});"]
+        lines = (f"{self._element(home, position)} = {text};" for position, text in zip(positions, texts))
+        return list(map(_only_if, conditions, lines))
+
+    def write_effect(self, condition: str, statement: str) -> None:
+        """Writes a statement that runs where ``condition`` holds, in the rows that exist."""
+        self._checking_blocks += self._blocks
+        self.code.writeline(_only_if([f"({condition})", *self._grid.liveness], statement))
+
+    def _fail_unless(self, condition: str, code: int) -> None:
+        self.write_effect(f"!({condition})", f"fail({code}u);")
+
+    def _taken_if(self, mask: Value, branch: Branch, inner: Value, other: Value) -> Value:
+        """Without a branch, the loads can overlap with others, and the components of a vector can share them."""
+        if branch in self._checking_blocks or len(branch.code._lines) > _SHORT_BRANCH:
+            return super()._taken_if(mask, branch, inner, other)
+        self.code.splice(branch.code)
+        self._blocks[-1].computed |= branch.computed
+        return self.where(mask, inner, other)
+
+    def _array(self, name: str, dtype: torch.dtype, length: int) -> str:
+        return f"var {name}: array<{TYPES[dtype]}, {length}>;"
+
+    def _barrier(self) -> str:
+        return "storageBarrier();"
+
+    def _accumulation(self, accumulator: Accumulator, terms: list[str]) -> tuple[str, str]:
+        name, kind, struct = accumulator.name, accumulator.kind, _struct_of(accumulator)
+        term, *others = terms
+        if accumulator.dtype == torch.bool:
+            term = f"i32({term})"
+        if kind.endswith("Min"):
+            term = _reversed(term, accumulator.dtype)
+        if kind.startswith("Arg") and accumulator.dtype.is_floating_point:
+            term = f"rank_of({term})"
+        arguments = ", ".join([term, *(others or ["0.0", "1.0"] * (kind == "Welford"))])
+        return f"var {name} = empty_{struct}();", f"{name} = join_{struct}({name}, one_{struct}({arguments}));"
+
+    def _merge(self, accumulator: Accumulator) -> None:
+        name, apart, lanes = accumulator.name, self._grid.lanes_apart, self._grid.mapping.lanes
+        while lanes > 1:
+            count = min(lanes, 4)
+            self.code.writeline(f"{name} = merged_{_struct_of(accumulator)}({name}, item, {apart}u, {count}u);")
+            apart, lanes = apart * count, lanes // count
+
+    def _result(self, accumulator: Accumulator, part: str) -> str:
+        name, dtype = accumulator.name, accumulator.dtype
+        text = f"largest_of({name})" if _struct_of(accumulator) == "Max_f32" else f"{name}.{part}"
+        text = _reversed(text, dtype) if accumulator.kind == "Min" else text
+        return f"({text} != 0)" if dtype == torch.bool else wrapped(text, dtype)
+
+
+def _struct_of(accumulator: Accumulator) -> str:
+    """A minimum is found as the maximum in the reversed order, and a float's position by its rank as an integer."""
+    kind, dtype = accumulator.kind.replace("Min", "Max"), accumulator.dtype
+    return f"{kind}_{'i32' if kind == 'ArgMax' and dtype.is_floating_point else STORED_TYPES[dtype]}"
+
+
+def _reversed(text: str, dtype: torch.dtype) -> str:
+    return f"negated({text})" if dtype.is_floating_point else f"(~{text})"
+
+
+def _only_if(conditions: Sequence[str], statement: str) -> str:
+    return f"if ({' && '.join(conditions)}) {{ {statement} }}" if conditions else statement

@@ -1,0 +1,60 @@
+"""Finds the memory that a buffer lies in. Several buffers can share one *home*, which is one buffer on the device."""
+
+import sympy
+import torch
+from torch._inductor import ir
+from torch._inductor.dependencies import WeakDep
+from torch._inductor.scheduler import BaseSchedulerNode
+from torch._inductor.virtualized import V
+
+from inductor_ext.codegen.asserts.nodes import Check, KernelEffect
+
+
+def place_of(name: str) -> tuple[str, sympy.Expr]:
+    """Returns the home of a buffer, and the number of elements that lie before the buffer there.
+
+    A buffer that overwrites another has the home of that one, and a part of a ``cat`` has the home of the whole.
+    """
+    name = V.graph.scheduler.mutation_real_name.get(name, name)
+    layout = getattr(V.graph.name_to_buffer.get(name), "layout", None)
+    if not isinstance(layout, ir.NonOwningLayout):
+        return name, sympy.S.Zero
+    home, offset = place_of(layout.view.get_name())
+    return home, offset + layout.view.get_layout().offset
+
+
+def home_of(name: str) -> str:
+    return place_of(name)[0]
+
+
+def homes_written(node: BaseSchedulerNode) -> set[str]:
+    """A check stores nothing in its own buffer, and writes to the flags that it seems to read."""
+    effects = [each.node for each in node.get_nodes() if isinstance(each.node, KernelEffect)]
+    names = set(node.get_buffer_names()) - {effect.get_name() for effect in effects}
+    mutated = [name for output in node.get_outputs() for name in output.get_mutations()]
+    return set(map(home_of, [*names, *mutated, *(effect.flags for effect in effects if isinstance(effect, Check))]))
+
+
+def homes_used(node: BaseSchedulerNode) -> set[str]:
+    reads = (dep.name for dep in node.read_writes.reads if not isinstance(dep, WeakDep))
+    return homes_written(node) | set(map(home_of, reads))
+
+
+def bytes_on_device(home: str) -> sympy.Expr:
+    """Bools and narrow integers take four bytes there."""
+    layout = V.graph.get_buffer(home).get_layout()
+    return layout.storage_size() * stored_dtype(layout.dtype).itemsize
+
+
+def stored_dtype(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype.is_floating_point or dtype.itemsize >= 4 else torch.int32
+
+
+def homes_of_library_views() -> set[str]:
+    """Returns the homes that share memory because a library call returned a view. Their offsets are not known."""
+    pairs = (
+        (home_of(buffer.get_name()), home_of(other))
+        for buffer in V.graph.buffers
+        for other in buffer.get_inputs_that_alias_output()
+    )
+    return {home for pair in pairs if pair[0] != pair[1] for home in pair}

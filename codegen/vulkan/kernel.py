@@ -1,0 +1,115 @@
+"""The source of a shader, and the wrapper's call of it."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor.scheduler import SchedulerNode
+from torch._inductor.utils import IndentedBuffer
+from torch._inductor.virtualized import V
+
+from inductor_ext.codegen.asserts.clamps import ClampHandler
+from inductor_ext.codegen.clike.kernel import CLikeKernel
+from inductor_ext.codegen.clike.mapping import GROUP_ITEMS, LONGEST_SHARE, Mapping, choose_mapping
+from inductor_ext.codegen.clike.space import Space
+from inductor_ext.codegen.common.target import VulkanTarget
+from inductor_ext.codegen.vulkan.bindings import Binding, Bindings
+from inductor_ext.codegen.vulkan.body import VulkanBody
+from inductor_ext.codegen.vulkan.device import Limits
+from inductor_ext.codegen.vulkan.dialect import WGSL
+from inductor_ext.codegen.vulkan.grid import VulkanGrid, braces
+from inductor_ext.codegen.vulkan.homes import home_of
+from inductor_ext.codegen.vulkan.transfers import CALL, Transfers
+
+TARGET = VulkanTarget(torch.device("cpu"))
+_ENTRY = f"""@compute @workgroup_size({GROUP_ITEMS})
+fn main(
+    @builtin(workgroup_id) id: vec3<u32>,
+    @builtin(num_workgroups) extent: vec3<u32>,
+    @builtin(local_invocation_index) item: u32,
+)"""
+
+
+class Shader(CLikeKernel):
+    grid: VulkanGrid
+    body: VulkanBody
+
+    def __init__(self, nodes: Sequence[SchedulerNode], limits: Limits, transfers: Transfers) -> None:
+        super().__init__()
+        space, self._transfers = Space(nodes), transfers
+        self._bindings = Bindings(nodes, limits.tensors)
+        self._bound: list[Binding] = []
+        self.grid = VulkanGrid(self, space, self._mapping(space, nodes, limits), TARGET)
+        self.body = VulkanBody(self, self.grid, self._bindings)
+        self.write(nodes)
+
+    def _mapping(self, space: Space, nodes: Sequence[SchedulerNode], limits: Limits) -> Mapping:
+        mapping = choose_mapping(space, nodes, TARGET)
+        if limits.cuts_loops_short:  # The graph is compiled again for a row that these lanes could not finish.
+            V.graph.sizevars.evaluate_expr(sympy.Le(space.length, mapping.lanes * LONGEST_SHARE))
+        return mapping
+
+    @property
+    def groups(self) -> sympy.Expr:
+        return self.grid.groups
+
+    def _write_node(self, node: SchedulerNode) -> None:
+        """A needless bounds check would make the host wait for the device once more, to read the word for errors."""
+        with V.set_ops_handler(ClampHandler(V.get_ops_handler())):
+            super()._write_node(node)
+
+    def set_flag_if(self, failed: Any, flags: str, slot: str, offender: Any, is_float: bool) -> None:
+        self.args.input(flags)
+        word = f"i64(bitcast<i32>({offender}))" if is_float else f"i64({offender})"
+        flag = f"{self._bindings.variable(home_of(flags))}[u32{slot}]"
+        self.body.write_effect(WGSL.cast(failed, torch.bool), f"{flag} = {word};")
+
+    def _functions(self) -> dict[str, list[IndentedBuffer]]:
+        """Returns the statements of each function, by its signature. The one under an empty key is the entry point."""
+        return {"": [self.head, self.body.code]}
+
+    def _globals(self) -> list[str]:
+        return []
+
+    def source(self, name: str) -> str:
+        functions, integers = IndentedBuffer(), self.integer_arguments()
+        for signature, parts in self._functions().items():
+            statements = "".join(part.getvalue() for part in parts)
+            with braces(functions, signature or _ENTRY):
+                used = [each for each in integers if re.search(rf"(?<![.\w]){each}\b", statements)]
+                functions.writelines([f"let {each} = index_t(scalars.{each});" for each in used])
+                functions.writelines(["let group = index_t(id.x + id.y * extent.x);"] * (not signature))
+                functions.splice(statements)
+        self.grid.guard_int32()
+        self._bound = self._bindings.used_in(functions.getvalue())
+        return "\n".join([self.heading, *self._declarations(list(integers)), *self._globals(), functions.getvalue()])
+
+    def _declarations(self, integers: Sequence[str]) -> list[str]:
+        bits = 64 if self.grid.needs_int64 else 32
+        variables = ["var<uniform> scalars: Scalars;"]
+        for each in self._bound:
+            access = "read_write" if self._bindings.is_written(each) else "read"
+            variables.append(f"var<storage, {access}> {each.variable}: array<{each.element}>;")
+        variables += ["var<storage, read_write> errors: array<u32>;"] * bool(self.body.errors)
+        fields = ["zero: u32", "earlier_errors: u32", *(f"{each}: i64" for each in integers)]
+        return [
+            *["enable f16;"] * any("f16" in each.element for each in self._bound),
+            f"alias index_t = i{bits};",
+            f"alias natural_t = u{bits};",
+            f"struct Scalars {{ {', '.join(fields)} }}",
+            *(f"@group(0) @binding({number}) {variable}" for number, variable in enumerate(variables)),
+        ]
+
+    def definition(self, name: str, source: str) -> str:
+        errors = f", {self.body.errors}" if self.body.errors else ""
+        return f"vulkan_program.add(r'''\n{source}'''{errors})"
+
+    def launch(self, name: str) -> None:
+        homes, sizes = [each.home for each in self._bound], self.integer_arguments().values()
+        written = {each.home for each in self._bound if self._bindings.is_written(each)}
+        self._transfers.before_shader(homes, written, may_fail=bool(self.body.errors))
+        arguments = [CALL, *map(repr, homes), *[f"sizes=[{', '.join(sizes)}]"] * bool(sizes)]
+        groups = V.graph.wrapper_code.codegen_python_sizevar(self.groups)
+        V.graph.wrapper_code.writeline(f"{name}({', '.join(arguments)}, groups={groups})")

@@ -1,0 +1,61 @@
+"""Takes over, in one scheduler, the nodes that can be shaders, and has the transfers written around all its nodes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._inductor.scheduler import BaseSchedulerNode, SchedulerNode
+
+from inductor_ext._core.compat.single_objects import TRANSFERS
+from inductor_ext._core.decisions import Choice
+from inductor_ext._core.settings import active_settings
+from inductor_ext.codegen.clike.scheduling import CLikeScheduling
+from inductor_ext.codegen.clike.space import extent, members
+from inductor_ext.codegen.vulkan import coverage
+from inductor_ext.codegen.vulkan.device import active_limits
+from inductor_ext.codegen.vulkan.dialect import WGSL
+from inductor_ext.codegen.vulkan.homes import homes_used
+from inductor_ext.codegen.vulkan.kernel import Shader
+from inductor_ext.codegen.vulkan.product import product_in
+from inductor_ext.codegen.vulkan.tiled_product import TiledProduct
+from inductor_ext.codegen.vulkan.transfers import Transfers
+
+
+class VulkanScheduling(CLikeScheduling):
+    dialect, choice, prefix = WGSL, Choice.VULKAN, "vulkan"
+
+    def __init__(self, scheduler: Any, claimed: set[str]) -> None:
+        super().__init__(scheduler, claimed)
+        self._limits = active_limits()
+        self._transfers = transfers = Transfers(scheduler, self._is_ours)
+
+        def enter_node(stock: Callable[..., None], node: BaseSchedulerNode) -> None:
+            transfers.before_node(node)
+            stock(node)
+
+        TRANSFERS.put((scheduler, "codegen"), transfers.around_codegen)
+        TRANSFERS.put((scheduler, "enter_context"), enter_node)
+
+    @classmethod
+    def why_not(cls, node: SchedulerNode, device: torch.device) -> str | None:
+        reason = coverage.why_not_this_graph() or super().why_not(node, device)
+        return reason or next(coverage.obstacles(node, active_limits()), None)
+
+    def _share_a_space(self, *nodes: BaseSchedulerNode) -> bool:
+        """A product takes only the pointwise nodes that come after it and have one element for each of its results."""
+        first, second = nodes
+        if not super()._share_a_space(*nodes) or len(homes_used(first) | homes_used(second)) > self._limits.tensors:
+            return False
+        if product_in(members(first)):
+            follows = bool(first.get_operation_names() & second.ancestors)
+            return follows and extent(members(second)) == (extent(members(first))[0], 1)
+        return not product_in(members(second))
+
+    def preamble(self) -> str:
+        device = active_settings.get().device
+        return f"from inductor_ext.codegen.vulkan.runtime import Program\nvulkan_program = Program({device!a})"
+
+    def kernel_of(self, nodes: Sequence[SchedulerNode], device: torch.device) -> Shader:
+        if buffer := product_in(nodes):
+            return TiledProduct(buffer, nodes, self._limits, self._transfers)
+        return Shader(nodes, self._limits, self._transfers)
