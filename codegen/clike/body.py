@@ -111,7 +111,7 @@ class Body(PointwiseOps):
 
     @abc.abstractmethod
     def _result(self, accumulator: Accumulator, part: str) -> str:
-        """Returns an expression for the ``value`` of an accumulator, or for a part of Welford's."""
+        """Returns an expression for the ``value`` of an accumulator, its ``position``, or a part of Welford's."""
 
     @property
     def code(self) -> IndentedBuffer:
@@ -259,7 +259,7 @@ class Body(PointwiseOps):
         if kind == "Welford":
             return tuple(Value(self._result(accumulator, part), wide) for part in ("mean", "m2", "weight"))
         if kind.startswith("Arg"):
-            return Value(f"{self.dialect.types[torch.int64]}({accumulator.name}.position)", torch.int64)
+            return Value(self._result(accumulator, "position"), torch.int64)
         return Value(self._result(accumulator, "value"), wide)
 
     def store_reduction(self, name: str, index: sympy.Expr, value: Value) -> None:

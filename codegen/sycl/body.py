@@ -50,4 +50,5 @@ class SyclBody(Body):
         self.code.writeline(f"{accumulator.name}.merge(group);")
 
     def _result(self, accumulator: Accumulator, part: str) -> str:
-        return f"{accumulator.name}.{part}{'()' * (accumulator.kind == 'Welford')}"
+        text = f"{accumulator.name}.{part}{'()' * (accumulator.kind == 'Welford')}"
+        return f"int64_t({text})" if part == "position" else text

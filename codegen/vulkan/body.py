@@ -48,8 +48,12 @@ class VulkanBody(Body):
         self._checking_blocks: list[Any] = []
 
     def index_expr(self, expr: sympy.Expr, dtype: torch.dtype) -> Value:
-        if dtype != torch.int64 or sympy.sympify(expr).is_Integer or not sympy.sympify(expr).is_integer:
+        expr = sympy.sympify(expr)
+        if dtype != torch.int64 or expr.is_Integer or not expr.is_integer:
             return super().index_expr(expr, dtype)
+        constant, varying = expr.as_coeff_Add()
+        if abs(constant) >= 2**30:  # It is added apart, or else all the indices of the shader would need int64.
+            return self._default("add", (self.index_expr(varying, dtype), int(constant)), {})
         narrow = self.let(torch.int32, f"index_t({self._grid.text(expr)})", "index_t")
         return _Index(WGSL.converted(narrow.text, "i64"), dtype, narrow=narrow.text)
 
@@ -151,6 +155,8 @@ class VulkanBody(Body):
 
     def _result(self, accumulator: Accumulator, part: str) -> str:
         name, dtype = accumulator.name, accumulator.dtype
+        if part == "position":
+            return WGSL.converted(f"{name}.position", "i64")
         text = f"largest_of({name})" if _struct_of(accumulator) == "Max_f32" else f"{name}.{part}"
         text = _reversed(text, dtype) if accumulator.kind == "Min" else text
         return f"({text} != 0)" if dtype == torch.bool else wrapped(text, dtype)

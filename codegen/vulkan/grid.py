@@ -93,15 +93,15 @@ class VulkanGrid(Grid):
     def place(self, code: IndentedBuffer) -> None:
         """A row past the end is computed as the last row, because its lanes have to reach every barrier."""
         if self.mapping.lanes == 1:
-            code.writeline(f"let {VECTOR} = group * {GROUP_ITEMS} + index_t(item);")
+            code.writeline(f"let {VECTOR} = group * {GROUP_ITEMS} + index_t(member);")
             code.writeline(f"if ({VECTOR} >= {self.printed(self.ranges[VECTOR])}) {{ return; }}")
             self.place_vector(code)
             return
         (count, lanes), rows = self.mapping.group, self.printed(self.space.rows)
-        lane, row = (f"/ {count}u", f"% {count}u") if self.mapping.interleaves else (f"% {lanes}u", f"/ {lanes}u")
+        lane, row = (f"/ {count}", f"% {count}") if self.mapping.interleaves else (f"% {lanes}", f"/ {lanes}")
         code.writeline(f"if (group * {count} >= {rows}) {{ return; }}")
-        code.writeline(f"let lane = index_t(item {lane});")
-        position = f"group * {count} + index_t(item {row})"
+        code.writeline(f"let lane = index_t(member {lane});")
+        position = f"group * {count} + index_t(member {row})"
         if self.may_overrun:
             code.writeline(f"let is_live = {position} < {rows};")
             position = f"min({position}, {rows} - 1)"

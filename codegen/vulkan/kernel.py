@@ -74,15 +74,18 @@ class Shader(CLikeKernel):
         return []
 
     def source(self, name: str) -> str:
+        self.grid.guard_int32()
         functions, integers = IndentedBuffer(), self.integer_arguments()
+        as_index = "widened_u32" if self.grid.needs_int64 else "i32"
         for signature, parts in self._functions().items():
             statements = "".join(part.getvalue() for part in parts)
             with braces(functions, signature or _ENTRY):
                 used = [each for each in integers if re.search(rf"(?<![.\w]){each}\b", statements)]
                 functions.writelines([f"let {each} = index_t(scalars.{each});" for each in used])
-                functions.writelines(["let group = index_t(id.x + id.y * extent.x);"] * (not signature))
+                if not signature:
+                    functions.writeline(f"let group = {as_index}(id.x + id.y * extent.x);")
+                    functions.writeline(f"let member = natural_t({as_index}(item));")
                 functions.splice(statements)
-        self.grid.guard_int32()
         self._bound = self._bindings.used_in(functions.getvalue())
         return "\n".join([self.heading, *self._declarations(list(integers)), *self._globals(), functions.getvalue()])
 

@@ -34,8 +34,7 @@ class Queue:
         self._lock = threading.Lock()
         self.scalars = self._handle.create_buffer(size=SCALAR_BYTES, usage="UNIFORM|COPY_DST")
 
-    def submit(self, launches: Sequence[Launch], scalars: bytes | bytearray, copies: Sequence[Copy]) -> None:
-        """Starts the launches, and then the copies. It does not wait for them."""
+    def encoded(self, launches: Sequence[Launch], copies: Sequence[Copy]) -> Any:
         encoder = self._handle.create_command_encoder()
         if launches:
             work = encoder.begin_compute_pass()
@@ -47,7 +46,11 @@ class Queue:
             work.end()
         for copy in copies:
             encoder.copy_buffer_to_buffer(*copy)
-        commands = encoder.finish()
+        return encoder.finish()
+
+    def submit(self, launches: Sequence[Launch], scalars: bytes | bytearray, copies: Sequence[Copy]) -> None:
+        """Starts the launches, and then the copies. It does not wait for them."""
+        commands = self.encoded(launches, copies)
         with self._lock:  # Another thread must not replace the scalars before these launches are in the queue.
             if any(launch.scalars_at for launch in launches):
                 self._handle.queue.write_buffer(self.scalars, 0, scalars)

@@ -18,7 +18,7 @@ from torch._inductor.virtualized import OpsValue, V
 from inductor_ext.codegen.clike.body import Block
 from inductor_ext.codegen.clike.dialect import Value
 from inductor_ext.codegen.clike.grid import FAST
-from inductor_ext.codegen.clike.mapping import GROUP_ITEMS, Mapping, flat_mapping
+from inductor_ext.codegen.clike.mapping import Mapping, flat_mapping
 from inductor_ext.codegen.clike.space import Space
 from inductor_ext.codegen.common.arithmetic import ceil_div, hint, ravel
 from inductor_ext.codegen.vulkan.device import Limits
@@ -142,8 +142,8 @@ class TiledProduct(Shader):
         code.writeline(f"if ({_BATCH} >= {text(product.batches)}) {{ return; }}")
         code.writeline(f"let left_start = group / {tiles_across} % {tiles_down} * {left.tile};")
         code.writeline(f"let right_start = group % {tiles_across} * {right.tile};")
-        code.writeline(f"let down = index_t(item / {_SIDE}u);")
-        code.writeline(f"let across = index_t(item % {GROUP_ITEMS // _SIDE}u);")
+        code.writeline(f"let down = index_t(member / {_SIDE});")
+        code.writeline(f"let across = index_t(member % {_SIDE});")
         sums = list(itertools.product(range(left.quads), range(4), range(right.quads)))
         code.writelines([f"var sums{quad}{row}{other} = vec4<f32>();" for quad, row, other in sums])
         self._fetch(code, "var ", "0")

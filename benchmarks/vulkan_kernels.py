@@ -1,0 +1,120 @@
+"""Prints, as CSV, the device time of our shaders for the pools, safe softmax and depthwise conv1d, beside a copy's.
+
+A call's launches are recorded and then repeated in one submission, so no transfer and no Python is in a time. The copy
+is a shader that moves as many bytes as the workload's inputs and outputs hold. Each result is checked against eager.
+"""
+
+import argparse
+import csv
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from inductor_ext._core.settings import Settings
+from inductor_ext._measure.accuracy import Difference, in_float64
+from inductor_ext.benchmarks import workloads
+from inductor_ext.benchmarks.sweep import sweep
+from inductor_ext.benchmarks.workloads import Workload
+from inductor_ext.codegen.vulkan.queue import Launch, Queue, queue_of
+from inductor_ext.codegen.vulkan.runtime import Program
+from inductor_ext.lowerings import FAMILIES
+
+COLUMNS = ("workload", "group", "type", "copy µs", "ours µs", "matches eager")
+_TYPES = (torch.float32, torch.float16)
+_SECONDS = 0.02  # Each timed submission takes about this long.
+_ROUNDS = 5
+_COPY = """
+@group(0) @binding(1) var<storage, read> source: array<vec4<f32>>;
+@group(0) @binding(2) var<storage, read_write> copy: array<vec4<f32>>;
+@compute @workgroup_size(256)
+fn main(@builtin(global_invocation_id) id: vec3<u32>, @builtin(num_workgroups) extent: vec3<u32>) {
+    let at = id.x + id.y * extent.x * 256u;
+    copy[at] = source[at];
+}
+"""
+
+
+def _program() -> Program:
+    return Program(Settings.read({}, FAMILIES).device)
+
+
+def device_microseconds(run: Callable[[], Any]) -> float:
+    """Calls ``run`` once, and returns how long its launches take on the device. They must fit one submission."""
+    device, launches = _program().device, list[Launch]()
+    queue, submit = queue_of(device), Queue.submit
+
+    def recorded(queue: Queue, own: Sequence[Launch], *rest: Any) -> None:
+        launches.extend(own)
+        submit(queue, own, *rest)
+
+    with mock.patch.object(Queue, "submit", recorded):
+        run()
+    marker = device.handle.create_buffer(size=4, usage="COPY_SRC")
+
+    def seconds(repeats: int) -> float:
+        commands = queue.encoded(launches * repeats, ())
+        start = time.perf_counter()
+        device.handle.queue.submit([commands])
+        device.handle.queue.read_buffer(marker)  # It returns once the device has finished.
+        return time.perf_counter() - start
+
+    repeats = max(int(_SECONDS / (seconds(8) / 8)), 1)
+    waiting = min(seconds(0) for _ in range(_ROUNDS))
+    return 1e6 * (statistics.median(seconds(repeats) for _ in range(_ROUNDS)) - waiting) / repeats
+
+
+def copy_microseconds(moved_bytes: int) -> float:
+    def run() -> None:
+        program, source = _program(), torch.randn(moved_bytes // 8)
+        call = program.begin()
+        call.upload(source=source)
+        call.allocate(copy=source.nbytes)
+        program.add(_COPY)(call, "source", "copy", groups=-(-source.numel() // 1024))
+        call.download(copy=source[:1])
+        call.end()
+
+    return device_microseconds(run)
+
+
+def covered(candidates: Sequence[Workload]) -> Iterator[Workload]:
+    """Yields, in both of the target's types, the forward pools and softmaxes and the depthwise conv1d."""
+    for each in candidates:
+        is_depthwise = each.group == workloads.CONV and each.conv is not None and not each.conv.channels
+        if is_depthwise or each.group in (workloads.POOL, workloads.SOFTMAX):
+            yield from (replace(each, dtype=dtype) for dtype in _TYPES)
+
+
+def measured(workload: Workload) -> list[Any]:
+    fn, make = workload.build(torch.device("cpu"))
+    args = make()
+    torch.compiler.reset()
+    compiled = torch.compile(fn, backend="inductor_ext", dynamic=workload.dynamic, options={"ext.target": "vulkan"})
+    outputs = tree_leaves(compiled(*args))
+    ours = device_microseconds(lambda: compiled(*args))
+    copy = copy_microseconds(sum(each.nbytes for each in (*args, *outputs)))
+    matches = all(Difference(*pair).is_rounding for pair in zip(outputs, tree_leaves(fn(*in_float64(args)))))
+    name, dtype = workload.name.partition(" #")[0], str(workload.dtype).removeprefix("torch.")
+    return [name, workload.group, dtype, f"{copy:.1f}", f"{ours:.1f}", matches]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sweep", type=int, metavar="N", help="draw N workloads, in place of the fixed ones")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--elements", type=int, help="shrink each workload to about this size, for a small device")
+    args = parser.parse_args()
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(COLUMNS)
+    for workload in covered(sweep(args.sweep, args.seed) if args.sweep else workloads.WORKLOADS):
+        writer.writerow(measured(workload.shrunk(args.elements) if args.elements else workload))
+
+
+if __name__ == "__main__":
+    main()
