@@ -8,7 +8,6 @@ import argparse
 import csv
 import statistics
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,19 +15,21 @@ from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves
+from wgpu.backends import wgpu_native
 
 from inductor_ext._core.settings import Settings
 from inductor_ext._measure.accuracy import Difference, in_float64
 from inductor_ext.benchmarks import workloads
 from inductor_ext.benchmarks.sweep import sweep
 from inductor_ext.benchmarks.workloads import Workload
+from inductor_ext.codegen.vulkan.device import Device
 from inductor_ext.codegen.vulkan.queue import Launch, Queue, queue_of
 from inductor_ext.codegen.vulkan.runtime import Program
 from inductor_ext.lowerings import FAMILIES
 
 COLUMNS = ("workload", "group", "type", "copy µs", "ours µs", "matches eager")
 _TYPES = (torch.float32, torch.float16)
-_SECONDS = 0.02  # Each timed submission takes about this long.
+_MICROSECONDS, _MOST_REPEATS = 2000, 50  # A timed submission takes about this long, or holds this many calls.
 _ROUNDS = 5
 _COPY = """
 @group(0) @binding(1) var<storage, read> source: array<vec4<f32>>;
@@ -45,10 +46,28 @@ def _program() -> Program:
     return Program(Settings.read({}, FAMILIES).device)
 
 
+def launch_microseconds(device: Device, launches: Sequence[Launch]) -> float:
+    """Returns how long the launches take, by the device's own clock."""
+    handle = device.handle
+    clock = handle.create_query_set(type="timestamp", count=2)
+    readings = handle.create_buffer(size=16, usage="QUERY_RESOLVE|COPY_SRC")
+    writes = {"query_set": clock, "beginning_of_pass_write_index": 0, "end_of_pass_write_index": 1}
+    tick = wgpu_native.lib.wgpuQueueGetTimestampPeriod(handle.queue._internal) / 1e3
+
+    def microseconds(repeats: int) -> float:
+        reading = handle.create_command_encoder()
+        reading.resolve_query_set(clock, 0, 2, readings, 0)
+        handle.queue.submit([queue_of(device).encoded([*launches] * repeats, (), writes), reading.finish()])
+        start, end = handle.queue.read_buffer(readings).cast("Q")
+        return (end - start) * tick / repeats
+
+    repeats = min(max(int(_MICROSECONDS / microseconds(2)), 2), _MOST_REPEATS)
+    return statistics.median(microseconds(repeats) for _ in range(_ROUNDS))
+
+
 def device_microseconds(run: Callable[[], Any]) -> float:
-    """Calls ``run`` once, and returns how long its launches take on the device. They must fit one submission."""
-    device, launches = _program().device, list[Launch]()
-    queue, submit = queue_of(device), Queue.submit
+    """Calls ``run`` once, and times its launches. If they have scalars, they must fit into one submission."""
+    launches, submit = list[Launch](), Queue.submit
 
     def recorded(queue: Queue, own: Sequence[Launch], *rest: Any) -> None:
         launches.extend(own)
@@ -56,18 +75,7 @@ def device_microseconds(run: Callable[[], Any]) -> float:
 
     with mock.patch.object(Queue, "submit", recorded):
         run()
-    marker = device.handle.create_buffer(size=4, usage="COPY_SRC")
-
-    def seconds(repeats: int) -> float:
-        commands = queue.encoded(launches * repeats, ())
-        start = time.perf_counter()
-        device.handle.queue.submit([commands])
-        device.handle.queue.read_buffer(marker)  # It returns once the device has finished.
-        return time.perf_counter() - start
-
-    repeats = max(int(_SECONDS / (seconds(8) / 8)), 1)
-    waiting = min(seconds(0) for _ in range(_ROUNDS))
-    return 1e6 * (statistics.median(seconds(repeats) for _ in range(_ROUNDS)) - waiting) / repeats
+    return launch_microseconds(_program().device, launches)
 
 
 def copy_microseconds(moved_bytes: int) -> float:

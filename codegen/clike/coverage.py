@@ -22,7 +22,7 @@ def obstacles(node: SchedulerNode, dialect: Dialect) -> Iterator[str]:
         yield "it is a template"
     if V.graph.cpp_wrapper or V.graph.fx_wrapper:
         yield f"{dialect.name} kernels are launched from the Python wrapper only"
-    for name in node.read_writes.buffer_names():
+    for name in node.read_writes.buffer_names(ignore_integer_index=False):
         if V.graph.get_dtype(name) not in dialect.types and not scalars.is_host_float(name):
             yield f"it uses {V.graph.get_dtype(name)}"
         device = getattr(V.graph.try_get_buffer(name), "get_device", node.get_device)()
@@ -74,7 +74,9 @@ def _has_needless_float64(node: SchedulerNode) -> bool:
     """Whether the kernel would compute in float64, even after the host's share, although no tensor has that type."""
     blocks = node._body.root_block, *node._body.subblocks.values()
     mentioned = {each for block in blocks for call in block.graph.nodes for each in _dtypes(call)}
-    if torch.float64 not in mentioned | set(map(V.graph.get_dtype, node.read_writes.buffer_names())):
+    if torch.float64 not in mentioned | set(
+        map(V.graph.get_dtype, node.read_writes.buffer_names(ignore_integer_index=False))
+    ):
         return False
     survey = _Float64Survey()
     indices = [

@@ -14,15 +14,16 @@ from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.virtualized import V
 
 from inductor_ext.codegen.clike.space import Space
-from inductor_ext.codegen.common.arithmetic import ceil_pow2, hint
-from inductor_ext.codegen.common.target import SUB_GROUP, WorkGroupTarget
+from inductor_ext.codegen.common.arithmetic import ceil_pow2, floor_pow2, hint
+from inductor_ext.codegen.common.target import HELD_ELEMENTS, SUB_GROUP, WorkGroupTarget
 
 GROUP_ITEMS = 256  # A work-group has at most this many work-items.
 # The numbers below are for GPUs, and were tuned on an H100. ``docs/vulkan.md`` says how.
 _BUSY_ITEMS = 1 << 17  # This many work-items keep a large GPU busy.
-_LANE_ELEMENTS = 16  # A lane takes this many elements of its row, if there are enough rows.
+_SECTOR_LANES = 8  # This many lanes of a row read a whole sector of memory at once.
+_FEWEST_PARTS = 8  # Fewer parts of a row would not make up for the second kernel that adds them.
 _FEWEST_LANE_ELEMENTS = 4  # With fewer, merging the lanes' results would take longer than computing them.
-_COLUMN_LANES = 16  # With this many lanes for each column, a work-group still reads whole sectors of memory.
+_COLUMN_LANES = 32  # With this many lanes for each column, a work-group still reads whole sectors of memory.
 LONGEST_SHARE = 8192  # A lane takes more elements only if its row has a whole work-group.
 
 
@@ -66,11 +67,14 @@ def _for_a_gpu(space: Space, nodes: Sequence[SchedulerNode], target: WorkGroupTa
         return flat_mapping(space, target.vector_rows if space.row_dims else 1)
     rows, length = max(hint(space.rows), 1), hint(space.length)
     to_fill_the_device = min(_BUSY_ITEMS // rows, length // _FEWEST_LANE_ELEMENTS)
-    is_along_lanes = _lanes_suit_the_loop(space, nodes, target.lane_counts[0])
+    to_hold_the_row = math.ceil(length / HELD_ELEMENTS)
+    is_along_lanes = _lanes_suit_the_loop(space, nodes, max(target.lane_counts[0], _FEWEST_LANE_ELEMENTS))
     if is_along_lanes:
-        wanted = max(length // _LANE_ELEMENTS, to_fill_the_device, target.lane_counts[0])
+        to_read_whole_sectors = min(_SECTOR_LANES, hint([*space.loop_dims.values()][-1]) // _FEWEST_LANE_ELEMENTS)
+        wanted = max(to_fill_the_device, to_hold_the_row, to_read_whole_sectors, target.lane_counts[0])
     elif target.can_interleave_rows:
-        wanted = min(to_fill_the_device, max(_COLUMN_LANES, GROUP_ITEMS // ceil_pow2(rows)))
+        wanted = max(to_fill_the_device, to_hold_the_row * _has_several_passes(space, nodes))
+        wanted = min(wanted, max(_COLUMN_LANES, GROUP_ITEMS // ceil_pow2(rows)))
         wanted = max(wanted, math.ceil(length / LONGEST_SHARE))
     else:
         wanted = 1
@@ -80,6 +84,17 @@ def _for_a_gpu(space: Space, nodes: Sequence[SchedulerNode], target: WorkGroupTa
     lanes = _lane_count(wanted, target.lane_counts)
     owner = Owner.WORK_GROUP if lanes == GROUP_ITEMS else Owner.SUB_GROUP
     return Mapping(owner, (GROUP_ITEMS // lanes, lanes), interleaves=not is_along_lanes)
+
+
+def gpu_splits(rows: int, length: int) -> int:
+    """Returns into how many parts to cut rows that are long, and too few for their work-groups to fill a GPU."""
+    parts = min(_BUSY_ITEMS // (GROUP_ITEMS * max(rows, 1)), length // (GROUP_ITEMS * 2 * _FEWEST_LANE_ELEMENTS))
+    return floor_pow2(parts) if parts >= _FEWEST_PARTS else 1
+
+
+def _has_several_passes(space: Space, nodes: Sequence[SchedulerNode]) -> bool:
+    reductions = {node.get_name() for node in nodes if node.is_reduction()}
+    return any(space.is_in_loop(node) and reductions & set(node.ancestors) for node in nodes)
 
 
 def _lane_count(wanted: int, possible: Sequence[int]) -> int:

@@ -13,6 +13,7 @@ from inductor_ext._core.settings import active_settings
 WARP = 32  # Launch plans count their threads in warps of this size.
 VECTOR_BYTES = 16  # This is the widest load or store of one GPU thread.
 SECTOR_BYTES = 32  # A GPU moves memory in aligned pieces of this size.
+HELD_ELEMENTS = 32  # A work-item on a GPU keeps up to this many elements of a row in its registers.
 SUB_GROUP = 16  # This is the one size of SYCL sub-group that Intel's CPU device and all of its GPUs have.
 
 
@@ -44,6 +45,10 @@ class Target:
     has_explicit_vectors = False
     # Whether a kernel keeps a row between two passes only in private memory, and else computes the row again.
     recomputes_long_rows = False
+    # Whether the work-items of a row can lie apart in their work-group, with those of other rows between them.
+    can_interleave_rows = False
+    # Whether a kernel's result can take the memory of a buffer that the kernel has just used.
+    reuses_in_place = True
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -144,8 +149,6 @@ class WorkGroupTarget(Target):
     # These many work-items can share a row, from the fewest to the most.
     lane_counts: tuple[int, ...]
     lanes_of_a_held_row: int  # A row that is too long for fewer lanes to hold gets up to this many.
-    # Whether the work-items of a row can lie apart in their work-group, with those of other rows between them.
-    can_interleave_rows = False
     # A work-item can compute this many neighbouring rows, and load and store them as one vector.
     vector_rows = 1
 
@@ -155,7 +158,7 @@ class WorkGroupTarget(Target):
 
     def can_hold_row(self, length: sympy.Expr, lanes: int | None = None) -> bool:
         """The lanes hold a row in private arrays, which are on the stack of a CPU and in the registers of a GPU."""
-        most = (lanes or self.lanes_of_a_held_row) * 32 if self.is_gpu else 32768
+        most = (lanes or self.lanes_of_a_held_row) * HELD_ELEMENTS if self.is_gpu else 32768
         return bool(length.is_number and self.lane_counts[0] <= length <= most)
 
 
@@ -169,7 +172,7 @@ class VulkanTarget(WorkGroupTarget):
 
     has_tiled_products = unrolls_cheaply = can_interleave_rows = computes_in_vectors = is_gpu = True
     cancels_half_casts = True  # The C++ generator does that, and it takes the nodes that have no shader.
-    prefers_contiguous_loops = False
+    prefers_contiguous_loops = reuses_in_place = False
     lane_counts = (2, 4, 8, 16, 32, 64, 128, 256)
     lanes_of_a_held_row = 256
     vector_rows = 4

@@ -1,5 +1,6 @@
 """Writes the statements in which WGSL differs from the other dialect: memory accesses, checks and accumulators."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from inductor_ext.codegen.clike.dialect import COMPARISONS, Value
 from inductor_ext.codegen.common.arithmetic import known_divisor
 from inductor_ext.codegen.vulkan.bindings import Bindings
 from inductor_ext.codegen.vulkan.dialect import STORED_TYPES, TYPES, WGSL, wrapped
-from inductor_ext.codegen.vulkan.grid import VECTOR, VulkanGrid
+from inductor_ext.codegen.vulkan.grid import VulkanGrid
 from inductor_ext.codegen.vulkan.homes import place_of
 
 _SHORT_BRANCH = 32  # A masked body of up to this many statements is computed whatever its mask says.
@@ -23,16 +24,20 @@ _SHORT_BRANCH = 32  # A masked body of up to this many statements is computed wh
 
 @dataclass(frozen=True)
 class _Index(Value):
-    """An int64 that the variable ``narrow`` holds as an ``index_t``."""
+    """An int64 that is the value of an index expression."""
 
-    narrow: str = ""
+    expression: sympy.Expr = sympy.S.Zero
 
 
-def _as_index(operand: Any) -> str | None:
+def _as_index(operand: Any) -> sympy.Expr | None:
     if isinstance(operand, _Index):
-        return operand.narrow
+        return operand.expression
     number = operand.known if isinstance(operand, Value) and operand.dtype == torch.int64 else operand
-    return str(number) if type(number) is int and abs(number) < 2**31 else None
+    return sympy.Integer(number) if type(number) is int and abs(number) < 2**30 else None
+
+
+def _divided(expression: sympy.Expr, divisor: int) -> sympy.Expr:
+    return sympy.Add(*(term / divisor for term in sympy.Add.make_args(expression)))
 
 
 class VulkanBody(Body):
@@ -54,16 +59,23 @@ class VulkanBody(Body):
         constant, varying = expr.as_coeff_Add()
         if abs(constant) >= 2**30:  # It is added apart, or else all the indices of the shader would need int64.
             return self._default("add", (self.index_expr(varying, dtype), int(constant)), {})
-        narrow = self.let(torch.int32, f"index_t({self._grid.text(expr)})", "index_t")
-        return _Index(WGSL.converted(narrow.text, "i64"), dtype, narrow=narrow.text)
+        located = self._grid.located(expr)
+        return _Index(WGSL.converted(self._grid.printed(located), "i64"), dtype, expression=located)
 
     def _default(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Value:
         """Compares indices without widening them. Masks do that for every element, and a GPU is slow in int64."""
         if name in COMPARISONS and any(isinstance(each, _Index) for each in args):
             left, right = map(_as_index, args)
-            if left and right:
-                return self.let(torch.bool, f"{left} {COMPARISONS[name]} {right}")
+            if left is not None and right is not None:
+                return self._compared(name, left - right)
         return super()._default(name, args, kwargs)
+
+    def _compared(self, name: str, difference: sympy.Expr) -> Value:
+        """Compares an index with zero. ``4*v - 3 >= 0`` becomes ``v >= 1``, which a vector's components then share."""
+        constant, varying = difference.as_coeff_Add()
+        divisor = known_divisor(varying, 4) if name not in ("eq", "ne") else 1
+        bound = (math.ceil if name in ("ge", "lt") else math.floor)(-constant / divisor)
+        return self.let(torch.bool, f"({self._grid.printed(_divided(varying, divisor))}) {COMPARISONS[name]} {bound}")
 
     def _place(self, name: str, index: sympy.Expr) -> tuple[str, sympy.Expr]:
         home, offset = place_of(name)
@@ -74,8 +86,7 @@ class VulkanBody(Body):
         constant, varying = position.as_coeff_Add()
         if self._grid.mapping.vector == 1 or not self._bindings.has_vectors(home) or known_divisor(varying, 4) < 4:
             return None
-        quarters = sympy.Add(*(term / 4 for term in sympy.Add.make_args(varying)))
-        return (quarters + constant // 4, int(constant % 4)) if varying != 0 else None
+        return (_divided(varying, 4) + constant // 4, int(constant % 4)) if varying != 0 else None
 
     def _element(self, home: str, position: sympy.Expr, is_vector: bool = False) -> str:
         # WGSL rejects a constant index that is negative, which only a masked load can have.
@@ -104,13 +115,21 @@ class VulkanBody(Body):
 
     def _stores(self, name: str, home: str) -> list[str]:
         positions, texts, conditions = zip(*self._unwritten.pop(name))
-        places = [self._in_vectors(home, each) for each in positions]
-        # A buffer on the device ends with a whole vector, so one that is filled in order needs no care at its end.
-        is_safe = not any(conditions) or (home == name and places[0] == (VECTOR, 0))
-        if places[0] and is_safe and places == [(places[0][0], component) for component in range(4)]:
-            return [f"{self._element(home, places[0][0], is_vector=True)} = vec4({', '.join(texts)});"]
-        lines = (f"{self._element(home, position)} = {text};" for position, text in zip(positions, texts))
-        return list(map(_only_if, conditions, lines))
+        (first, *_), width = (places := [self._in_vectors(home, each) for each in positions]), len(positions)
+        is_vector = first and places == [(first[0] + component // 4, component % 4) for component in range(width)]
+        vectors = [
+            f"{self._element(home, first[0] + at // 4, is_vector=True)} = vec4({', '.join(texts[at : at + 4])});"
+            for at in range(0, width, 4)
+            if first and is_vector
+        ]
+        if vectors and not any(conditions):
+            return vectors
+        scalars = [f"{self._element(home, position)} = {text};" for position, text in zip(positions, texts)]
+        scalars = list(map(_only_if, conditions, scalars))
+        if not vectors:
+            return scalars
+        whole = _only_if([*conditions[0], *conditions[-1]], " ".join(vectors))
+        return [f"{whole} else {{", *(f"    {line}" for line in scalars), "}"]
 
     def write_effect(self, condition: str, statement: str) -> None:
         """Writes a statement that runs where ``condition`` holds, in the rows that exist."""

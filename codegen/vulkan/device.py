@@ -2,6 +2,7 @@
 
 import ctypes.util
 import functools
+import math
 import re
 import struct
 import threading
@@ -28,15 +29,17 @@ _HOW_TO_GET_A_DEVICE = (
 _LARGEST_TENSOR = (1 << 31) - 256  # Positions within a tensor then fit into int32.
 _SHARED_BYTES = 17 << 10  # The largest tile of a matrix product needs this much shared memory.
 
-# Vulkan leaves two things to the driver, on which the prelude depends. This shader finds them out.
+# The prelude has faster forms for a device that does more than Vulkan demands. This shader finds out whether it does.
 _PROBE = """
 @group(0) @binding(0) var<storage, read_write> x: array<f32>;
 @compute @workgroup_size(1) fn main() {
     x[0] = fma(x[0], x[1], x[2]);
-    for (var at = 3; at < 7; at++) { x[at] = bitcast<f32>(pack2x16float(vec2(x[at], 0.0)) | 0x3f800000u); }
+    for (var at = 3; at < 6; at++) { x[at] = select(exp2(x[at]), 7.0, abs(x[at]) < 128.0); }
+    for (var at = 6; at < 10; at++) { x[at] = bitcast<f32>(pack2x16float(vec2(x[at], 0.0)) | 0x3f800000u); }
 }
 """
 _PROBED_PRODUCT = (1 + 2**-12, 1 + 2**-12, -1 - 2**-11)  # It is 2**-24 if the product is not rounded, and else zero.
+_PROBED_EXPONENTS = (-math.inf, math.inf, math.nan)
 _PROBED_HALVES = {1 + 2**-11: 0x3C00, 1 + 3 * 2**-11: 0x3C02, 65520.0: 0x7C00, 3 * 2**-25: 0x0002}
 
 
@@ -124,13 +127,13 @@ class Device:
         is_software = adapter.info["adapter_type"] == "CPU"
         (log.warning if is_software else log.info)("The Vulkan target uses %s.", described(adapter))
         self.wgpu, self.name, self.limits = _wgpu(), adapter.info["device"], limits_of(adapter)
-        features = [each for each in ("shader-int64", "shader-f16") if each in adapter.features]
+        features = [each for each in ("shader-int64", "shader-f16", "timestamp-query") if each in adapter.features]
         self.handle = adapter.request_device_sync(required_features=features)
         self.pipeline = functools.lru_cache(4096)(self._built)
         self._traits = self._probed()
 
     def _probed(self) -> dict[str, bool]:
-        numbers, usage = [*_PROBED_PRODUCT, *_PROBED_HALVES], self.wgpu.BufferUsage
+        numbers, usage = [*_PROBED_PRODUCT, *_PROBED_EXPONENTS, *_PROBED_HALVES], self.wgpu.BufferUsage
         buffer = self.handle.create_buffer_with_data(
             data=struct.pack(f"{len(numbers)}f", *numbers), usage=usage.STORAGE | usage.COPY_SRC
         )
@@ -144,10 +147,11 @@ class Device:
         work.dispatch_workgroups(1)
         work.end()
         self.handle.queue.submit([encoder.finish()])
-        words = self.handle.queue.read_buffer(buffer).cast("I")
+        results = self.handle.queue.read_buffer(buffer)
+        reals, words = results.cast("f"), results.cast("I")
         return {
-            "FUSES_MULTIPLY_ADD": words[0] != 0,
-            "ROUNDS_HALVES_TO_NEAREST": [word & 0xFFFF for word in words[3:]] == list(_PROBED_HALVES.values()),
+            "HAS_IEEE_UNITS": reals[0] != 0 and reals[3:5].tolist() == [0, math.inf] and math.isnan(reals[5]),
+            "ROUNDS_HALVES_TO_NEAREST": [word & 0xFFFF for word in words[6:]] == list(_PROBED_HALVES.values()),
         }
 
     def _built(self, source: str) -> tuple[Any, Any]:

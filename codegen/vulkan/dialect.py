@@ -64,7 +64,7 @@ _FOR_FLOATS = {
     "neg": "negated({0})",
     "abs": "copy_sign({0}, 1.0)",
     "sign": "select(f32({0} > 0) - f32({0} < 0), 0.0, is_nan({0}))",
-    "fma": "fma({0}, {1}, {2})",
+    "fma": "multiply_add({0}, {1}, {2})",
     "signbit": "has_sign({0})",
     "isnan": "is_nan({0})",
     "isinf": "is_inf({0})",
@@ -93,6 +93,8 @@ class Wgsl(Dialect):
             text = self.operation(name, torch.int32, [Value(f"i32({each})", torch.int32) for each in operands])
             return text if name in dialect.PREDICATES else f"({text}) != 0"
         texts = [each.text for each in operands]
+        if dtype.is_floating_point and name == "ne" and texts[0] == texts[1]:
+            return f"is_nan({texts[0]})"
         if dtype.is_floating_point:
             # The driver would take ``x - x`` and ``x * 0`` for zero, whatever ``x`` is.
             is_hidden = [each.known == 0 or each in operands[:at] for at, each in enumerate(operands)]

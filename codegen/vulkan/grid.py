@@ -1,15 +1,13 @@
-"""Places the work-items of a shader, and writes the loop over a row. All the rows lie on one axis."""
+"""Places the work-items of a shader, and writes the loops over a row. All the rows lie on one axis."""
 
-import contextlib
 import functools
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import sympy
 import torch
 from torch._inductor.codegen.common import Kernel
-from torch._inductor.utils import IndentedBuffer, sympy_index_symbol
+from torch._inductor.utils import IndentedBuffer, sympy_index_symbol, sympy_product
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv
 
@@ -17,25 +15,19 @@ from inductor_ext.codegen.clike.dialect import Value
 from inductor_ext.codegen.clike.grid import FAST, INT32_LIMIT, SLOW, Grid
 from inductor_ext.codegen.clike.mapping import GROUP_ITEMS, Mapping
 from inductor_ext.codegen.clike.space import Space
-from inductor_ext.codegen.common.arithmetic import ceil_div
+from inductor_ext.codegen.common.arithmetic import ceil_div, hint
 from inductor_ext.codegen.common.target import WorkGroupTarget
 from inductor_ext.codegen.vulkan.dialect import WGSL, WgslIndexPrinter
+from inductor_ext.codegen.vulkan.loops import Loop
 from inductor_ext.codegen.vulkan.magnitudes import Magnitudes
 
 VECTOR = sympy_index_symbol("xvector")  # This is the number of a work-item that owns its rows.
-_VECTOR_IN_DIM = sympy_index_symbol("xvector_in_dim")
-_POSITION = sympy_index_symbol("r0_position")
-
-_UNROLLED_LINES = 600  # A loop is written out if that takes no more lines.
-_TRIPS_IN_A_STEP = 4  # Otherwise each step of the loop takes this many elements, so that their loads overlap.
+_RUN, _IN_RUN, _OUTER, _INNER = map(sympy_index_symbol, ("xrun", "xin_run", "r0_outer", "r0_inner"))
+_FEWEST_ADJACENT_LANES = 4
 
 
-@contextlib.contextmanager
-def braces(code: IndentedBuffer, opening: str = "") -> Iterator[None]:
-    code.writeline(f"{opening} {{".lstrip())
-    with code.indent():
-        yield
-    code.writeline("}")
+def _is_multiple(size: sympy.Expr, of: int) -> bool:
+    return V.graph.sizevars.statically_known_multiple_of(size, of)
 
 
 class VulkanGrid(Grid):
@@ -48,7 +40,8 @@ class VulkanGrid(Grid):
         # Each component of a vector has the same expressions, and simplifying them takes most of the time.
         self._simplified = functools.cache(super().located)
         self._components: list[dict[sympy.Symbol, sympy.Expr]] = [{}] * mapping.vector
-        self.ranges |= {VECTOR: ceil_div(space.rows, mapping.vector), _POSITION: space.length}
+        self.ranges |= {VECTOR: ceil_div(space.rows, mapping.vector)}
+        self.closing: list[str] = []  # These lines end the scopes that ``place`` opens.
 
     @property
     def groups(self) -> sympy.Expr:
@@ -57,19 +50,20 @@ class VulkanGrid(Grid):
         return ceil_div(self.space.rows, GROUP_ITEMS * self.mapping.vector)
 
     @property
-    def may_overrun(self) -> bool:
-        """Whether a work-item that does not return at once may compute a row past the end."""
-        step = self.mapping.group[0] * self.mapping.vector
-        return not V.graph.sizevars.statically_known_multiple_of(self.space.rows, step)
+    def liveness(self) -> list[str]:
+        """The conditions under which the current row exists. A work-item may compute one that does not."""
+        if self.mapping.lanes > 1:
+            return [] if _is_multiple(self.space.rows, self.mapping.group[0]) else ["is_live"]
+        return [] if self._has_whole_vectors else [f"is_live{self.component}"]
 
     @property
-    def liveness(self) -> list[str]:
-        """The conditions under which the current row exists."""
-        if not self.may_overrun:
-            return []
-        if self.mapping.lanes > 1:
-            return ["is_live"]
-        return [f"{self.text(FAST)} < {self.printed(self.space.rows)}"] if self.component else []
+    def _has_whole_vectors(self) -> bool:
+        return self.mapping.vector == 1 or _is_multiple([*self.space.row_dims.values()][-1], self.mapping.vector)
+
+    @property
+    def trips(self) -> sympy.Expr:
+        """How many elements of a row fall to one lane."""
+        return sympy.prod(ceil_div(loop.length, loop.lanes) for loop in self._loops)
 
     @property
     def lanes_apart(self) -> int:
@@ -102,54 +96,64 @@ class VulkanGrid(Grid):
         code.writeline(f"if (group * {count} >= {rows}) {{ return; }}")
         code.writeline(f"let lane = index_t(member {lane});")
         position = f"group * {count} + index_t(member {row})"
-        if self.may_overrun:
+        if self.liveness:
             code.writeline(f"let is_live = {position} < {rows};")
             position = f"min({position}, {rows} - 1)"
         code.writeline(f"let {SLOW} = {position};")
         self._unravel(code, SLOW, self.space.row_dims)
 
     def place_vector(self, code: IndentedBuffer) -> None:
-        """Declares the coordinates of the rows of the vector with the number ``VECTOR``."""
+        """Declares the coordinates of the vector with the number ``VECTOR``. All but the last are its components' too.
+
+        A vector that crosses the end of the last dimension is computed once for each *run* along it that it touches.
+        Only the components within that run are live then. The others have useless coordinates.
+        """
         width, dims = self.mapping.vector, self.space.row_dims
         self._components = [{FAST: width * VECTOR + component} for component in range(width)]
         if width == 1:
             self._unravel(code, VECTOR, dims)
             return
         *outer, last = dims
-        if not outer or V.graph.sizevars.statically_known_multiple_of(dims[last], width):
-            self.ranges[_VECTOR_IN_DIM] = FloorDiv(dims[last] + (width - 1) * (not outer), width)
-            self._unravel(code, VECTOR, {each: self.ranges[each] for each in (*outer, _VECTOR_IN_DIM)})
-            for component, values in enumerate(self._components):
-                values[last] = width * _VECTOR_IN_DIM + component
-            return
-        # A vector may cross the end of the last dimension, so each component has coordinates of its own.
+        if self._has_whole_vectors:
+            first, self.ranges[_IN_RUN] = width * _IN_RUN, FloorDiv(dims[last], width)
+            self._unravel(code, VECTOR, {each: self.ranges[each] for each in (*outer, _IN_RUN)})
+        else:
+            first, length, runs = _IN_RUN, self.printed(dims[last]), sympy_product(dims[each] for each in outer)
+            self.ranges |= {_IN_RUN: dims[last], _RUN: runs}
+            start = f"var {_RUN} = index_t({self.printed(FloorDiv(width * VECTOR, dims[last]))})"
+            is_touched = f"{_RUN} < {self.printed(runs)} && {_RUN} * ({length}) < {width} * {VECTOR} + {width}"
+            code.writeline(f"for ({start}; {is_touched}; {_RUN}++) {{")
+            self.closing = ["}"]
+            self._unravel(code, _RUN, {each: dims[each] for each in outer})
+            code.writeline(f"let {_IN_RUN} = {width} * {VECTOR} - {_RUN} * ({length});")
+            for component in range(width):
+                code.writeline(f"let is_live{component} = natural_t({_IN_RUN} + {component}) < natural_t({length});")
         for component, values in enumerate(self._components):
-            values |= {variable: sympy_index_symbol(f"{variable}_{component}") for variable in dims}
-            self.ranges |= (own := {values[variable]: size for variable, size in dims.items()})
-            self._unravel(code, values[FAST], own)
+            values[last] = first + component
+
+    @functools.cached_property
+    def _loops(self) -> list[Loop]:
+        """The inner loop runs along the last dimension of a row, and the outer one along all the others.
+
+        The lanes are divided between them so that few stand idle, and neighbouring lanes still read neighbours.
+        """
+        dims, lanes = list(self.space.loop_dims.items()), self.mapping.lanes
+        if len(dims) < 2:
+            return [Loop(_INNER, dict(dims), lanes, "lane")]
+        height, width = hint(sympy_product(size for _, size in dims[:-1])), hint(dims[-1][1])
+        fewest = 1 if self.mapping.interleaves else min(lanes, _FEWEST_ADJACENT_LANES)
+        counts = [lanes >> shift for shift in range(lanes.bit_length()) if lanes >> shift >= fewest]
+        inner = min(counts, key=lambda count: math.ceil(width / count) * math.ceil(height / (lanes // count)))
+        return [
+            Loop(_OUTER, dict(dims[:-1]), lanes // inner, f"index_t(natural_t(lane) / {inner})"),
+            Loop(_INNER, dict(dims[-1:]), inner, f"(lane & {inner - 1})"),
+        ]
 
     def repeat(self, code: IndentedBuffer, statements: IndentedBuffer) -> None:
-        """The lanes of a row take turns along its flat position. Loops are unrolled here, as a driver may not."""
-        lanes, length = self.mapping.lanes, self.space.length
-        lane, limit = "lane" if lanes > 1 else "0", self.printed(length)
-
-        def write_trip(position: str, number: int | None = None, opening: str = "") -> None:
-            with braces(code, opening):
-                code.writelines([f"const trip = {number};"] * bool(self.held_trips))
-                code.writeline(WGSL.declaration("index_t", _POSITION, position))
-                self._unravel(code, _POSITION, self.space.loop_dims)
-                code.splice(statements)
-
-        lines = len(statements._lines) + len(self.space.loop_dims)
-        if self.held_trips or (length.is_number and math.ceil(length / lanes) * lines <= _UNROLLED_LINES):
-            for number, start in enumerate(range(0, length, lanes)):
-                write_trip(f"{lane} + {start}", number, f"if (lane < {length - start})" * bool(start + lanes > length))
-            return
-        with braces(code):
-            code.writeline(WGSL.declaration("index_t", "reached", lane, may_change=True))
-            if lines * _TRIPS_IN_A_STEP <= _UNROLLED_LINES:
-                step = _TRIPS_IN_A_STEP * lanes
-                with braces(code, f"for (; reached + {step - lanes} < {limit}; reached += {step})"):
-                    for start in range(0, step, lanes):
-                        write_trip(f"reached + {start}")
-            write_trip("reached", opening=f"for (; reached < {limit}; reached += {lanes})")
+        for loop in reversed(self._loops):
+            self.ranges[loop.position] = loop.length
+            trip = IndentedBuffer()
+            self._unravel(trip, loop.position, loop.dims)
+            trip.splice(statements)
+            statements = loop.around(trip, self.printed(loop.length), numbers_trips=bool(self.held_trips))
+        code.splice(statements)

@@ -14,13 +14,15 @@ from inductor_ext.codegen.asserts.clamps import ClampHandler
 from inductor_ext.codegen.clike.kernel import CLikeKernel
 from inductor_ext.codegen.clike.mapping import GROUP_ITEMS, LONGEST_SHARE, Mapping, choose_mapping
 from inductor_ext.codegen.clike.space import Space
+from inductor_ext.codegen.common.arithmetic import hint
 from inductor_ext.codegen.common.target import VulkanTarget
 from inductor_ext.codegen.vulkan.bindings import Binding, Bindings
 from inductor_ext.codegen.vulkan.body import VulkanBody
 from inductor_ext.codegen.vulkan.device import Limits
 from inductor_ext.codegen.vulkan.dialect import WGSL
-from inductor_ext.codegen.vulkan.grid import VulkanGrid, braces
+from inductor_ext.codegen.vulkan.grid import VulkanGrid
 from inductor_ext.codegen.vulkan.homes import home_of
+from inductor_ext.codegen.vulkan.loops import braces
 from inductor_ext.codegen.vulkan.transfers import CALL, Transfers
 
 TARGET = VulkanTarget(torch.device("cpu"))
@@ -41,15 +43,14 @@ class Shader(CLikeKernel):
         space, self._transfers = Space(nodes), transfers
         self._bindings = Bindings(nodes, limits.tensors)
         self._bound: list[Binding] = []
-        self.grid = VulkanGrid(self, space, self._mapping(space, nodes, limits), TARGET)
+        self.grid = VulkanGrid(self, space, self._mapping(space, nodes), TARGET)
         self.body = VulkanBody(self, self.grid, self._bindings)
         self.write(nodes)
+        if limits.cuts_loops_short:  # The graph is compiled again for a row that these lanes might not finish.
+            V.graph.sizevars.evaluate_expr(sympy.Le(self.grid.trips, max(hint(self.grid.trips), LONGEST_SHARE)))
 
-    def _mapping(self, space: Space, nodes: Sequence[SchedulerNode], limits: Limits) -> Mapping:
-        mapping = choose_mapping(space, nodes, TARGET)
-        if limits.cuts_loops_short:  # The graph is compiled again for a row that these lanes could not finish.
-            V.graph.sizevars.evaluate_expr(sympy.Le(space.length, mapping.lanes * LONGEST_SHARE))
-        return mapping
+    def _mapping(self, space: Space, nodes: Sequence[SchedulerNode]) -> Mapping:
+        return choose_mapping(space, nodes, TARGET)
 
     @property
     def groups(self) -> sympy.Expr:
@@ -66,9 +67,16 @@ class Shader(CLikeKernel):
         flag = f"{self._bindings.variable(home_of(flags))}[u32{slot}]"
         self.body.write_effect(WGSL.cast(failed, torch.bool), f"{flag} = {word};")
 
-    def _functions(self) -> dict[str, list[IndentedBuffer]]:
+    def _placed_statements(self) -> IndentedBuffer:
+        code = IndentedBuffer()
+        code.splice(self.head)
+        code.splice(self.body.code)
+        code.writelines(self.grid.closing)
+        return code
+
+    def _functions(self) -> dict[str, IndentedBuffer]:
         """Returns the statements of each function, by its signature. The one under an empty key is the entry point."""
-        return {"": [self.head, self.body.code]}
+        return {"": self._placed_statements()}
 
     def _globals(self) -> list[str]:
         return []
@@ -77,8 +85,8 @@ class Shader(CLikeKernel):
         self.grid.guard_int32()
         functions, integers = IndentedBuffer(), self.integer_arguments()
         as_index = "widened_u32" if self.grid.needs_int64 else "i32"
-        for signature, parts in self._functions().items():
-            statements = "".join(part.getvalue() for part in parts)
+        for signature, code in self._functions().items():
+            statements = code.getvalue()
             with braces(functions, signature or _ENTRY):
                 used = [each for each in integers if re.search(rf"(?<![.\w]){each}\b", statements)]
                 functions.writelines([f"let {each} = index_t(scalars.{each});" for each in used])

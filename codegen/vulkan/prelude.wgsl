@@ -23,6 +23,9 @@ fn is_inf(x: f32) -> bool { return magnitude(x) == 0x7f800000u; }
 
 fn is_finite(x: f32) -> bool { return magnitude(x) < 0x7f800000u; }
 
+// It is true for a finite number other than zero.
+fn is_regular(x: f32) -> bool { return magnitude(x) - 1u < 0x7f7fffffu; }
+
 fn has_sign(x: f32) -> bool { return bitcast<i32>(x) < 0; }
 
 fn either_is_nan(a: f32, b: f32) -> bool { return is_nan(a) | is_nan(b); }
@@ -48,17 +51,31 @@ fn round_to_half(x: f32) -> f32 {
 // ---- Float functions
 // Vulkan allows its built-in functions large errors, and leaves their results open outside their domains.
 
+// Where the device rounds the product, this recovers what that loses by splitting each factor, as Dekker did.
+fn multiply_add(a: f32, b: f32, c: f32) -> f32 {
+    if HAS_IEEE_UNITS { return fma(a, b, c); }
+    let high = bitcast<vec2<f32>>(bitcast<vec2<u32>>(vec2(a, b)) & vec2(0xfffff000u));
+    let low = vec2(a, b) - high;
+    let product = opaque(a * b);
+    let lost = opaque(opaque(opaque(high.x * high.y - product) + high.x * low.y) + low.x * high.y) + low.x * low.y;
+    let sum = opaque(product + c);
+    let of_c = opaque(sum - product);
+    let dropped = opaque(product - opaque(sum - of_c)) + opaque(c - of_c);
+    let rest = opaque(opaque(dropped) + opaque(lost));
+    return select(sum, sum + rest, is_regular(rest));
+}
+
 // One step of Newton's method makes a quotient that is a whole number exact, as `floor(a / b)` needs it to be.
 fn divide(a: f32, b: f32) -> f32 {
-    let quotient = opaque(a / opaque(b));
-    if !FUSES_MULTIPLY_ADD { return quotient; }
-    let better = opaque(fma(fma(-quotient, b, a), 1.0 / b, quotient));
-    return select(quotient, better, is_finite(better) & (magnitude(quotient) != 0u));
+    if !HAS_IEEE_UNITS { return opaque(a / opaque(b)); }
+    let quotient = opaque(a / b);
+    let better = fma(fma(-quotient, b, a), 1.0 / b, quotient);
+    return select(quotient, better, is_regular(better));
 }
 
 fn square_root(x: f32) -> f32 {
     var root = opaque(sqrt(x));
-    if FUSES_MULTIPLY_ADD { root = opaque(fma(fma(-root, root, x), 0.5 / root, root)); }
+    if HAS_IEEE_UNITS { root = opaque(fma(fma(-root, root, x), 0.5 / root, root)); }
     let is_own_root = (magnitude(x) == 0u) | (bitcast<u32>(x) == 0x7f800000u);
     return select(select(select(0.0, root, is_finite(root)), nan(), has_sign(x) | is_nan(x)), x, is_own_root);
 }
@@ -99,8 +116,15 @@ fn exponential2(x: f32) -> f32 {
     return select(scaled(exp2(bounded - whole), i32(whole)), x, is_nan(x));
 }
 
-// The logarithm of 2 is split in two parts, of which the first is so short that its multiples are exact.
+// Both forms make up for the rounding of the exponent. The second one splits the logarithm of 2 in two parts, of which
+// the first is so short that its multiples are exact.
 fn exponential(x: f32) -> f32 {
+    if HAS_IEEE_UNITS {
+        let exponent = opaque(x * 1.442695041);
+        let lost = fma(x, 1.925963034e-8, fma(x, 1.442695041, -exponent));
+        let rough = exp2(exponent);
+        return select(rough, fma(rough, lost * 0.6931471806, rough), abs(exponent) < 128.0);
+    }
     let bounded = clamp(x, -120.0, 120.0);
     let whole = round(bounded * 1.442695041);
     let rest = opaque(bounded - whole * 0.693359375) + whole * 2.12194440e-4;

@@ -34,10 +34,10 @@ class Queue:
         self._lock = threading.Lock()
         self.scalars = self._handle.create_buffer(size=SCALAR_BYTES, usage="UNIFORM|COPY_DST")
 
-    def encoded(self, launches: Sequence[Launch], copies: Sequence[Copy]) -> Any:
+    def encoded(self, launches: Sequence[Launch], copies: Sequence[Copy], timestamp_writes: Any = None) -> Any:
         encoder = self._handle.create_command_encoder()
         if launches:
-            work = encoder.begin_compute_pass()
+            work = encoder.begin_compute_pass(timestamp_writes=timestamp_writes)
             for launch in launches:
                 work.set_pipeline(launch.pipeline)
                 work.set_bind_group(0, launch.bind_group, [launch.scalars_at])

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import struct
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from inductor_ext.codegen.vulkan.device import Device, opened
 from inductor_ext.codegen.vulkan.homes import stored_dtype
-from inductor_ext.codegen.vulkan.memory import ALIGNMENT, Buffer, Shelf, Use, aligned, pool_of, span_of
+from inductor_ext.codegen.vulkan.memory import ALIGNMENT, Buffer, Pool, Shelf, Use, aligned, pool_of, span_of
 from inductor_ext.codegen.vulkan.queue import SCALAR_BYTES, Copy, Launch, queue_of
 
 _ERRORS = "errors"  # A call keeps its word for errors under this name, which no buffer of Inductor's has.
@@ -57,7 +58,6 @@ class Call:
     def __init__(self, program: Program) -> None:
         self._buffers: dict[str, Buffer] = {}
         self._freed = Shelf()  # The launches that use these may not have been submitted, so no other call may get them.
-        self._has_ended = True  # It stays true if the device cannot be opened.
         self._program, self._device = program, program.device
         self._pool, self._queue = pool_of(self._device), queue_of(self._device)
         self._weights: dict[str, Buffer] = {}
@@ -65,7 +65,8 @@ class Call:
         self._launches: list[Launch] = []
         self._scalars = bytearray(ALIGNMENT)  # A launch that has no scalars of its own reads these zeros.
         self._errors: list[str] = []
-        self._has_ended = False
+        # The wrapper calls this last. If the graph raises, it runs when the wrapper's frame goes.
+        self.end = weakref.finalize(self, _give_back, self._pool, self._buffers, self._freed)
 
     def _take(self, use: Use, size: int) -> Buffer:
         kind = self._pool.kind_for(use, size)
@@ -158,13 +159,9 @@ class Call:
             if code := int(self._uploaded[_ERRORS]):
                 raise RuntimeError(self._errors[code - 1])
 
-    def end(self) -> None:
-        """Gives the buffers back. If the graph raises, that happens when the wrapper's frame goes."""
-        if not self._has_ended:
-            self._has_ended = True
-            self._pool.end_call([*self._buffers.values(), *self._freed.take_all()])
 
-    __del__ = end
+def _give_back(pool: Pool, buffers: dict[str, Buffer], freed: Shelf) -> None:
+    pool.end_call([*buffers.values(), *freed.take_all()])
 
 
 def _whole_span(tensor: Tensor) -> Tensor:

@@ -3,14 +3,18 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch._inductor.scheduler import BaseSchedulerNode, SchedulerNode
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from inductor_ext._core.compat.single_objects import TRANSFERS
 from inductor_ext._core.decisions import Choice
 from inductor_ext._core.settings import active_settings
+from inductor_ext.codegen.clike.mapping import gpu_splits
 from inductor_ext.codegen.clike.scheduling import CLikeScheduling
 from inductor_ext.codegen.clike.space import extent, members
+from inductor_ext.codegen.common.arithmetic import hint
 from inductor_ext.codegen.vulkan import coverage
 from inductor_ext.codegen.vulkan.device import active_limits
 from inductor_ext.codegen.vulkan.dialect import WGSL
@@ -19,6 +23,12 @@ from inductor_ext.codegen.vulkan.kernel import Shader
 from inductor_ext.codegen.vulkan.product import product_in
 from inductor_ext.codegen.vulkan.tiled_product import TiledProduct
 from inductor_ext.codegen.vulkan.transfers import Transfers
+
+
+def parts_of_a_row(device: torch.device, dtype: torch.dtype, rows: sympy.Expr, length: sympy.Expr) -> int:
+    """Returns into how many parts a reduction should cut each row. One that can be no shader stays whole."""
+    is_shader = device.type == "cpu" and dtype in WGSL.types and not free_unbacked_symbols([rows, length])
+    return gpu_splits(hint(rows), hint(length)) if is_shader else 1
 
 
 class VulkanScheduling(CLikeScheduling):

@@ -22,8 +22,9 @@ from inductor_ext.codegen.clike.mapping import Mapping, flat_mapping
 from inductor_ext.codegen.clike.space import Space
 from inductor_ext.codegen.common.arithmetic import ceil_div, hint, ravel
 from inductor_ext.codegen.vulkan.device import Limits
-from inductor_ext.codegen.vulkan.grid import VECTOR, braces
+from inductor_ext.codegen.vulkan.grid import VECTOR
 from inductor_ext.codegen.vulkan.kernel import Shader
+from inductor_ext.codegen.vulkan.loops import braces
 from inductor_ext.codegen.vulkan.product import Operand, Product, ProductBuffer
 from inductor_ext.codegen.vulkan.transfers import Transfers
 
@@ -82,11 +83,10 @@ class TiledProduct(Shader):
     ) -> None:
         self._buffer, self._product = buffer, buffer.product
         self._sides = _sides(self._product)
-        self._loads: dict[str, list[IndentedBuffer]] = {}
-        self._main = IndentedBuffer()
+        self._own_functions: dict[str, IndentedBuffer] = {}
         super().__init__(nodes, limits, transfers)
 
-    def _mapping(self, space: Space, nodes: Sequence[SchedulerNode], limits: Limits) -> Mapping:
+    def _mapping(self, space: Space, nodes: Sequence[SchedulerNode]) -> Mapping:
         """The fused nodes get a quad of sums at once if it is an aligned vector of the result, and else one sum."""
         return flat_mapping(space, 4 if V.graph.sizevars.statically_known_multiple_of(self._product.columns, 4) else 1)
 
@@ -113,9 +113,10 @@ class TiledProduct(Shader):
             value = value.value if isinstance(value, OpsValue) else value
             block.code.writeline(f"return select(0.0, {value}, {_TERM} < {self.grid.printed(product.terms)});")
             signature = f"fn {side.name}({_BATCH}: index_t, {side.variable}: index_t, {_TERM}: index_t) -> f32"
-            self._loads[signature] = [block.code]
+            self._own_functions[signature] = block.code
         self.grid.place_vector(self.head)
-        self._write_main(self._main)
+        parameters = f"{_BATCH}: index_t, {_ROW}: index_t, {_COLUMN}: index_t, sums: vec4<f32>"
+        self._own_functions |= {f"fn finish_quad({parameters})": self._finish_quad(), "": self._main()}
 
     def _write_passes(self, nodes: Sequence[SchedulerNode]) -> None:
         for node in nodes:
@@ -126,17 +127,15 @@ class TiledProduct(Shader):
                 total = f"sums.{'xyzw'[component]}" if self.grid.mapping.vector > 1 else "sums"
                 self.body.store(self._buffer.get_name(), FAST, Value(total, torch.float32))
 
-    def _functions(self) -> dict[str, list[IndentedBuffer]]:
+    def _functions(self) -> dict[str, IndentedBuffer]:
         sums = "vec4<f32>" if self.grid.mapping.vector > 1 else "f32"
-        finish = {f"fn finish({VECTOR}: index_t, sums: {sums})": [self.head, self.body.code]}
-        parameters = f"{_BATCH}: index_t, {_ROW}: index_t, {_COLUMN}: index_t, sums: vec4<f32>"
-        return self._loads | finish | {f"fn finish_quad({parameters})": [self._quad], "": [self._main]}
+        return {f"fn finish({VECTOR}: index_t, sums: {sums})": self._placed_statements(), **self._own_functions}
 
     def _globals(self) -> list[str]:
         return [f"var<workgroup> {side.name}_strip: array<vec4<f32>, {_STRIP * side.pitch}>;" for side in self._sides]
 
-    def _write_main(self, code: IndentedBuffer) -> None:
-        (left, right), product, text = self._sides, self._product, self.grid.printed
+    def _main(self) -> IndentedBuffer:
+        code, (left, right), product, text = IndentedBuffer(), self._sides, self._product, self.grid.printed
         tiles_down, tiles_across = (f"({text(ceil_div(side.size, side.tile))})" for side in self._sides)
         code.writeline(f"let {_BATCH} = group / ({tiles_down} * {tiles_across});")
         code.writeline(f"if ({_BATCH} >= {text(product.batches)}) {{ return; }}")
@@ -168,7 +167,7 @@ class TiledProduct(Shader):
             first_row = f"left_start + 4 * down + {4 * _SIDE * quad + row}"
             first_column = f"right_start + 4 * across + {4 * _SIDE * other}"
             code.writeline(f"finish_quad({_BATCH}, {first_row}, {first_column}, sums{quad}{row}{other});")
-        self._write_finish_quad()
+        return code
 
     def _fetch(self, code: IndentedBuffer, declaration: str, start: str) -> None:
         """Loads a work-item's part of the strips that begin at the term ``start``."""
@@ -179,7 +178,7 @@ class TiledProduct(Shader):
                 loads = ", ".join(f"{side.name}({_BATCH}, {place}, {start} + {term})" for place in places)
                 code.writeline(f"{declaration}{side.name}{number} = vec4({loads});")
 
-    def _write_finish_quad(self) -> None:
+    def _finish_quad(self) -> IndentedBuffer:
         code, product, text = IndentedBuffer(), self._product, self.grid.printed
         position = text(ravel(product.in_result_order(_BATCH, _ROW, _COLUMN), product.size))
         code.writeline(f"if ({_ROW} >= {text(product.rows)} || {_COLUMN} >= {text(product.columns)}) {{ return; }}")
@@ -189,4 +188,4 @@ class TiledProduct(Shader):
             count = f"min(4, {text(product.columns)} - {_COLUMN})"
             with braces(code, f"for (var at: index_t = 0; at < {count}; at++)"):
                 code.writeline(f"finish({position} + at, sums[u32(at)]);")
-        self._quad = code
+        return code

@@ -17,7 +17,7 @@ from inductor_ext._compile.passes import corrects_stock, graph_passes, intercept
 from inductor_ext._compile.sources import Sources, prepare
 from inductor_ext._core.blame import listing_suspects
 from inductor_ext._core.compat.cpp_faults import CPP_MENDS
-from inductor_ext._core.compat.freezing import FREEZING
+from inductor_ext._core.compat.cpu_tensors import FREEZING, SPLITS
 from inductor_ext._core.compat.inlining import INLINING
 from inductor_ext._core.compat.ir_faults import IR_MENDS
 from inductor_ext._core.compat.repro_scripts import REPRO_SCRIPTS, REPRODUCED_COMPILE
@@ -25,6 +25,7 @@ from inductor_ext._core.compat.triton_faults import TRITON_MENDS
 from inductor_ext._core.decisions import tracing_decisions
 from inductor_ext._core.errors import naming_untested_torch
 from inductor_ext._core.settings import OPTION_PREFIX, Settings
+from inductor_ext.codegen.vulkan.scheduling import parts_of_a_row
 from inductor_ext.lowerings import FAMILIES
 from inductor_ext.lowerings.corrections import donation
 
@@ -57,13 +58,14 @@ def compile_graph(settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
     # Newer torch versions refuse to call ATen for an op in the table of decompositions. Our table holds ops that it may
     # leave as they are, so lowering gets stock's table.
     kwargs.pop("get_decomp_fn", None)
-    mends = corrects_stock(settings)
+    mends, lowered = corrects_stock(settings), _for_lowering(settings, kwargs)
     mends_training = mends and not kwargs.get("is_inference")
     with (
         naming_untested_torch(),
         listing_suspects(args[0].graph),
         donation.mended(args[0].graph, kwargs.get("is_backward", False)) if mends_training else nullcontext(),
-        _for_lowering(settings, kwargs).in_force(),
+        lowered.in_force(),
+        SPLITS.applied(parts_of_a_row if lowered.target == "vulkan" else None),
         tracing_decisions(),
         REPRO_SCRIPTS.applied(f"import {__name__}\n{__name__}.reproduce({settings.as_options()!r})"),
         INLINING.applied(mends or None),

@@ -81,7 +81,8 @@ def convolution(case: Forward) -> ir.TensorBox:
     freeze_layout(case.x)
     channels_last = case.is_channels_last
     wide, read = compute_dtype(x.dtype), _reader(x, conv, size[2], channels_last)
-    if channels_last and case.target.has_explicit_vectors:
+    in_vectors = case.target.computes_in_vectors
+    if channels_last and (in_vectors or case.target.has_explicit_vectors):
         weight = inlined(stored(weight, (1, 2, 0)))  # Otherwise each vector of channels would gather its weights.
 
     def factors(index: Index, inner: Index) -> tuple[Any, Any]:
@@ -100,7 +101,6 @@ def convolution(case: Forward) -> ir.TensorBox:
         return total
 
     over = [sympy.Integer(conv.group_inputs), sympy.Integer(conv.taps)]
-    in_vectors = case.target.computes_in_vectors
     most_unrolled = UNROLLED_TAPS if in_vectors or needs_padded_copy(x, conv) else SHORT_FILTER
     total = unrolled if conv.terms <= most_unrolled else reduce(x, "sum", wide, size, over, term).make_loader()
 

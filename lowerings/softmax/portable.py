@@ -40,10 +40,10 @@ def _probabilities(case: SoftmaxCase, scores: ir.TensorBox) -> ir.TensorBox:
     lowest = torch.finfo(wide).min
     # Keeping the scores and their exponentials spares computing them again. In the result's type they cost no memory,
     # since the result overwrites them. In a wider type they need a large buffer, unless the kernel can hold a row.
-    keeps_steps = wide == case.dtype or not target.recomputes_long_rows
+    keeps_steps = (wide == case.dtype and target.reuses_in_place) or not target.recomputes_long_rows
     if not keeps_steps and target.can_hold_row(scores.get_size()[dim]):
         freeze_layout(scores)
-        keeps_steps = memory_strides(scores)[dim] == 1
+        keeps_steps = memory_strides(scores)[dim] == 1 or target.can_interleave_rows
     if keeps_steps:
         scores.mark_reuse(2)
     if target.has_explicit_vectors:

@@ -118,7 +118,7 @@ def main(argv=None):
     args, failed = _arguments(argv), False
     replays = bool(args.file or args.seed)
     seeds = [args.file] if args.file else args.seed or range(args.start, args.start + args.count)
-    for name in args.target or ["cpp", "sycl", "gpu" if torch.cuda.is_available() else "interpreter"]:
+    for name in args.target or ["cpp", "sycl", "vulkan", "gpu" if torch.cuda.is_available() else "interpreter"]:
         print(f"# {name}: {len(seeds)} programs" + f", from seed {args.start}" * (not replays), flush=True)
         verdicts, longest = collections.defaultdict(list), 0
         for done, (seed, finding) in enumerate(_findings(args, name, seeds), 1):

@@ -25,6 +25,7 @@ TARGETS = {
     # Inductor pads strides on a GPU alone, unless it is told otherwise.
     "interpreter": Target("cpu", 5_000, {"cpu_backend": "triton", "disable_padding_cpu": False}, run_seconds=1200),
     "gpu": Target("cuda", 1_000_000),
+    "vulkan": Target("cpu", 400_000, {"ext.target": "vulkan"}),
 }
 
 

@@ -365,7 +365,7 @@ def test_every_op_of_ours_has_a_probe():
 def test_no_op_loses_its_lowering_on_any_target(any_target, name):
     cell = probes.try_out(name, any_target.device, {**any_target.options, **any_target.settings})
     if name == "attention" and any_target.name != "triton":
-        assert (cell.fault, cell.choice) == (None, "ATen")
+        assert (cell.fault, cell.choice) == (None, "stock" if any_target.name == "vulkan" else "ATen")
         return
     if probes.PROBES[name] in FAMILIES["depthwise"].probes.values() and any_target.name == "cpp":
         assert (cell.fault, cell.choice) == (None, "stock")
