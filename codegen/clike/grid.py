@@ -65,8 +65,9 @@ class Grid(abc.ABC):
     def _sizes(self, axis: sympy.Symbol) -> list[sympy.Expr]:
         return [self.space.dims[each] for each in self._axes[axis]]
 
-    def _unravel(self, code: IndentedBuffer, flat: sympy.Expr, dims: dict[sympy.Symbol, sympy.Expr]) -> None:
+    def unravel(self, code: IndentedBuffer, flat: sympy.Expr, dims: dict[sympy.Symbol, sympy.Expr]) -> None:
         """Declares the variables of ``dims`` as the coordinates of the position ``flat``."""
+        self.ranges |= dims
         for variable, value in zip(dims, unravel(flat, list(dims.values()), range(len(dims)))):
             code.writeline(self.dialect.declaration("index_t", variable, self.printed(value)))
 
@@ -79,7 +80,14 @@ class Grid(abc.ABC):
 
     def printed(self, index: sympy.Expr) -> str:
         self.needs_int64 = self.needs_int64 or not self._fits_int32(index)
-        return self._printer.doprint(self._kernel.rename_indexing(scalars.without_floats(index, self._from_host)))
+        return self._printer.doprint(self._kernel.rename_indexing(self._less_the_hosts_share(index)))
+
+    def _less_the_hosts_share(self, index: sympy.Expr) -> sympy.Basic:
+        """Puts parameters in the place of the parts of ``index`` that the wrapper computes."""
+        return scalars.without_floats(index, self._from_host)
+
+    def _parameter(self, python: str, is_natural: bool) -> sympy.Symbol:
+        return sympy.Symbol(self.host_argument(python), integer=True, nonnegative=is_natural or None)
 
     def host_argument(self, python: str) -> str:
         """Returns the name of an int64 parameter, for which the wrapper passes the value of ``python``."""
@@ -89,10 +97,9 @@ class Grid(abc.ABC):
         return Value(self.host_argument(python), torch.int64)
 
     def _from_host(self, term: sympy.Basic) -> sympy.Basic:
-        name = self.host_argument(f"int({scalars.python(term)})")
-        if not isinstance(term, sympy.Expr):
-            return sympy.Ne(sympy.Symbol(name, integer=True), 0)
-        return sympy.Symbol(name, integer=True, nonnegative=term.is_nonnegative or None)
+        is_number = isinstance(term, sympy.Expr)
+        parameter = self._parameter(f"int({scalars.python(term)})", is_number and bool(term.is_nonnegative))
+        return parameter if is_number else sympy.Ne(parameter, 0)
 
     def _joined(self, index: sympy.Expr) -> sympy.Expr:
         """Rewrites ``index`` in terms of whole grid axes, so that the compiler sees which loads are adjacent."""

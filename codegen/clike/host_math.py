@@ -46,6 +46,15 @@ def to_int64(x: float) -> int:
     return int(x) if abs(x) < 2**63 else -(2**63)
 
 
+def reciprocal(divisor: int) -> int:
+    """Returns a shift and a multiplier, as 32 bits each, with which a number below 2**31 is divided exactly.
+
+    The method is that of Granlund and Montgomery, "Division by invariant integers using multiplication".
+    """
+    shift = 31 + (max(divisor, 1) - 1).bit_length()
+    return shift << 32 | -(-(1 << shift) // max(divisor, 1))
+
+
 def float32_bits(x: float) -> int:
     return struct.unpack("i", ctypes.c_float(x))[0]
 

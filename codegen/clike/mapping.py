@@ -5,22 +5,23 @@ Neighbouring work-items are the lanes of a vector, so they should read neighbour
 
 import enum
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 import sympy
+import torch
 from torch._inductor.loop_body import MemoryUsageType
 from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.virtualized import V
 
 from inductor_ext.codegen.clike.space import Space
 from inductor_ext.codegen.common.arithmetic import ceil_pow2, floor_pow2, hint
-from inductor_ext.codegen.common.target import HELD_ELEMENTS, SUB_GROUP, WorkGroupTarget
+from inductor_ext.codegen.common.target import HELD_ELEMENTS, SUB_GROUP, VECTOR_BYTES, WorkGroupTarget
 
 GROUP_ITEMS = 256  # A work-group has at most this many work-items.
 # The numbers below are for GPUs, and were tuned on an H100. ``docs/vulkan.md`` says how.
-_BUSY_ITEMS = 1 << 17  # This many work-items keep a large GPU busy.
-_SECTOR_LANES = 8  # This many lanes of a row read a whole sector of memory at once.
+_BUSY_ITEMS = 1 << 16  # This many work-items keep a large GPU busy.
+_SECTOR_LANES = 16  # This many lanes of a row read a whole sector of memory at once, even in half precision.
 _FEWEST_PARTS = 8  # Fewer parts of a row would not make up for the second kernel that adds them.
 _FEWEST_LANE_ELEMENTS = 4  # With fewer, merging the lanes' results would take longer than computing them.
 _COLUMN_LANES = 32  # With this many lanes for each column, a work-group still reads whole sectors of memory.
@@ -42,6 +43,8 @@ class Mapping:
     fast_dims: int = 0  # This many of the last row dimensions run along the fast axis of the grid.
     vector: int = 1  # A work-item that owns its rows computes this many neighbouring ones.
     interleaves: bool = False  # Whether neighbouring work-items belong to neighbouring rows, and not to one row.
+    # If the stores and the loads are adjacent along different row dimensions, this holds the numbers of those two.
+    transposes: tuple[int, int] | None = None
 
     @property
     def lanes(self) -> int:
@@ -63,8 +66,9 @@ def flat_mapping(space: Space, vector: int) -> Mapping:
 
 
 def _for_a_gpu(space: Space, nodes: Sequence[SchedulerNode], target: WorkGroupTarget) -> Mapping:
+    vector = _vector_rows(nodes) if target.computes_in_vectors and space.row_dims else 1
     if not space.loop_dims:
-        return flat_mapping(space, target.vector_rows if space.row_dims else 1)
+        return replace(flat_mapping(space, vector), transposes=_transposed_dims(space, nodes) if vector > 1 else None)
     rows, length = max(hint(space.rows), 1), hint(space.length)
     to_fill_the_device = min(_BUSY_ITEMS // rows, length // _FEWEST_LANE_ELEMENTS)
     to_hold_the_row = math.ceil(length / HELD_ELEMENTS)
@@ -79,8 +83,9 @@ def _for_a_gpu(space: Space, nodes: Sequence[SchedulerNode], target: WorkGroupTa
     else:
         wanted = 1
     if wanted <= 1:
-        suits_vectors = rows >= _BUSY_ITEMS * target.vector_rows and _has_whole_vectors(space, nodes, target)
-        return flat_mapping(space, target.vector_rows if suits_vectors else 1)
+        return flat_mapping(
+            space, vector if rows >= _BUSY_ITEMS * vector and _suit_vectors(space, nodes, vector) else 1
+        )
     lanes = _lane_count(wanted, target.lane_counts)
     owner = Owner.WORK_GROUP if lanes == GROUP_ITEMS else Owner.SUB_GROUP
     return Mapping(owner, (GROUP_ITEMS // lanes, lanes), interleaves=not is_along_lanes)
@@ -123,23 +128,46 @@ def _lanes_suit_the_loop(space: Space, nodes: Sequence[SchedulerNode], fewest_la
     return hint([*space.loop_dims.values()][-1]) >= fewest_lanes and not _rows_are_adjacent(space, nodes)
 
 
-def _has_whole_vectors(space: Space, nodes: Sequence[SchedulerNode], target: WorkGroupTarget) -> bool:
-    is_whole = V.graph.sizevars.statically_known_multiple_of([*space.row_dims.values()][-1], target.vector_rows)
+def _vector_rows(nodes: Sequence[SchedulerNode]) -> int:
+    """Returns how many results fill the widest store. A shader holds no type in fewer bytes than float16."""
+    return VECTOR_BYTES // (2 if V.graph.get_dtype(nodes[-1].get_outputs()[0].get_name()) == torch.float16 else 4)
+
+
+def _suit_vectors(space: Space, nodes: Sequence[SchedulerNode], vector: int) -> bool:
+    is_whole = V.graph.sizevars.statically_known_multiple_of([*space.row_dims.values()][-1], vector)
     return is_whole and _rows_are_adjacent(space, nodes)
 
 
 def _rows_are_adjacent(space: Space, nodes: Sequence[SchedulerNode]) -> bool:
-    return max(_steps(space, nodes, [*space.row_dims][-1]), default=(0, 0))[1] == 1
+    reductions = [node for node in nodes if node.is_reduction()]
+    return _main_strides(space, reductions, MemoryUsageType.LOAD, [*space.row_dims][-1:]) == [1]
 
 
-def _steps(space: Space, nodes: Sequence[SchedulerNode], *variables: sympy.Symbol) -> list[tuple[int, ...]]:
-    """Returns, for each read of a reduction, how many dimensions it varies with and its strides along ``variables``."""
-    found = []
-    for node in filter(SchedulerNode.is_reduction, nodes):
+def _transposed_dims(space: Space, nodes: Sequence[SchedulerNode]) -> tuple[int, int] | None:
+    variables, own = list(space.row_dims), {name for node in nodes for name in node.get_buffer_names()}
+    stores = _main_strides(space, nodes[-1:], MemoryUsageType.STORE, variables)
+    loads = _main_strides(space, nodes, MemoryUsageType.LOAD, variables, ignored=own)
+    # A load that is broadcast along the stores' dimension is read only once for a whole vector.
+    if 1 not in stores or 1 not in loads or loads[stores.index(1)] < _SECTOR_LANES:
+        return None
+    dims = stores.index(1), loads.index(1)
+    return dims if min(hint(space.row_dims[variables[dim]]) for dim in dims) >= _SECTOR_LANES else None
+
+
+def _main_strides(
+    space: Space,
+    nodes: Sequence[SchedulerNode],
+    kind: MemoryUsageType,
+    variables: Sequence[sympy.Symbol],
+    ignored: Collection[str] = (),
+) -> list[int]:
+    """Returns the strides along ``variables`` of the access that varies with the most dimensions."""
+    found: list[tuple[int, list[int]]] = [(0, [])]
+    for node in nodes:
         indices = node._body.indexing_from_args(space.indices(node))
-        for entry in node._body.memory_usage[MemoryUsageType.LOAD]:
-            index = indices[entry.index_name]
-            direct = index.xreplace(dict.fromkeys(node._body.indirect_vars, sympy.S.Zero))
-            strides = V.graph.sizevars.stride_hints(direct, variables, list(space.dims))
-            found.append((len(direct.free_symbols & space.dims.keys()), *map(abs, strides)))
-    return found
+        for entry in node._body.memory_usage[kind]:
+            if entry.buffer_name not in ignored:
+                direct = indices[entry.index_name].xreplace(dict.fromkeys(node._body.indirect_vars, sympy.S.Zero))
+                strides = V.graph.sizevars.stride_hints(direct, variables, list(space.dims))
+                found.append((len(direct.free_symbols & space.dims.keys()), list(map(abs, strides))))
+    return max(found)[1]

@@ -149,8 +149,6 @@ class WorkGroupTarget(Target):
     # These many work-items can share a row, from the fewest to the most.
     lane_counts: tuple[int, ...]
     lanes_of_a_held_row: int  # A row that is too long for fewer lanes to hold gets up to this many.
-    # A work-item can compute this many neighbouring rows, and load and store them as one vector.
-    vector_rows = 1
 
     @property
     def is_gpu(self) -> bool:
@@ -173,9 +171,8 @@ class VulkanTarget(WorkGroupTarget):
     has_tiled_products = unrolls_cheaply = can_interleave_rows = computes_in_vectors = is_gpu = True
     cancels_half_casts = True  # The C++ generator does that, and it takes the nodes that have no shader.
     prefers_contiguous_loops = reuses_in_place = False
-    lane_counts = (2, 4, 8, 16, 32, 64, 128, 256)
+    lane_counts = (1, 2, 4, 8, 16, 32, 64, 128, 256)
     lanes_of_a_held_row = 256
-    vector_rows = 4
 
 
 _BY_STOCK_GENERATOR: dict[str | None, type[Target]] = {"triton": TritonTarget, "cpp": CppTarget}

@@ -52,7 +52,7 @@ class SyclGrid(Grid):
             limit = self.printed(size)
             if not (size / step).is_integer:
                 code.writeline(f"if ({axis} >= {limit}) return;")
-            self._unravel(code, axis, dict(zip(self._axes[axis], self._sizes(axis))))
+            self.unravel(code, axis, dict(zip(self._axes[axis], self._sizes(axis))))
 
     def repeat(self, code: IndentedBuffer, statements: IndentedBuffer) -> None:
         """The work-items that share the row share out the innermost loop."""

@@ -14,20 +14,20 @@ from inductor_ext.codegen.vulkan.homes import home_of, homes_used, homes_written
 class Binding(NamedTuple):
     variable: str
     home: str
-    is_vector: bool
+    width: int  # This many elements of the tensor form one element of the array.
 
     @property
     def element(self) -> str:
         scalar = STORED_TYPES[V.graph.get_dtype(self.home)]
-        return f"vec4<{scalar}>" if self.is_vector else scalar
+        return {1: scalar, 4: f"vec4<{scalar}>", 8: "vec4<u32>"}[self.width]
 
 
 class Bindings:
-    """A home can be bound twice: as an array of its elements, and as an array of vectors of four."""
+    """A home can be bound twice: as an array of its elements, and as an array of vectors."""
 
     def __init__(self, nodes: Sequence[SchedulerNode], most: int) -> None:
         self._numbers: dict[str, int] = {}
-        self._bindings: dict[tuple[str, bool], Binding] = {}
+        self._bindings: dict[tuple[str, int], Binding] = {}
         own = {name for node in nodes for name in node.get_buffer_names()}
         given = {home_of(dep.name) for node in nodes for dep in node.read_writes.reads if dep.name not in own}
         self._written = set().union(*map(homes_written, nodes))
@@ -38,9 +38,9 @@ class Bindings:
     def has_vectors(self, home: str) -> bool:
         return home not in self._scalar_only
 
-    def variable(self, home: str, is_vector: bool = False) -> str:
-        variable = f"{'vectors' if is_vector else 'elements'}{self._numbers.setdefault(home, len(self._numbers))}"
-        return self._bindings.setdefault((home, is_vector), Binding(variable, home, is_vector)).variable
+    def variable(self, home: str, width: int = 1) -> str:
+        variable = f"{'vectors' if width > 1 else 'elements'}{self._numbers.setdefault(home, len(self._numbers))}"
+        return self._bindings.setdefault((home, width), Binding(variable, home, width)).variable
 
     def is_written(self, binding: Binding) -> bool:
         return binding.home in self._written

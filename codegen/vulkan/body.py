@@ -14,10 +14,12 @@ from torch._inductor.virtualized import V
 from inductor_ext.codegen.clike.body import Accumulator, Body, Branch
 from inductor_ext.codegen.clike.dialect import COMPARISONS, Value
 from inductor_ext.codegen.common.arithmetic import known_divisor
-from inductor_ext.codegen.vulkan.bindings import Bindings
+from inductor_ext.codegen.vulkan.bindings import Binding, Bindings
 from inductor_ext.codegen.vulkan.dialect import STORED_TYPES, TYPES, WGSL, wrapped
 from inductor_ext.codegen.vulkan.grid import VulkanGrid
 from inductor_ext.codegen.vulkan.homes import place_of
+
+_Store = tuple[sympy.Expr, Value, list[str]]  # It holds a position, the value, and the conditions for storing it.
 
 _SHORT_BRANCH = 32  # A masked body of up to this many statements is computed whatever its mask says.
 
@@ -49,7 +51,7 @@ class VulkanBody(Body):
     def __init__(self, kernel: Kernel[Any], grid: VulkanGrid, bindings: Bindings) -> None:
         super().__init__(kernel, grid)
         self._bindings = bindings
-        self._unwritten: defaultdict[str, list[tuple[sympy.Expr, str, list[str]]]] = defaultdict(list)
+        self._unwritten: defaultdict[str, list[_Store]] = defaultdict(list)
         self._checking_blocks: list[Any] = []
 
     def index_expr(self, expr: sympy.Expr, dtype: torch.dtype) -> Value:
@@ -73,7 +75,7 @@ class VulkanBody(Body):
     def _compared(self, name: str, difference: sympy.Expr) -> Value:
         """Compares an index with zero. ``4*v - 3 >= 0`` becomes ``v >= 1``, which a vector's components then share."""
         constant, varying = difference.as_coeff_Add()
-        divisor = known_divisor(varying, 4) if name not in ("eq", "ne") else 1
+        divisor = known_divisor(varying, self._grid.mapping.vector) if name not in ("eq", "ne") else 1
         bound = (math.ceil if name in ("ge", "lt") else math.floor)(-constant / divisor)
         return self.let(torch.bool, f"({self._grid.printed(_divided(varying, divisor))}) {COMPARISONS[name]} {bound}")
 
@@ -81,51 +83,55 @@ class VulkanBody(Body):
         home, offset = place_of(name)
         return home, self._grid.located(index) + offset
 
+    def _width(self, home: str) -> int:
+        """Returns how many elements of ``home`` a vector holds. Eight halves travel as four pairs of them."""
+        if self._grid.mapping.vector == 1 or not self._bindings.has_vectors(home):
+            return 1
+        return self._grid.mapping.vector if V.graph.get_dtype(home) == torch.float16 else 4
+
     def _in_vectors(self, home: str, position: sympy.Expr) -> tuple[sympy.Expr, int] | None:
         """Returns the vector that holds an element and its place there, if all work-items agree on that place."""
-        constant, varying = position.as_coeff_Add()
-        if self._grid.mapping.vector == 1 or not self._bindings.has_vectors(home) or known_divisor(varying, 4) < 4:
+        (constant, varying), width = position.as_coeff_Add(), self._width(home)
+        if width == 1 or varying == 0 or known_divisor(varying, width) < width:
             return None
-        return (_divided(varying, 4) + constant // 4, int(constant % 4)) if varying != 0 else None
+        return _divided(varying, width) + constant // width, int(constant % width)
 
-    def _element(self, home: str, position: sympy.Expr, is_vector: bool = False) -> str:
+    def _element(self, home: str, position: sympy.Expr, width: int = 1) -> str:
         # WGSL rejects a constant index that is negative, which only a masked load can have.
         text = self._grid.printed(max(position, sympy.S.Zero) if position.is_Integer else position)
-        return f"{self._bindings.variable(home, is_vector)}[u32({text})]"
+        return f"{self._bindings.variable(home, width)}[u32({text})]"
 
     def _read(self, name: str, index: sympy.Expr) -> str:
         self._kernel.args.input(name)
         (home, position), dtype = self._place(name, index), V.graph.get_dtype(name)
         if found := self._in_vectors(home, position):
-            vector = self.let(dtype, self._element(home, found[0], is_vector=True), f"vec4<{STORED_TYPES[dtype]}>")
-            element = f"{vector}.{'xyzw'[found[1]]}"
+            (number, place), width = found, self._width(home)
+            vector = self.let(dtype, self._element(home, number, width), Binding("", home, width).element)
+            if width == 8:
+                return f"unpack2x16float({vector}[{place // 2}])[{place % 2}]"
+            element = f"{vector}[{place}]"
         else:
             element = self._element(home, position)
-        return element if STORED_TYPES[dtype] == TYPES[dtype] else f"{TYPES[dtype]}({element})"
+        return _converted(element, STORED_TYPES[dtype], TYPES[dtype])
 
     def _write(self, name: str, index: sympy.Expr, value: Value, is_atomic: bool) -> None:
         """Collects the stores of a work-item's vector, and writes them together."""
         self._kernel.args.output(name)
-        (home, position), stored = self._place(name, index), STORED_TYPES[value.dtype]
-        conditions = self._grid.liveness + ["lane == 0"] * self.is_once_per_row
-        text = value.text if stored == TYPES[value.dtype] else f"{stored}({value})"
-        self._unwritten[name].append((position, text, conditions))
+        home, position = self._place(name, index)
+        self._unwritten[name].append((position, value, self._grid.liveness + ["lane == 0"] * self.is_once_per_row))
         if len(self._unwritten[name]) == self._grid.mapping.vector:
-            self.code.writelines([DeferredLine(name, line) for line in self._stores(name, home)])
+            self.code.writelines([DeferredLine(name, line) for line in self._stores(home, self._unwritten.pop(name))])
 
-    def _stores(self, name: str, home: str) -> list[str]:
-        positions, texts, conditions = zip(*self._unwritten.pop(name))
-        (first, *_), width = (places := [self._in_vectors(home, each) for each in positions]), len(positions)
-        is_vector = first and places == [(first[0] + component // 4, component % 4) for component in range(width)]
-        vectors = [
-            f"{self._element(home, first[0] + at // 4, is_vector=True)} = vec4({', '.join(texts[at : at + 4])});"
-            for at in range(0, width, 4)
-            if first and is_vector
-        ]
+    def _stores(self, home: str, stores: Sequence[_Store]) -> list[str]:
+        (positions, values, conditions), width = zip(*stores), self._width(home)
+        first, *_ = places = [self._in_vectors(home, each) for each in positions]
+        vectors = []
+        if first and places == [(first[0] + at // width, at % width) for at in range(len(places))]:
+            for number, at in enumerate(range(0, len(places), width)):
+                vectors.append(f"{self._element(home, first[0] + number, width)} = {_packed(values[at : at + width])};")
         if vectors and not any(conditions):
             return vectors
-        scalars = [f"{self._element(home, position)} = {text};" for position, text in zip(positions, texts)]
-        scalars = list(map(_only_if, conditions, scalars))
+        scalars = [_only_if(own, f"{self._element(home, at)} = {_stored(value)};") for at, value, own in stores]
         if not vectors:
             return scalars
         whole = _only_if([*conditions[0], *conditions[-1]], " ".join(vectors))
@@ -185,6 +191,19 @@ def _struct_of(accumulator: Accumulator) -> str:
     """A minimum is found as the maximum in the reversed order, and a float's position by its rank as an integer."""
     kind, dtype = accumulator.kind.replace("Min", "Max"), accumulator.dtype
     return f"{kind}_{'i32' if kind == 'ArgMax' and dtype.is_floating_point else STORED_TYPES[dtype]}"
+
+
+def _converted(text: str, source: str, wanted: str) -> str:
+    return text if source == wanted else f"{wanted}({text})"
+
+
+def _stored(value: Value) -> str:
+    return _converted(value.text, TYPES[value.dtype], STORED_TYPES[value.dtype])
+
+
+def _packed(values: Sequence[Value]) -> str:
+    pairs = (f"pack2x16float(vec2({low}, {high}))" for low, high in zip(values[::2], values[1::2]))
+    return f"vec4({', '.join(pairs if len(values) == 8 else map(_stored, values))})"
 
 
 def _reversed(text: str, dtype: torch.dtype) -> str:

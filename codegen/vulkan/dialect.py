@@ -182,5 +182,9 @@ class WgslIndexPrinter(IndexPrinter):
         """Without the brackets, WGSL would take a ``<`` and a later ``>`` for the brackets of a template."""
         return f"({super()._print_Relational(expr)})"
 
+    def _print_Quotient(self, expr: sympy.Expr) -> str:
+        dividend, divisor, reciprocal = map(self._print, expr.args)
+        return f"divided_by_size({dividend}, {divisor}, scalars.{reciprocal})"
+
     def _print_Where(self, expr: sympy.Expr) -> str:
         return WGSL.select(*map(self._print, expr.args))

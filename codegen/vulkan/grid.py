@@ -8,26 +8,21 @@ import sympy
 import torch
 from torch._inductor.codegen.common import Kernel
 from torch._inductor.utils import IndentedBuffer, sympy_index_symbol, sympy_product
-from torch._inductor.virtualized import V
-from torch.utils._sympy.functions import FloorDiv
 
 from inductor_ext.codegen.clike.dialect import Value
-from inductor_ext.codegen.clike.grid import FAST, INT32_LIMIT, SLOW, Grid
+from inductor_ext.codegen.clike.grid import INT32_LIMIT, SLOW, Grid
 from inductor_ext.codegen.clike.mapping import GROUP_ITEMS, Mapping
 from inductor_ext.codegen.clike.space import Space
 from inductor_ext.codegen.common.arithmetic import ceil_div, hint
 from inductor_ext.codegen.common.target import WorkGroupTarget
 from inductor_ext.codegen.vulkan.dialect import WGSL, WgslIndexPrinter
+from inductor_ext.codegen.vulkan.divisions import without_divisions
 from inductor_ext.codegen.vulkan.loops import Loop
 from inductor_ext.codegen.vulkan.magnitudes import Magnitudes
+from inductor_ext.codegen.vulkan.vectors import VECTOR, is_multiple, vectors_of
 
-VECTOR = sympy_index_symbol("xvector")  # This is the number of a work-item that owns its rows.
-_RUN, _IN_RUN, _OUTER, _INNER = map(sympy_index_symbol, ("xrun", "xin_run", "r0_outer", "r0_inner"))
+_OUTER, _INNER = map(sympy_index_symbol, ("r0_outer", "r0_inner"))
 _FEWEST_ADJACENT_LANES = 4
-
-
-def _is_multiple(size: sympy.Expr, of: int) -> bool:
-    return V.graph.sizevars.statically_known_multiple_of(size, of)
 
 
 class VulkanGrid(Grid):
@@ -39,26 +34,22 @@ class VulkanGrid(Grid):
         self._magnitudes = Magnitudes(self.ranges)
         # Each component of a vector has the same expressions, and simplifying them takes most of the time.
         self._simplified = functools.cache(super().located)
-        self._components: list[dict[sympy.Symbol, sympy.Expr]] = [{}] * mapping.vector
-        self.ranges |= {VECTOR: ceil_div(space.rows, mapping.vector)}
-        self.closing: list[str] = []  # These lines end the scopes that ``place`` opens.
+        self.vectors = vectors_of(space.row_dims, mapping)
+        self._components = [self.vectors.component(number) for number in range(mapping.vector)]
+        self.ranges[VECTOR] = self.vectors.count
 
     @property
     def groups(self) -> sympy.Expr:
         if self.mapping.lanes > 1:
             return ceil_div(self.space.rows, self.mapping.group[0])
-        return ceil_div(self.space.rows, GROUP_ITEMS * self.mapping.vector)
+        return ceil_div(self.vectors.count, GROUP_ITEMS)
 
     @property
     def liveness(self) -> list[str]:
         """The conditions under which the current row exists. A work-item may compute one that does not."""
         if self.mapping.lanes > 1:
-            return [] if _is_multiple(self.space.rows, self.mapping.group[0]) else ["is_live"]
-        return [] if self._has_whole_vectors else [f"is_live{self.component}"]
-
-    @property
-    def _has_whole_vectors(self) -> bool:
-        return self.mapping.vector == 1 or _is_multiple([*self.space.row_dims.values()][-1], self.mapping.vector)
+            return [] if is_multiple(self.space.rows, self.mapping.group[0]) else ["is_live"]
+        return [] if self.vectors.are_whole else [f"is_live{self.component}"]
 
     @property
     def trips(self) -> sympy.Expr:
@@ -72,6 +63,9 @@ class VulkanGrid(Grid):
 
     def located(self, index: sympy.Expr | int) -> sympy.Expr:
         return self._simplified(index).xreplace(self._components[self.component])
+
+    def _less_the_hosts_share(self, index: sympy.Expr) -> sympy.Basic:
+        return without_divisions(super()._less_the_hosts_share(index), self._parameter)
 
     def host_value(self, python: str) -> Value:
         return Value(f"scalars.{self.host_argument(python)}", torch.int64)
@@ -89,7 +83,7 @@ class VulkanGrid(Grid):
         if self.mapping.lanes == 1:
             code.writeline(f"let {VECTOR} = group * {GROUP_ITEMS} + index_t(member);")
             code.writeline(f"if ({VECTOR} >= {self.printed(self.ranges[VECTOR])}) {{ return; }}")
-            self.place_vector(code)
+            self.vectors.place(code, self)
             return
         (count, lanes), rows = self.mapping.group, self.printed(self.space.rows)
         lane, row = (f"/ {count}", f"% {count}") if self.mapping.interleaves else (f"% {lanes}", f"/ {lanes}")
@@ -100,36 +94,7 @@ class VulkanGrid(Grid):
             code.writeline(f"let is_live = {position} < {rows};")
             position = f"min({position}, {rows} - 1)"
         code.writeline(f"let {SLOW} = {position};")
-        self._unravel(code, SLOW, self.space.row_dims)
-
-    def place_vector(self, code: IndentedBuffer) -> None:
-        """Declares the coordinates of the vector with the number ``VECTOR``. All but the last are its components' too.
-
-        A vector that crosses the end of the last dimension is computed once for each *run* along it that it touches.
-        Only the components within that run are live then. The others have useless coordinates.
-        """
-        width, dims = self.mapping.vector, self.space.row_dims
-        self._components = [{FAST: width * VECTOR + component} for component in range(width)]
-        if width == 1:
-            self._unravel(code, VECTOR, dims)
-            return
-        *outer, last = dims
-        if self._has_whole_vectors:
-            first, self.ranges[_IN_RUN] = width * _IN_RUN, FloorDiv(dims[last], width)
-            self._unravel(code, VECTOR, {each: self.ranges[each] for each in (*outer, _IN_RUN)})
-        else:
-            first, length, runs = _IN_RUN, self.printed(dims[last]), sympy_product(dims[each] for each in outer)
-            self.ranges |= {_IN_RUN: dims[last], _RUN: runs}
-            start = f"var {_RUN} = index_t({self.printed(FloorDiv(width * VECTOR, dims[last]))})"
-            is_touched = f"{_RUN} < {self.printed(runs)} && {_RUN} * ({length}) < {width} * {VECTOR} + {width}"
-            code.writeline(f"for ({start}; {is_touched}; {_RUN}++) {{")
-            self.closing = ["}"]
-            self._unravel(code, _RUN, {each: dims[each] for each in outer})
-            code.writeline(f"let {_IN_RUN} = {width} * {VECTOR} - {_RUN} * ({length});")
-            for component in range(width):
-                code.writeline(f"let is_live{component} = natural_t({_IN_RUN} + {component}) < natural_t({length});")
-        for component, values in enumerate(self._components):
-            values[last] = first + component
+        self.unravel(code, SLOW, self.space.row_dims)
 
     @functools.cached_property
     def _loops(self) -> list[Loop]:
@@ -153,7 +118,7 @@ class VulkanGrid(Grid):
         for loop in reversed(self._loops):
             self.ranges[loop.position] = loop.length
             trip = IndentedBuffer()
-            self._unravel(trip, loop.position, loop.dims)
+            self.unravel(trip, loop.position, loop.dims)
             trip.splice(statements)
             statements = loop.around(trip, self.printed(loop.length), numbers_trips=bool(self.held_trips))
         code.splice(statements)

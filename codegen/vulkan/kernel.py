@@ -71,7 +71,7 @@ class Shader(CLikeKernel):
         code = IndentedBuffer()
         code.splice(self.head)
         code.splice(self.body.code)
-        code.writelines(self.grid.closing)
+        code.writelines(self.grid.vectors.closing)
         return code
 
     def _functions(self) -> dict[str, IndentedBuffer]:
@@ -109,6 +109,7 @@ class Shader(CLikeKernel):
             *["enable f16;"] * any("f16" in each.element for each in self._bound),
             f"alias index_t = i{bits};",
             f"alias natural_t = u{bits};",
+            f"const INDEX_BITS = {bits};",
             f"struct Scalars {{ {', '.join(fields)} }}",
             *(f"@group(0) @binding({number}) {variable}" for number, variable in enumerate(variables)),
         ]

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import sympy
 from torch._inductor.utils import IndentedBuffer, sympy_product
 
+from inductor_ext.codegen.common.arithmetic import hint
+
 _UNROLLED_LINES = 600  # A loop is written out if that takes no more lines.
 _TRIPS_IN_A_STEP = 4  # Otherwise each step of the loop takes this many elements, so that their loads overlap.
 
@@ -52,7 +54,7 @@ class Loop:
             return code
         with braces(code):
             code.writeline(f"var {reached}: index_t = {lane};")
-            if lines * _TRIPS_IN_A_STEP <= _UNROLLED_LINES:
+            if lines * _TRIPS_IN_A_STEP <= _UNROLLED_LINES and hint(length) >= _TRIPS_IN_A_STEP * lanes:
                 step = _TRIPS_IN_A_STEP * lanes
                 with braces(code, f"for (; {reached} + {step - lanes} < {limit}; {reached} += {step})"):
                     for start in range(0, step, lanes):

@@ -255,6 +255,12 @@ fn floor_div_T(a: T, b: T) -> T {
 
 fn floor_mod_T(a: T, b: T) -> T { return a - floor_div_T(a, b) * b; }
 
+// The host has put a multiplier into the low half of `reciprocal`, and a shift into the high half.
+fn divided_by_size(a: index_t, b: index_t, reciprocal: i64) -> index_t {
+    if INDEX_BITS > 32 { return a / b; }
+    return index_t((u64(u32(a)) * u64(u32(reciprocal))) >> u32(reciprocal >> 32u));
+}
+
 fn shift_left_T(a: T, by: T, width: T) -> T { return select(a << u32(by), 0, (by < 0) | (by >= width)); }
 
 fn shift_right_T(a: T, by: T, width: T) -> T { return a >> u32(select(by, width - 1, (by < 0) | (by >= width))); }

@@ -22,11 +22,11 @@ from inductor_ext.codegen.clike.mapping import Mapping, flat_mapping
 from inductor_ext.codegen.clike.space import Space
 from inductor_ext.codegen.common.arithmetic import ceil_div, hint, ravel
 from inductor_ext.codegen.vulkan.device import Limits
-from inductor_ext.codegen.vulkan.grid import VECTOR
 from inductor_ext.codegen.vulkan.kernel import Shader
 from inductor_ext.codegen.vulkan.loops import braces
 from inductor_ext.codegen.vulkan.product import Operand, Product, ProductBuffer
 from inductor_ext.codegen.vulkan.transfers import Transfers
+from inductor_ext.codegen.vulkan.vectors import VECTOR
 
 _SIDE = 16  # The work-items of a group form a square with this side.
 _STRIP = 16  # A strip holds this many terms.
@@ -114,7 +114,7 @@ class TiledProduct(Shader):
             block.code.writeline(f"return select(0.0, {value}, {_TERM} < {self.grid.printed(product.terms)});")
             signature = f"fn {side.name}({_BATCH}: index_t, {side.variable}: index_t, {_TERM}: index_t) -> f32"
             self._own_functions[signature] = block.code
-        self.grid.place_vector(self.head)
+        self.grid.vectors.place(self.head, self.grid)
         parameters = f"{_BATCH}: index_t, {_ROW}: index_t, {_COLUMN}: index_t, sums: vec4<f32>"
         self._own_functions |= {f"fn finish_quad({parameters})": self._finish_quad(), "": self._main()}
 

@@ -1,10 +1,11 @@
 """Keeps Inductor from planning for a CPU, when a graph's tensors are on the CPU and its kernels run on a GPU."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
-import sympy
 from torch._inductor import config, ir
+from torch._inductor.utils import sympy_product
 
 from inductor_ext._core.compat.patches import PatchSet
 
@@ -22,10 +23,9 @@ def freezing_without_packing(stock: Callable[..., Any], *args: Any) -> None:
 
 
 @SPLITS.wraps("torch._inductor.ir.Reduction.num_splits", until="a backend's choices can split a CPU's reductions")
-def splits_for_a_gpu(stock: Callable[..., Any], device: Any, result: Any, dtype: Any, *args: Any, **kwargs: Any) -> Any:
+def splits_for_a_gpu(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Cuts few long rows into parts, as stock does on a GPU. On a CPU it never does, so one work-group gets a row."""
-    _, size, over, kind = args[:4]
-    if kind.startswith(("arg", "scan")) or not config.split_reductions:
-        return stock(device, result, dtype, *args, **kwargs)
-    parts = SPLITS.state(device, dtype, sympy.prod(size), sympy.prod(over))
-    return (ir.ReductionHint.DEFAULT, parts) if parts > 1 else stock(device, result, dtype, *args, **kwargs)
+    given = inspect.signature(stock).bind(*args, **kwargs).arguments
+    can_split = config.split_reductions and not given["reduction_type"].startswith(("arg", "scan"))
+    parts = SPLITS.state(given["device"], given["src_dtype"], sympy_product(given["ranges"]), given["reduction_numel"])
+    return (ir.ReductionHint.DEFAULT, parts) if can_split and parts > 1 else stock(*args, **kwargs)
