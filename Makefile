@@ -38,5 +38,5 @@ $(VENV)/.core-installed: setup.py | $(BIN)/python
 	touch $@
 
 $(VENV)/.installed: setup.py | $(BIN)/python
-	$(BIN)/python -m pip install --editable '.[triton,sycl,bench,test,lint]'
+	$(BIN)/python -m pip install --editable '.[triton,sycl,vulkan,bench,test,lint]'
 	touch $@ $(VENV)/.core-installed

@@ -25,6 +25,7 @@ setup(
             f"{package}>=2025.3; sys_platform == 'linux' and platform_machine == 'x86_64'"
             for package in ("intel-sycl-rt", "intel-opencl-rt", "dpcpp-cpp-rt")
         ],
+        "vulkan": ["wgpu>=0.33; python_version >= '3.11'"],
         "bench": ["matplotlib>=3.7"],
         "test": [
             *("expecttest", "hypothesis", "numpy", "pytest", "pytest-xdist", "matplotlib>=3.7", "setuptools>=70.1"),

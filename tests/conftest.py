@@ -41,7 +41,9 @@ def pytest_collection_modifyitems(config, items):
         if not marker or config.getoption("thorough"):
             return False
         generator = next(filter(None, map(item.callspec.params.get, ("target", "any_target", "raising"))), None)
-        kept = marker.kwargs.get("interpreter" if generator == "triton" and not HAS_GPU else generator)
+        kept = marker.kwargs.get(
+            {"triton": generator if HAS_GPU else "interpreter", "vulkan": "sycl"}.get(generator, generator)
+        )
         return kept is not None and not re.search(kept, item.callspec.id.removeprefix(generator))
 
     config.hook.pytest_deselected(items=list(filter(is_spared, items)))

@@ -16,14 +16,16 @@ from torch._inductor.virtualized import V
 
 from inductor_ext.codegen.clike.space import Space
 from inductor_ext.codegen.common.arithmetic import ceil_pow2, floor_pow2, hint
-from inductor_ext.codegen.common.target import HELD_ELEMENTS, SUB_GROUP, VECTOR_BYTES, WorkGroupTarget
+from inductor_ext.codegen.common.target import HELD_ELEMENTS, SUB_GROUP, WorkGroupTarget
 
 GROUP_ITEMS = 256  # A work-group has at most this many work-items.
 # The numbers below are for GPUs, and were tuned on an H100. ``docs/vulkan.md`` says how.
 _BUSY_ITEMS = 1 << 16  # This many work-items keep a large GPU busy.
 _SECTOR_LANES = 16  # This many lanes of a row read a whole sector of memory at once, even in half precision.
 _FEWEST_PARTS = 8  # Fewer parts of a row would not make up for the second kernel that adds them.
-_FEWEST_LANE_ELEMENTS = 4  # With fewer, merging the lanes' results would take longer than computing them.
+# A lane takes between these numbers of elements. With fewer, merging the lanes would take longer than their work.
+_LANE_ELEMENTS = (8, 64)
+_QUAD = 4
 _COLUMN_LANES = 32  # With this many lanes for each column, a work-group still reads whole sectors of memory.
 LONGEST_SHARE = 8192  # A lane takes more elements only if its row has a whole work-group.
 
@@ -43,7 +45,8 @@ class Mapping:
     fast_dims: int = 0  # This many of the last row dimensions run along the fast axis of the grid.
     vector: int = 1  # A work-item that owns its rows computes this many neighbouring ones.
     interleaves: bool = False  # Whether neighbouring work-items belong to neighbouring rows, and not to one row.
-    # If the stores and the loads are adjacent along different row dimensions, this holds the numbers of those two.
+    # The stores and the loads may be adjacent along different row dimensions. Then this holds the number of the one
+    # along which the vectors lie, and that of the other.
     transposes: tuple[int, int] | None = None
 
     @property
@@ -66,34 +69,55 @@ def flat_mapping(space: Space, vector: int) -> Mapping:
 
 
 def _for_a_gpu(space: Space, nodes: Sequence[SchedulerNode], target: WorkGroupTarget) -> Mapping:
-    vector = _vector_rows(nodes) if target.computes_in_vectors and space.row_dims else 1
+    has_vectors = target.computes_in_vectors and bool(space.row_dims)
     if not space.loop_dims:
-        return replace(flat_mapping(space, vector), transposes=_transposed_dims(space, nodes) if vector > 1 else None)
-    rows, length = max(hint(space.rows), 1), hint(space.length)
-    to_fill_the_device = min(_BUSY_ITEMS // rows, length // _FEWEST_LANE_ELEMENTS)
-    to_hold_the_row = math.ceil(length / HELD_ELEMENTS)
-    is_along_lanes = _lanes_suit_the_loop(space, nodes, max(target.lane_counts[0], _FEWEST_LANE_ELEMENTS))
+        return _pointwise_vectors(space, nodes) if has_vectors else flat_mapping(space, 1)
+    rows, length, width = max(hint(space.rows), 1), hint(space.length), hint([*space.loop_dims.values()][-1])
+    # A kernel with several passes keeps its row in registers. Its lanes take fewer elements, and they store too.
+    has_passes = _has_several_passes(space, nodes)
+    fewest, most = (_LANE_ELEMENTS[0] // 2, HELD_ELEMENTS) if has_passes else _LANE_ELEMENTS
+    to_fill_the_device, to_share_the_row = min(_BUSY_ITEMS // rows, length // fewest), math.ceil(length / most)
+    is_along_lanes = _lanes_suit_the_loop(space, nodes, max(target.lane_counts[0], fewest))
     if is_along_lanes:
-        to_read_whole_sectors = min(_SECTOR_LANES, hint([*space.loop_dims.values()][-1]) // _FEWEST_LANE_ELEMENTS)
-        wanted = max(to_fill_the_device, to_hold_the_row, to_read_whole_sectors, target.lane_counts[0])
+        to_read_whole_sectors = min(_SECTOR_LANES, width // fewest)
+        wanted = max(to_fill_the_device, to_share_the_row, to_read_whole_sectors, target.lane_counts[0])
     elif target.can_interleave_rows:
-        wanted = max(to_fill_the_device, to_hold_the_row * _has_several_passes(space, nodes))
+        wanted = max(to_fill_the_device, to_share_the_row * has_passes)
         wanted = min(wanted, max(_COLUMN_LANES, GROUP_ITEMS // ceil_pow2(rows)))
         wanted = max(wanted, math.ceil(length / LONGEST_SHARE))
     else:
         wanted = 1
     if wanted <= 1:
-        return flat_mapping(
-            space, vector if rows >= _BUSY_ITEMS * vector and _suit_vectors(space, nodes, vector) else 1
-        )
+        suits_vectors = has_vectors and rows >= _BUSY_ITEMS * _QUAD and _rows_are_adjacent(space, nodes)
+        return flat_mapping(space, _QUAD if suits_vectors and _is_whole([*space.row_dims.values()][-1], _QUAD) else 1)
     lanes = _lane_count(wanted, target.lane_counts)
     owner = Owner.WORK_GROUP if lanes == GROUP_ITEMS else Owner.SUB_GROUP
     return Mapping(owner, (GROUP_ITEMS // lanes, lanes), interleaves=not is_along_lanes)
 
 
+def _pointwise_vectors(space: Space, nodes: Sequence[SchedulerNode]) -> Mapping:
+    """A vector holds four elements, or eight halves where the loads are adjacent too and so can take 16 bytes."""
+    variables, sizes = list(space.row_dims), list(space.row_dims.values())
+    own = {name for node in nodes for name in node.get_buffer_names()}
+    stores = _main_strides(space, nodes[-1:], MemoryUsageType.STORE, variables)
+    loads = _main_strides(space, nodes, MemoryUsageType.LOAD, variables, ignored=own)
+    widest = _QUAD * (2 if V.graph.get_dtype(nodes[-1].get_outputs()[0].get_name()) == torch.float16 else 1)
+    if 1 in stores and 1 in loads and loads[stores.index(1)] >= _SECTOR_LANES:
+        dims = stores.index(1), loads.index(1)
+        if min(hint(sizes[dim]) for dim in dims) >= _SECTOR_LANES:
+            along, across = sorted(dims, key=lambda dim: not _is_whole(sizes[dim], _QUAD))
+            vector = widest if _is_whole(sizes[along], widest) else _QUAD
+            return replace(flat_mapping(space, vector), transposes=(along, across))
+    return flat_mapping(space, widest if loads[-1:] == [1] else _QUAD)
+
+
+def _is_whole(size: sympy.Expr, vector: int) -> bool:
+    return V.graph.sizevars.statically_known_multiple_of(size, vector)
+
+
 def gpu_splits(rows: int, length: int) -> int:
     """Returns into how many parts to cut rows that are long, and too few for their work-groups to fill a GPU."""
-    parts = min(_BUSY_ITEMS // (GROUP_ITEMS * max(rows, 1)), length // (GROUP_ITEMS * 2 * _FEWEST_LANE_ELEMENTS))
+    parts = min(_BUSY_ITEMS // (GROUP_ITEMS * max(rows, 1)), length // (GROUP_ITEMS * _LANE_ELEMENTS[0]))
     return floor_pow2(parts) if parts >= _FEWEST_PARTS else 1
 
 
@@ -128,30 +152,9 @@ def _lanes_suit_the_loop(space: Space, nodes: Sequence[SchedulerNode], fewest_la
     return hint([*space.loop_dims.values()][-1]) >= fewest_lanes and not _rows_are_adjacent(space, nodes)
 
 
-def _vector_rows(nodes: Sequence[SchedulerNode]) -> int:
-    """Returns how many results fill the widest store. A shader holds no type in fewer bytes than float16."""
-    return VECTOR_BYTES // (2 if V.graph.get_dtype(nodes[-1].get_outputs()[0].get_name()) == torch.float16 else 4)
-
-
-def _suit_vectors(space: Space, nodes: Sequence[SchedulerNode], vector: int) -> bool:
-    is_whole = V.graph.sizevars.statically_known_multiple_of([*space.row_dims.values()][-1], vector)
-    return is_whole and _rows_are_adjacent(space, nodes)
-
-
 def _rows_are_adjacent(space: Space, nodes: Sequence[SchedulerNode]) -> bool:
     reductions = [node for node in nodes if node.is_reduction()]
     return _main_strides(space, reductions, MemoryUsageType.LOAD, [*space.row_dims][-1:]) == [1]
-
-
-def _transposed_dims(space: Space, nodes: Sequence[SchedulerNode]) -> tuple[int, int] | None:
-    variables, own = list(space.row_dims), {name for node in nodes for name in node.get_buffer_names()}
-    stores = _main_strides(space, nodes[-1:], MemoryUsageType.STORE, variables)
-    loads = _main_strides(space, nodes, MemoryUsageType.LOAD, variables, ignored=own)
-    # A load that is broadcast along the stores' dimension is read only once for a whole vector.
-    if 1 not in stores or 1 not in loads or loads[stores.index(1)] < _SECTOR_LANES:
-        return None
-    dims = stores.index(1), loads.index(1)
-    return dims if min(hint(space.row_dims[variables[dim]]) for dim in dims) >= _SECTOR_LANES else None
 
 
 def _main_strides(

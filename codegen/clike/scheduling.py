@@ -10,7 +10,7 @@ from torch._inductor.utils import get_fused_kernel_name, get_kernel_metadata
 from torch._inductor.virtualized import V
 
 from inductor_ext._core import decisions
-from inductor_ext._core.compat.watching import note_launch
+from inductor_ext._core.compat.watching import note_launch, note_refusal
 from inductor_ext._core.decisions import Choice
 from inductor_ext.codegen.clike import coverage, scalars
 from inductor_ext.codegen.clike.dialect import Dialect
@@ -45,6 +45,7 @@ class CLikeScheduling(BaseScheduling):
             if reason := cls.why_not(node, device) if isinstance(node, SchedulerNode) else "it is a foreach op":
                 name = get_fused_kernel_name(node.get_nodes(), "original_aten").removeprefix("fused_")
                 decisions.record_kernel(name, device, Choice.STOCK, reason)
+                note_refusal([origin for each in members(node) for origin in each.node.get_origins()], reason)
                 continue
             claimed.add(node.get_name())
             follow_softmax(members(node)[0])

@@ -43,6 +43,8 @@ class Target:
     # Whether it writes explicit vector code. In that code, strided loads and masked half-precision loads are scalar
     # loops, and functions such as ``cos`` may round differently than they do in the scalar tail of a loop.
     has_explicit_vectors = False
+    # Whether two kernels may round a function such as ``cos`` differently, because different generators write them.
+    mixes_generators = False
     # Whether a kernel keeps a row between two passes only in private memory, and else computes the row again.
     recomputes_long_rows = False
     # Whether the work-items of a row can lie apart in their work-group, with those of other rows between them.
@@ -169,6 +171,7 @@ class VulkanTarget(WorkGroupTarget):
     """Its tensors are on the CPU, and its kernels run on a Vulkan device."""
 
     has_tiled_products = unrolls_cheaply = can_interleave_rows = computes_in_vectors = is_gpu = True
+    mixes_generators = True
     cancels_half_casts = True  # The C++ generator does that, and it takes the nodes that have no shader.
     prefers_contiguous_loops = reuses_in_place = False
     lane_counts = (1, 2, 4, 8, 16, 32, 64, 128, 256)

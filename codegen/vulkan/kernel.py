@@ -12,7 +12,7 @@ from torch._inductor.virtualized import V
 
 from inductor_ext.codegen.asserts.clamps import ClampHandler
 from inductor_ext.codegen.clike.kernel import CLikeKernel
-from inductor_ext.codegen.clike.mapping import GROUP_ITEMS, LONGEST_SHARE, Mapping, choose_mapping
+from inductor_ext.codegen.clike.mapping import GROUP_ITEMS, LONGEST_SHARE, Mapping, choose_mapping, flat_mapping
 from inductor_ext.codegen.clike.space import Space
 from inductor_ext.codegen.common.arithmetic import hint
 from inductor_ext.codegen.common.target import VulkanTarget
@@ -26,6 +26,8 @@ from inductor_ext.codegen.vulkan.loops import braces
 from inductor_ext.codegen.vulkan.transfers import CALL, Transfers
 
 TARGET = VulkanTarget(torch.device("cpu"))
+# A shader with more functions such as ``exp`` is limited by arithmetic. Vectors would only multiply its build time.
+_MOST_FUNCTIONS = 12
 _ENTRY = f"""@compute @workgroup_size({GROUP_ITEMS})
 fn main(
     @builtin(workgroup_id) id: vec3<u32>,
@@ -50,7 +52,9 @@ class Shader(CLikeKernel):
             V.graph.sizevars.evaluate_expr(sympy.Le(self.grid.trips, max(hint(self.grid.trips), LONGEST_SHARE)))
 
     def _mapping(self, space: Space, nodes: Sequence[SchedulerNode]) -> Mapping:
-        return choose_mapping(space, nodes, TARGET)
+        mapping = choose_mapping(space, nodes, TARGET)
+        functions = sum(count for node in nodes for op, count in node._body.op_counts.items() if op in WGSL.float_ops)
+        return flat_mapping(space, 1) if mapping.vector > 1 and functions > _MOST_FUNCTIONS else mapping
 
     @property
     def groups(self) -> sympy.Expr:

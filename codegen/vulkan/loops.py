@@ -10,7 +10,7 @@ from torch._inductor.utils import IndentedBuffer, sympy_product
 
 from inductor_ext.codegen.common.arithmetic import hint
 
-_UNROLLED_LINES = 600  # A loop is written out if that takes no more lines.
+_UNROLLED_LINES = 2000  # A loop is written out if that takes no more lines.
 _TRIPS_IN_A_STEP = 4  # Otherwise each step of the loop takes this many elements, so that their loads overlap.
 
 

@@ -15,7 +15,7 @@ from inductor_ext.codegen.common.arithmetic import ceil_div, ravel
 VECTOR = sympy_index_symbol("xvector")  # This is the number of the work-item's vector.
 _RUN, _IN_RUN, _BAND, _IN_BAND = map(sympy_index_symbol, ("xrun", "xin_run", "xband", "xin_band"))
 _START = sympy.Symbol("xstart", integer=True)  # Unlike the others, it can be negative.
-_BAND_WIDTH = 16
+_BAND_WIDTH = 8
 
 Dims = dict[sympy.Symbol, sympy.Expr]
 
@@ -98,9 +98,10 @@ class _Crossing(Vectors):
 
 
 class _Transposing(Vectors):
-    """Vectors along the dimension in which the stores are adjacent, in a kernel whose loads are adjacent in another.
+    """Vectors in a kernel whose stores are adjacent along one dimension, and whose loads are along another.
 
-    Neighbouring work-items form a *band* across that other dimension, so that they read whole sectors of memory too.
+    The vectors lie along one of the two. Neighbouring work-items form a *band* across the other, so that both the loads
+    and the stores move whole sectors of memory.
     """
 
     def __init__(self, dims: Dims, width: int, along: sympy.Symbol, across: sympy.Symbol) -> None:

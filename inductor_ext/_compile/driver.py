@@ -48,8 +48,9 @@ def compile_whole(
     with config.patch(dict(config_patches)):
         passes = graph_passes(settings, prepare(graph, settings))
         decompositions = DecompositionTable(settings)
-        is_for_vulkan = settings.target == "vulkan" and not config.cpp_wrapper
-    with settings.in_force(), intercepting(settings), tracing_decisions(), FREEZING.applied(is_for_vulkan or None):
+        traced = _for_this_graph(settings, example_inputs, config.cpp_wrapper or config.fx_wrapper)
+    is_for_vulkan = traced.target == "vulkan"
+    with traced.in_force(), intercepting(settings), tracing_decisions(), FREEZING.applied(is_for_vulkan or None):
         return compile_fx(graph, example_inputs, inner_compile, {**config_patches, **passes}, decompositions)
 
 
@@ -58,7 +59,8 @@ def compile_graph(settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
     # Newer torch versions refuse to call ATen for an op in the table of decompositions. Our table holds ops that it may
     # leave as they are, so lowering gets stock's table.
     kwargs.pop("get_decomp_fn", None)
-    mends, lowered = corrects_stock(settings), _for_lowering(settings, kwargs)
+    lowered = _for_this_graph(settings, args[1], any(map(kwargs.get, ("is_backward", "cpp_wrapper", "fx_wrapper"))))
+    mends = corrects_stock(settings)
     mends_training = mends and not kwargs.get("is_inference")
     with (
         naming_untested_torch(),
@@ -77,10 +79,14 @@ def compile_graph(settings: Settings, /, *args: Any, **kwargs: Any) -> Any:
         return compile_fx_inner(*args, **kwargs)
 
 
-def _for_lowering(settings: Settings, kwargs: Mapping[str, Any]) -> Settings:
-    """A graph in which no node can be a shader is lowered for its device's stock generator."""
-    is_for_stock = any(map(kwargs.get, ("is_backward", "cpp_wrapper", "fx_wrapper")))
-    return replace(settings, target="auto") if settings.target == "vulkan" and is_for_stock else settings
+def _for_this_graph(settings: Settings, inputs: Sequence[Any], rules_out_shaders: bool) -> Settings:
+    """Gives up the Vulkan target for a graph in which no node can be a shader, so that its routes suit stock's kernels.
+
+    The scheduler's pass still has the user's settings, and logs the reason for each node.
+    """
+    has_gpu_tensors = any(each.device.type != "cpu" for each in inputs if isinstance(each, torch.Tensor))
+    gives_up = settings.target == "vulkan" and (rules_out_shaders or has_gpu_tensors)
+    return replace(settings, target="auto") if gives_up else settings
 
 
 def reproduce(options: Mapping[str, Any]) -> None:

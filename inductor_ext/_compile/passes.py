@@ -66,7 +66,7 @@ class Retarget(versions.GraphPass):
             if self._stage in family.passes and name not in self._settings.disabled:
                 with blaming(family.ops[0], None):
                     family.passes[self._stage](graph)
-        if self._stage is Stage.EARLY_POST_GRAD:
+        if self._stage is Stage.EARLY_POST_GRAD and not _disables_all(self._settings):
             take_library_calls(graph)
         if self._stage in _CORRECTIONS and corrects_stock(self._settings):
             _CORRECTIONS[self._stage](graph)
@@ -97,7 +97,11 @@ class SchedulerPass(versions.SchedulerPass):
 
 def corrects_stock(settings: Settings) -> bool:
     """Whether we also mend stock's own faults. With every family disabled we do not, so that the code is stock's."""
-    return set(settings.disabled) != set(FAMILIES) or settings.target != "auto"
+    return not _disables_all(settings) or settings.target != "auto"
+
+
+def _disables_all(settings: Settings) -> bool:
+    return set(settings.disabled) == set(FAMILIES)
 
 
 @contextlib.contextmanager

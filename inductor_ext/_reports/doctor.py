@@ -12,14 +12,15 @@ import torch
 from rich.console import RenderableType
 
 from inductor_ext._core.decisions import Choice
-from inductor_ext._core.errors import SyclError
+from inductor_ext._core.errors import SyclError, VulkanError
 from inductor_ext._core.settings import VARIABLES, Settings
 from inductor_ext._reports.probes import Cell
 from inductor_ext._reports.report import Report, plain, table
 from inductor_ext.codegen.sycl import toolchain
+from inductor_ext.codegen.vulkan import device
 from inductor_ext.lowerings import FAMILIES
 
-_GENERATORS = {"cpp": "C++", "triton": "Triton", "sycl": "SYCL"}
+_GENERATORS = {"cpp": "C++", "triton": "Triton", "sycl": "SYCL", "vulkan": "Vulkan"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,7 +54,7 @@ def _summary(cell: Cell) -> str:
 
 def survey() -> tuple[dict[str, str], list[tuple[str, str]]]:
     """Returns the tools that were found, and each pair of a device and a target that is worth trying."""
-    Settings.read({}, FAMILIES)
+    settings = Settings.read({}, FAMILIES)
     tools = {"inductor-ext": metadata.version("inductor-ext"), "Python": platform.python_version()}
     tools |= {"torch": str(torch.__version__), "Triton": _triton(), "C++ compiler": _compiler()}
     tools["cpu"] = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
@@ -61,7 +62,7 @@ def survey() -> tuple[dict[str, str], list[tuple[str, str]]]:
     tools |= {
         name: torch.get_device_module(name).get_device_name() if name in gpus else "none" for name in ("cuda", "xpu")
     }
-    targets = [(device, "auto") for device in ("cpu", *gpus)]
+    targets = [(name, "auto") for name in ("cpu", *gpus)]
     try:
         tools["SYCL"] = toolchain.version()
         targets += [("xpu", "sycl")] * ("xpu" in gpus)
@@ -69,6 +70,13 @@ def survey() -> tuple[dict[str, str], list[tuple[str, str]]]:
         targets.append(("cpu", "sycl"))
     except SyclError as error:
         tools["SYCL"] = str(error)
+    try:
+        chosen = device.chosen_adapter(settings.device)
+        listed = (device.described(each) + " (in use)" * (each is chosen) for each in device.adapters())
+        tools["Vulkan"] = "\n".join([f"wgpu {metadata.version('wgpu')}", *listed])
+        targets.append(("cpu", "vulkan"))
+    except VulkanError as error:
+        tools["Vulkan"] = str(error)
     return tools | {name: os.environ[name] for name in VARIABLES.values() if name in os.environ}, targets
 
 

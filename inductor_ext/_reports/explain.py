@@ -23,6 +23,11 @@ Item = TypeVar("Item")
 Row = tuple[str, str]  # It holds a count, and the text beside it.
 
 _COUNT_COLUMNS = 6
+_TRANSFERS = ("uploads", "downloads", "midway", "resident")
+_TRANSFERS_TEXT = (
+    "Tensors that each call moves to the Vulkan device: {uploads}. From it: {downloads}. Of those, in the middle of a"
+    " graph: {midway}. Frozen weights that stay there: {resident}."
+)
 _GRAD_MODES = {
     "enabled": "with gradients enabled, as in training; for inference, call it under torch.no_grad()",
     "no_grad": "under torch.no_grad()",
@@ -63,6 +68,7 @@ class Explanation(Report):
     graph_breaks: list[GraphBreak]
     grad_mode: str  # It is a key of ``_GRAD_MODES``.
     backward: bool
+    transfers: dict[str, int]  # Its keys are ``_TRANSFERS``. It is empty if no graph uses a Vulkan device.
 
     def _parts(self, width: int) -> Iterator[RenderableType]:
         work = "and the backward, with gradients enabled" if self.backward else _GRAD_MODES[self.grad_mode]
@@ -82,6 +88,8 @@ class Explanation(Report):
             if rows:
                 yield plain(f"\n{title}")
                 yield _listed(rows)
+        if self.transfers:
+            yield plain("\n" + _TRANSFERS_TEXT.format(**self.transfers))
         if not self.graph_breaks:
             yield plain("\nThere was no graph break.")
 
@@ -127,6 +135,7 @@ def explain(
         list(dict.fromkeys(GraphBreak(*users_line(stack_trace), reason) for stack_trace, reason in breaks)),
         _grad_mode(backward),
         backward,
+        {kind: sum(g.transfers[kind] for g in graphs) for kind in _TRANSFERS if any(g.transfers for g in graphs)},
     )
 
 

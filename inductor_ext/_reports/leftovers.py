@@ -33,18 +33,30 @@ class LeftOp:
 
 
 def left_ops(graphs: Sequence[GeneratedGraph], decisions: Sequence[Decision]) -> list[LeftOp]:
-    """Returns the calls of libraries, and then the ops in the kernels that hold nothing of ours."""
+    """Returns the calls of libraries, and then the ops in stock's kernels that hold nothing of ours.
+
+    Last come the ops that the SYCL or the Vulkan target left to stock's generator, with that target's reason.
+    """
     decided = {each.node for each in decisions}
     declined = {each.family for each in decisions if each.choice is Choice.STOCK and each.family}
     calls = [_short(node.target) for graph in graphs for node in graph.library_calls if node not in decided]
     ours = lowered_nodes(decisions)
-    groups = [group for graph in graphs for group in graph.groups if ours.isdisjoint(group.nodes)]
+    refusals = {node: reason for graph in graphs for node, reason in graph.refusals.items()}
+    stocks = [group for graph in graphs for group in graph.groups if not group.kernel.startswith("vulkan_")]
+    groups = [group for group in stocks if ours.isdisjoint(group.nodes) and refusals.keys().isdisjoint(group.nodes)]
     generated = [name for group in groups for name in names_of(group.nodes)]
+    refused = [
+        (name, reason)
+        for group in stocks
+        for reason in dict.fromkeys(filter(None, map(refusals.get, group.nodes)))
+        for name in names_of([node for node in group.nodes if refusals.get(node) == reason])
+    ]
     # Two kinds of op have a row already: one that its family declined, and a library's op whose bias stock adds.
     uncovered = [name for name in generated if name not in calls and family_of_name(f"aten::{name}") not in declined]
     return [
         *(LeftOp(name, count, "library", _why_library(name)) for name, count in _tally(calls)),
         *(LeftOp(name, count, "stock", _STOCK_REASON) for name, count in _tally(uncovered)),
+        *(LeftOp(name, count, "stock", reason) for (name, reason), count in collections.Counter(refused).items()),
     ]
 
 

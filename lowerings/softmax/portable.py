@@ -29,8 +29,8 @@ def softmax(case: SoftmaxCase) -> ir.TensorBox:
     # values from the registers of the kernel that stores them, and another pass from memory.
     source = as_stored(x) if isinstance(storage_of(x), ir.ComputedBuffer) else inlined(x)
     scores = tensor(case.scores(source, is_fused=is_computed(x)))
-    if case.target.has_explicit_vectors and not operations(x) <= _EXACT:
-        scores.realize()  # Otherwise one pass could compute the scores in vectors, and another pass one by one.
+    if (case.target.has_explicit_vectors or case.target.mixes_generators) and not operations(x) <= _EXACT:
+        scores.realize()  # Otherwise two passes could round the scores differently, as vector code and scalar code do.
     return stock.to_dtype(_probabilities(case, scores), case.dtype)
 
 

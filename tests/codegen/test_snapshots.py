@@ -6,6 +6,7 @@ Lines that Inductor writes for producers, casts and stores differ between torch 
 import re
 
 import torch
+import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
 from inductor_ext import generated_code
@@ -241,5 +242,63 @@ void kernel(...) {
     if (v2) *const_cast<volatile int64_t *>(in_ptr1 + ((flag_slot - 3) >> 1)) = 1;
     float v3 = sycl::log(v0);
     out[x0] = v3;
+}""",
+    )
+
+
+def test_vulkan_conv1d(vulkan):
+    def causal(x, weight):
+        return F.conv1d(F.pad(x, (1, 0)), weight, groups=3)
+
+    (source,) = kernels(vulkan, causal, torch.randn(2, 3, 32), torch.randn(3, 1, 2))
+    assert_expected_inline(
+        source,
+        """\
+// One work-item for each 4 elements
+alias index_t = i32;
+alias natural_t = u32;
+const INDEX_BITS = 32;
+struct Scalars { zero: u32, earlier_errors: u32 }
+@group(0) @binding(0) var<uniform> scalars: Scalars;
+@group(0) @binding(1) var<storage, read> vectors0: array<vec4<f32>>;
+@group(0) @binding(2) var<storage, read> elements1: array<f32>;
+@group(0) @binding(3) var<storage, read_write> vectors2: array<vec4<f32>>;
+@compute @workgroup_size(256)
+fn main(
+    @builtin(workgroup_id) id: vec3<u32>,
+    @builtin(num_workgroups) extent: vec3<u32>,
+    @builtin(local_invocation_index) item: u32,
+) {
+    let group = i32(id.x + id.y * extent.x);
+    let member = natural_t(i32(item));
+    let xvector = group * 256 + index_t(member);
+    if (xvector >= 48) { return; }
+    let x0: index_t = index_t(natural_t(xvector) / natural_t(24));
+    let x1: index_t = index_t(natural_t(index_t(natural_t(xvector) / natural_t(8))) % natural_t(3));
+    let xin_run: index_t = index_t(natural_t(xvector) % natural_t(8));
+    let v0: bool = (xin_run) >= 1;
+    let v1: vec4<f32> = vectors0[u32((-1) + xvector)];
+    let v2: f32 = v1[3];
+    let v3: f32 = select(0f, v2, v0);
+    let v4: f32 = elements1[u32(2*x1)];
+    let v5: f32 = opaque(v3 * v4);
+    let v6: vec4<f32> = vectors0[u32(xvector)];
+    let v7: f32 = v6[0];
+    let v8: f32 = elements1[u32(1 + 2*x1)];
+    let v9: f32 = multiply_add(v7, v8, v5);
+    let v10: bool = (xin_run) >= 0;
+    let v11: f32 = select(0f, v7, v10);
+    let v12: f32 = opaque(v11 * v4);
+    let v13: f32 = v6[1];
+    let v14: f32 = multiply_add(v13, v8, v12);
+    let v15: f32 = select(0f, v13, v10);
+    let v16: f32 = opaque(v15 * v4);
+    let v17: f32 = v6[2];
+    let v18: f32 = multiply_add(v17, v8, v16);
+    let v19: f32 = select(0f, v17, v10);
+    let v20: f32 = opaque(v19 * v4);
+    let v21: f32 = v6[3];
+    let v22: f32 = multiply_add(v21, v8, v20);
+    vectors2[u32(xvector)] = vec4(v9, v14, v18, v22);
 }""",
     )

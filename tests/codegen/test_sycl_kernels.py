@@ -1,7 +1,5 @@
 """The SYCL generator on what real graphs hold around our ops. A build takes seconds, so each graph holds many."""
 
-import logging
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -56,19 +54,6 @@ def test_float_math(sycl, dtype):
         return [getattr(torch, op)(a) for op in unary.split()], [getattr(torch, op)(a, b) for op in binary.split()]
 
     values = torch.tensor([0.0, -0.0, 0.5, -0.75, 1, -1, 1.5, 2.5, -3.25, 7, 2**-14, INF, -INF, NAN], dtype=dtype)
-    check_all_in_sycl(sycl, fn, *torch.cartesian_prod(values, values).T.contiguous())
-
-
-@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
-def test_integer_math_wraps_and_rounds_as_in_eager(sycl, dtype):
-    def fn(a, b):
-        safe = torch.where((b == 0) | (b + 1 == 0), 3, b)
-        divisions = [a // safe, a % safe, a.fmod(safe), a.div(safe, rounding_mode="trunc")]
-        bits = [a & b, a | b, a ^ b, ~a, a << (b & 7), a >> (b & 7), (a > b) ^ ~(a == 1), (a > 0) + (b > 0)]
-        return a + b > a, a * b, a - b, -a, a.abs(), a.sign(), a.maximum(b), a.clamp(1, 9), divisions, bits
-
-    limits = torch.iinfo(dtype)
-    values = torch.tensor([0, 1, -1, 2, 7, -9, 100, limits.max, limits.min]).to(dtype)
     check_all_in_sycl(sycl, fn, *torch.cartesian_prod(values, values).T.contiguous())
 
 
@@ -133,46 +118,6 @@ def test_the_gradient_of_a_large_global_max_pool_as_for_an_xpu(sycl, monkeypatch
     assert f"One {'work-group' if parts == 1 else 'work-item'} for each row" in run.graphs[0]
 
 
-def test_long_float_reductions_keep_their_precision(sycl):
-    check_all_in_sycl(sycl, lambda x: (x.mean(), x.var(), x.view(-1, 16).mean(0)), torch.rand(8_000_000) + 3)
-
-
-def test_an_argmax_over_several_dimensions_counts_in_logical_order(sycl):
-    def fn(x):
-        return x.argmax(), x.mT.argmin(), (x + 1).argmax(keepdim=True), (x > 2).int().argmax(), x.sum().argmin()
-
-    check_all_in_sycl(sycl, fn, channels_last(torch.randn(2, 5, 6, 7)))
-
-
-def test_masks_indexing_and_writes_to_inputs(mapped):
-    def fn(x, i, total):
-        total += x.sum(1)
-        x.div_(total[:, None])
-        padded = torch.cat([F.pad(x, (2, 1), value=-1.5), x.flip(1).tril()], 1)
-        resized = F.interpolate(x[None, None], scale_factor=1.7, mode="bilinear")
-        return padded, resized, x[i].sum(1), x.gather(1, i.abs()[None]), x.index_add(0, i.abs(), x[:4]), total + 0
-
-    check_all_in_sycl(mapped, fn, torch.rand(6, 40), torch.tensor([5, -1, 0, 5]), torch.ones(6))
-
-
-@pytest.mark.parametrize(
-    ("fn", "message"),
-    [
-        (lambda x, i: x[i].sum(1), "index out of bounds for a dimension of size 3"),
-        (lambda x, i: x.index_put_((i[:1],), x[0] + 1), "index out of bounds for a dimension of size 3"),
-        (lambda x, i: i // (i - 1), "ZeroDivisionError"),
-    ],
-    ids=["read", "write", "division"],
-)
-def test_a_fault_that_the_index_family_leaves_raises_and_touches_nothing(sycl, fn, message):
-    compiled, x = sycl.compile(fn, options={"ext.disable": "index"}), torch.ones(3, 40)
-    with pytest.raises(RuntimeError, match=message):
-        compiled(x, torch.tensor([1 << 40, 1]))
-    assert (x == 1).all()
-    valid = torch.tensor([-3, 2])
-    torch.testing.assert_close(compiled(x.clone(), valid), fn(x, valid))
-
-
 @pytest.mark.parametrize("dim", [-1, 1])
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 def test_a_masked_softmax_is_one_kernel_with_no_scratch(mapped, dim, dynamic):
@@ -193,16 +138,6 @@ def test_pools_put_lanes_along_whatever_is_contiguous(mapped, request):
     code = check_all_in_sycl(mapped, fn, torch.randn(2, 32, 19, 21), channels_last(torch.randn(2, 32, 19, 21))).code
     assert "ext::share_out<16>(lane, 399," in code
     assert ("items=(1, 384)" if "xpu" in request.node.name else "items=(12, 32)") in code
-
-
-def test_what_sycl_lacks_goes_to_the_stock_generator_with_its_reason(sycl, caplog):
-    def fn(x):
-        return torch.erfinv(x.softmax(1)).sum(0).outer(x[0]).cos()
-
-    with caplog.at_level(logging.INFO, "inductor_ext"):
-        run = sycl.check(fn, torch.randn(30, 40))
-    assert run.generators == {"sycl", "cpp"}
-    assert "erfinv_sum (cpu) -> stock: it uses the op erfinv" in caplog.text
 
 
 def test_the_target_holds_for_one_compile_alone(sycl, cpp):

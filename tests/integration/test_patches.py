@@ -44,6 +44,15 @@ def cpp_graph(tmp_path):
     inductor_ext.generated_code(fn, *operands, target="cpp")
 
 
+def frozen_vulkan_graph(tmp_path):
+    pytest.importorskip("wgpu")
+    layer = torch.nn.Linear(20, 9)
+    with torch.no_grad(), torch._inductor.config.patch(freezing=True):
+        torch.compile(lambda x: layer(x).sum(), backend="inductor_ext", options={"ext.target": "vulkan"})(
+            torch.ones(9, 20)
+        )
+
+
 def size_that_a_later_op_fixes(tmp_path):
     if torch.__version__ < "2.12":
         pytest.skip("torch 2.11 keeps this size symbolic, and then uses no lowering for its arithmetic")
@@ -155,6 +164,7 @@ REACHED_BY = {
         shapes_from_the_cpu constant_with_its_values node_with_higher_limits""",
     cpp_graph: """range_of_sum stride_in_a_loop reduction_with_a_tail one_vector_axis
         position_within_a_tile reference_vectors reference_instruction_set reference_compiler""",
+    frozen_vulkan_graph: "freezing_without_packing splits_for_a_gpu transfers",
     size_that_a_later_op_fixes: "arithmetic_on_sizes",
     fused_foreach_op: "loops_of_a_foreach_op",
     explained_graph: "watched_module watched_node watched_launch watched_library_call watched_graph_break",

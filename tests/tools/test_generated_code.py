@@ -14,7 +14,7 @@ from inductor_ext._core.compat.reference_machine import H100
 from inductor_ext._reports.stable_text import stable_text
 from tests.support.harness import AWKWARD, ROOT, avg_pool, python, safe_softmax
 
-TARGETS = ["triton", "cpp", "sycl"]
+TARGETS = ["triton", "cpp", "sycl", "vulkan"]
 
 
 def every_family(x, weight):
@@ -129,7 +129,7 @@ def test_the_process_is_left_as_it_was(cpp):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"target": "cuda"}, ValueError, "target must be one of triton, cpp, sycl, not 'cuda'"),
+        ({"target": "cuda"}, ValueError, "target must be one of triton, cpp, sycl, vulkan, not 'cuda'"),
         ({"options": {"max_autotune": True}}, ValueError, "cannot follow the option 'max_autotune'"),
         ({"options": {"ext.target": "sycl"}}, ValueError, "contradicts target='triton'"),
         ({"options": {"ext.disable": "pools"}}, SettingsError, "unknown word 'pools'"),

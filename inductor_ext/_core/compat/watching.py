@@ -3,7 +3,7 @@
 import contextlib
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -29,6 +29,7 @@ class FusedGroup:
 class GeneratedGraph:
     groups: list[FusedGroup] = field(default_factory=list)
     library_calls: dict[fx.Node, None] = field(default_factory=dict)  # Its keys are an ordered set.
+    refusals: dict[fx.Node, str] = field(default_factory=dict)  # It says why our own generator left a node to stock's.
     transfers: Counter[str] = field(default_factory=Counter)
     module: ModuleType | None = None
     source: str = ""
@@ -66,6 +67,12 @@ def note_launch(kernel: str) -> None:
         if log.graphs:
             log.graphs[-1].groups += [FusedGroup(kernel, nodes) for nodes in log.scheduled.values()]
         log.scheduled.clear()
+
+
+def note_refusal(nodes: Iterable[fx.Node], reason: str) -> None:
+    """Notes why our own generator does not write these nodes, if this thread is being watched."""
+    if _WATCH.is_applied and _WATCH.state.graphs:
+        _WATCH.state.graphs[-1].refusals |= dict.fromkeys(nodes, reason)
 
 
 def note_transfers(**counts: int) -> None:
