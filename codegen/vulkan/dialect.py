@@ -178,6 +178,10 @@ class WgslIndexPrinter(IndexPrinter):
     def _print_Integer(self, expr: sympy.Expr) -> str:
         return str(expr) if abs(expr) < 2**31 else WGSL.constant(expr, torch.int64)
 
+    def _print_Float(self, expr: sympy.Expr) -> str:
+        """Sympy counts 0.0 as an integer. No other float is left in an index."""
+        return str(int(expr))
+
     def _print_Relational(self, expr: sympy.Expr) -> str:
         """Without the brackets, WGSL would take a ``<`` and a later ``>`` for the brackets of a template."""
         return f"({super()._print_Relational(expr)})"

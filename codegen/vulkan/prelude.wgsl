@@ -7,7 +7,7 @@
 // A driver may assume that no float is NaN or infinite, and may rearrange arithmetic as if it were exact. It cannot
 // know that `scalars.zero` is zero, so it has to compute a value that is mixed with that word just as it was written.
 
-fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits ^ scalars.zero); }
+fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits + scalars.zero); }
 
 fn opaque(x: f32) -> f32 { return from_bits(bitcast<u32>(x)); }
 
@@ -30,7 +30,8 @@ fn has_sign(x: f32) -> bool { return bitcast<i32>(x) < 0; }
 
 fn either_is_nan(a: f32, b: f32) -> bool { return is_nan(a) | is_nan(b); }
 
-fn copy_sign(x: f32, of_sign: f32) -> f32 { return bitcast<f32>(magnitude(x) | (bitcast<u32>(of_sign) & 0x80000000u)); }
+// On a CPU with AVX-512, Mesa 22.3's software device miscompiles a selection of this result if it sees how it was made.
+fn copy_sign(x: f32, of_sign: f32) -> f32 { return from_bits(magnitude(x) | (bitcast<u32>(of_sign) & 0x80000000u)); }
 
 fn negated(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) ^ 0x80000000u); }
 

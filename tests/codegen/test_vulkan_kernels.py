@@ -115,6 +115,22 @@ def test_a_widened_integer_compares_with_a_constant(vulkan):
     )
 
 
+def test_a_sign_is_copied_after_a_reduction(vulkan):
+    """Mesa 22.3's software device gave an erf of zero here."""
+    check_on_device(vulkan, lambda a, b: F.gelu(a.sum() / b.sum()), torch.full((64,), 1046.0), torch.full((64,), 673.0))
+
+
+@STATIC_AND_DYNAMIC
+def test_scores_that_two_generators_could_round_differently_are_stored(vulkan, dynamic):
+    x = torch.zeros(5, 3, 19, dtype=torch.bfloat16).index_fill(2, torch.arange(1, 19), 1)
+    vulkan.check(lambda x, scale: safe_softmax(x.float().cos() * scale, 2), x, torch.tensor(-1e12), dynamic=dynamic)
+
+
+def test_the_mean_of_nothing_is_nan_and_a_symbolic_count_may_be_a_float(vulkan):
+    vulkan.check(lambda x: x.mean(0), torch.empty(0, 4, 13))
+    check_on_device(vulkan, lambda x: x[:, 9:].var(1, correction=0), exact(3, 50), dynamic=True)
+
+
 @STATIC_AND_DYNAMIC
 def test_reductions_in_each_mapping(vulkan, dynamic):
     def fn(short, long, narrow, whole):

@@ -26,7 +26,7 @@ def transfers(fn, *args):
 
 
 def small_model():
-    layers = nn.Embedding(50, 16), nn.Linear(16, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 8)
+    layers = nn.Embedding(50, 16), nn.Linear(16, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 9)
     return nn.Sequential(*layers).eval(), torch.randint(50, (3, 9))
 
 
