@@ -16,7 +16,7 @@ from inductor_ext.benchmarks.measure import CONTENDERS, Result
 
 RESULTS = Path(__file__).resolve().parent / "results"
 ROOT = RESULTS.parents[1]
-PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md", ROOT / "docs" / "checks.md")
+PAGES = (ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in ("performance", "checks", "vulkan")))
 
 _MARKED_TABLE = re.compile(r"^(<!-- table: (\w+) (\S+) -->\n)(?:\|.*\n)*", re.MULTILINE)
 _GROUPS = {
@@ -118,6 +118,24 @@ def _losses(files: str) -> Rows:
             yield _name(each), min("eager", "stock", key=each.microseconds.__getitem__), f"{each.over_best_rival:.2f}"
 
 
+def _shaders(files: str) -> Rows:
+    """The first file holds the fixed workloads, and the second the random ones."""
+    yield "Time ÷ shader copy, geometric mean", "Workloads", "float32", "float16"
+    titles = {workloads.CONV: "Depthwise conv1d", workloads.POOL: "Adaptive pools", workloads.SOFTMAX: "Safe softmax"}
+    for file, kind in zip(files.split(","), ("", ", random shapes")):
+        rows = list(csv.DictReader((RESULTS / file).read_text(encoding="utf-8").splitlines()))
+        for group, title in titles.items():
+            ratios = [
+                [
+                    float(row["ours µs"]) / float(row["copy µs"])
+                    for row in rows
+                    if (row["group"], row["type"]) == (group, dtype)
+                ]
+                for dtype in ("float32", "float16")
+            ]
+            yield title + kind, len(ratios[0]), *(f"{statistics.geometric_mean(each):.2f}" for each in ratios)
+
+
 def _as_it_is(file: str) -> Rows:
     return csv.reader((RESULTS / file).read_text(encoding="utf-8").splitlines())
 
@@ -130,6 +148,7 @@ TABLES: dict[str, Callable[[str], Rows]] = {
     "attention": _attention,
     "farthest": _farthest,
     "losses": _losses,
+    "shaders": _shaders,
     "csv": _as_it_is,
 }
 

@@ -26,6 +26,7 @@ _FEWEST_PARTS = 8  # Fewer parts of a row would not make up for the second kerne
 # A lane takes between these numbers of elements. With fewer, merging the lanes would take longer than their work.
 _LANE_ELEMENTS = (8, 64)
 _QUAD = 4
+_FEW_LOADS = 16
 _COLUMN_LANES = 32  # With this many lanes for each column, a work-group still reads whole sectors of memory.
 LONGEST_SHARE = 8192  # A lane takes more elements only if its row has a whole work-group.
 
@@ -105,7 +106,9 @@ def _pointwise_vectors(space: Space, nodes: Sequence[SchedulerNode]) -> Mapping:
     if 1 in stores and 1 in loads and loads[stores.index(1)] >= _SECTOR_LANES:
         dims = stores.index(1), loads.index(1)
         if min(hint(sizes[dim]) for dim in dims) >= _SECTOR_LANES:
-            along, across = sorted(dims, key=lambda dim: not _is_whole(sizes[dim], _QUAD))
+            # Vectors along the stores let a filter's taps share loads, but are stored one by one if they are not whole.
+            has_few_loads = sum(node._body.op_counts["load"] for node in nodes) <= _FEW_LOADS
+            along, across = sorted(dims, key=lambda dim: has_few_loads and not _is_whole(sizes[dim], _QUAD))
             vector = widest if _is_whole(sizes[along], widest) else _QUAD
             return replace(flat_mapping(space, vector), transposes=(along, across))
     return flat_mapping(space, widest if loads[-1:] == [1] else _QUAD)

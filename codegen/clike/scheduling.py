@@ -45,13 +45,15 @@ class CLikeScheduling(BaseScheduling):
             if reason := cls.why_not(node, device) if isinstance(node, SchedulerNode) else "it is a foreach op":
                 name = get_fused_kernel_name(node.get_nodes(), "original_aten").removeprefix("fused_")
                 decisions.record_kernel(name, device, Choice.STOCK, reason)
-                note_refusal([origin for each in members(node) for origin in each.node.get_origins()], reason)
+                note_refusal(
+                    [origin for each in members(node) if each.node for origin in each.node.get_origins()], reason
+                )
                 continue
             claimed.add(node.get_name())
             follow_softmax(members(node)[0])
             stock = node.scheduler.get_backend(device)
             if not isinstance(stock, cls):
-                node.scheduler.backends[device] = _on_top_of(cls, stock.__class__)(node.scheduler, claimed)
+                node.scheduler.backends[device] = _on_top_of(cls, type(stock))(node.scheduler, claimed)  # type: ignore[arg-type]
         return nodes
 
     @classmethod

@@ -183,6 +183,7 @@ _BY_STOCK_GENERATOR: dict[str | None, type[Target]] = {"triton": TritonTarget, "
 
 def target_of(place: torch.device | torch.Tensor | ir.IRNode) -> Target:
     """Returns the target that compiles for a device, or for a tensor or an IR node, under the active settings."""
+    dtype: torch.dtype | None
     if isinstance(place, ir.IRNode):
         device, dtype = place.get_device_or_error(), place.get_dtype()
     else:

@@ -83,6 +83,19 @@ _ROUNDED = ("add", "sub", "mul", "mul_rn", "square")
 _ARITHMETIC = (*_ROUNDED, "fma", "neg", "abs", "bitwise_not")
 
 
+def _float_operation(name: str, operands: list[Value], is_constant: bool) -> str:
+    """Hides zeros and repeated operands from the driver, which would take ``x * 0`` and ``x - x`` for zero."""
+    if name == "ne" and operands[0] == operands[1]:
+        return f"is_nan({operands[0]})"
+    is_folded = name in _ARITHMETIC or name in dialect.TRUE_DIVISIONS
+    texts: list[str] = []
+    for each in operands:
+        text = f"opaque({each})" if is_constant or (is_folded and each.known == 0) else each.text
+        texts.append(f"opaque({text})" if is_folded and text in texts else text)
+    text = (_FOR_FLOATS.get(name) or _OTHER_OPS[name]).format(*texts, T="f32")
+    return f"opaque({text})" if name in _ROUNDED else text
+
+
 class Wgsl(Dialect):
     name, types, float_ops, other_ops = "Vulkan", TYPES, _FLOAT_OPS, _OTHER_OPS
 
@@ -92,19 +105,11 @@ class Wgsl(Dialect):
         if dtype == torch.bool:  # WGSL has no arithmetic on bools.
             text = self.operation(name, torch.int32, [Value(f"i32({each})", torch.int32) for each in operands])
             return text if name in dialect.PREDICATES else f"({text}) != 0"
-        texts = [each.text for each in operands]
-        if dtype.is_floating_point and name == "ne" and texts[0] == texts[1]:
-            return f"is_nan({texts[0]})"
+        is_constant = name in _ARITHMETIC and all(each.known is not None for each in operands)
         if dtype.is_floating_point:
-            # The driver would take ``x - x`` and ``x * 0`` for zero, whatever ``x`` is.
-            is_hidden = [each.known == 0 or each in operands[:at] for at, each in enumerate(operands)]
-            if name in _ARITHMETIC and all(each.known is not None for each in operands):
-                is_hidden[0] = True  # WGSL rejects a constant expression that overflows.
-            if name in _ARITHMETIC or name in dialect.TRUE_DIVISIONS:
-                texts = [f"opaque({text})" if hidden else text for text, hidden in zip(texts, is_hidden)]
-            text = (_FOR_FLOATS.get(name) or _OTHER_OPS[name]).format(*texts, T="f32")
-            return f"opaque({text})" if name in _ROUNDED else text
-        if name in _ARITHMETIC and all(each.known is not None for each in operands):
+            return _float_operation(name, operands, is_constant)
+        texts = [each.text for each in operands]
+        if is_constant:  # WGSL rejects a constant expression that overflows.
             texts[0] = f"({texts[0]} ^ {TYPES[dtype]}(scalars.zero))"
         text = _OTHER_OPS[name].format(*texts, T=TYPES[dtype], bits=8 * dtype.itemsize)
         return text if name in dialect.PREDICATES else wrapped(text, dtype)

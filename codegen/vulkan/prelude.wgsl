@@ -68,15 +68,14 @@ fn multiply_add(a: f32, b: f32, c: f32) -> f32 {
 
 // One step of Newton's method makes a quotient that is a whole number exact, as `floor(a / b)` needs it to be.
 fn divide(a: f32, b: f32) -> f32 {
-    if !HAS_IEEE_UNITS { return opaque(a / opaque(b)); }
     let quotient = opaque(a / b);
-    let better = fma(fma(-quotient, b, a), 1.0 / b, quotient);
+    let better = fma(multiply_add(-quotient, b, a), 1.0 / b, quotient);
     return select(quotient, better, is_regular(better));
 }
 
 fn square_root(x: f32) -> f32 {
-    var root = opaque(sqrt(x));
-    if HAS_IEEE_UNITS { root = opaque(fma(fma(-root, root, x), 0.5 / root, root)); }
+    let rough = opaque(sqrt(x));
+    let root = opaque(fma(multiply_add(-rough, rough, x), 0.5 / rough, rough));
     let is_own_root = (magnitude(x) == 0u) | (bitcast<u32>(x) == 0x7f800000u);
     return select(select(select(0.0, root, is_finite(root)), nan(), has_sign(x) | is_nan(x)), x, is_own_root);
 }

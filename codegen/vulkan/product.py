@@ -63,7 +63,7 @@ class ProductBuffer(ir.ComputedBuffer):
         register(self)
 
     @staticmethod
-    def _apply_loop_reordering(index_vars: Any, support_vars: Any, sizes: Any, addresses: Any, *rest: Any) -> Any:  # type: ignore[override]
+    def _apply_loop_reordering(index_vars: Any, support_vars: Any, sizes: Any, addresses: Any, *rest: Any) -> Any:
         """Orders the loops by the store alone, which is the first address, so that they stay in the result's order."""
         return ir.ComputedBuffer._apply_loop_reordering(index_vars, support_vars, sizes, addresses[:1], *rest)
 

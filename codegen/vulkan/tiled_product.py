@@ -54,10 +54,11 @@ class _Side:
         """How many quads lie between two terms of a strip. The spare one spreads the stores over the memory banks."""
         return _SIDE * self.quads + 1
 
-    def copied(self, number: int) -> tuple[str, str]:
-        """Returns the term and the quad of a work-item's part of a strip. Neighbours read neighbouring memory."""
+    @property
+    def copied(self) -> list[tuple[str, str]]:
+        """The term and the quad of each part that a work-item copies. Neighbours read neighbouring memory."""
         term, quad = ("across", "down") if self.operand.has_adjacent_terms else ("down", "across")
-        return term, f"({quad} + {number * _SIDE})"
+        return [(term, f"({quad} + {number * _SIDE})") for number in range(self.quads)]
 
 
 def _sides(product: Product) -> tuple[_Side, _Side]:
@@ -135,45 +136,51 @@ class TiledProduct(Shader):
         return [f"var<workgroup> {side.name}_strip: array<vec4<f32>, {_STRIP * side.pitch}>;" for side in self._sides]
 
     def _main(self) -> IndentedBuffer:
-        code, (left, right), product, text = IndentedBuffer(), self._sides, self._product, self.grid.printed
+        code, text = IndentedBuffer(), self.grid.printed
         tiles_down, tiles_across = (f"({text(ceil_div(side.size, side.tile))})" for side in self._sides)
         code.writeline(f"let {_BATCH} = group / ({tiles_down} * {tiles_across});")
-        code.writeline(f"if ({_BATCH} >= {text(product.batches)}) {{ return; }}")
-        code.writeline(f"let left_start = group / {tiles_across} % {tiles_down} * {left.tile};")
-        code.writeline(f"let right_start = group % {tiles_across} * {right.tile};")
+        code.writeline(f"if ({_BATCH} >= {text(self._product.batches)}) {{ return; }}")
+        code.writeline(f"let left_start = group / {tiles_across} % {tiles_down} * {self._sides[0].tile};")
+        code.writeline(f"let right_start = group % {tiles_across} * {self._sides[1].tile};")
         code.writeline(f"let down = index_t(member / {_SIDE});")
         code.writeline(f"let across = index_t(member % {_SIDE});")
-        sums = list(itertools.product(range(left.quads), range(4), range(right.quads)))
-        code.writelines([f"var sums{quad}{row}{other} = vec4<f32>();" for quad, row, other in sums])
+        code.writelines([f"var {name} = vec4<f32>();" for name in self._sums])
         self._fetch(code, "var ", "0")
-        with braces(code, f"for (var start: index_t = 0; start < {text(product.terms)}; start += {_STRIP})"):
+        with braces(code, f"for (var start: index_t = 0; start < {text(self._product.terms)}; start += {_STRIP})"):
             for side in self._sides:
-                for number in range(side.quads):
-                    term, quad = side.copied(number)
+                for number, (term, quad) in enumerate(side.copied):
                     code.writeline(f"{side.name}_strip[u32({term} * {side.pitch} + {quad})] = {side.name}{number};")
             code.writeline("workgroupBarrier();")
             self._fetch(code, "", f"start + {_STRIP}")  # These loads are under way while the sums are computed.
-            for term in range(_STRIP):
+            for position in range(_STRIP):
                 with braces(code):
-                    for side, own in zip(self._sides, ("down", "across")):
-                        for number in range(side.quads):
-                            place = f"u32({own} + {term * side.pitch + number * _SIDE})"
-                            code.writeline(f"let {side.name}_quad{number} = {side.name}_strip[{place}];")
-                    for quad, row, other in sums:
-                        total = f"sums{quad}{row}{other}"
-                        code.writeline(f"{total} = fma(vec4(left_quad{quad}[{row}]), right_quad{other}, {total});")
+                    self._add_products(code, position)
             code.writeline("workgroupBarrier();")
-        for quad, row, other in sums:
-            first_row = f"left_start + 4 * down + {4 * _SIDE * quad + row}"
-            first_column = f"right_start + 4 * across + {4 * _SIDE * other}"
-            code.writeline(f"finish_quad({_BATCH}, {first_row}, {first_column}, sums{quad}{row}{other});")
+        for name, (left, row, right) in self._sums.items():
+            first_row = f"left_start + 4 * down + {4 * _SIDE * left + row}"
+            first_column = f"right_start + 4 * across + {4 * _SIDE * right}"
+            code.writeline(f"finish_quad({_BATCH}, {first_row}, {first_column}, {name});")
         return code
+
+    @property
+    def _sums(self) -> dict[str, tuple[int, int, int]]:
+        """The variable of each quad of sums, with its quad of rows, its row in that quad, and its quad of columns."""
+        places = itertools.product(range(self._sides[0].quads), range(4), range(self._sides[1].quads))
+        return {f"sums{left}{row}{right}": (left, row, right) for left, row, right in places}
+
+    def _add_products(self, code: IndentedBuffer, term: int) -> None:
+        """Adds the products of one term of the strips to all the sums."""
+        for side, own in zip(self._sides, ("down", "across")):
+            for number in range(side.quads):
+                place = f"u32({own} + {term * side.pitch + number * _SIDE})"
+                code.writeline(f"let {side.name}_quad{number} = {side.name}_strip[{place}];")
+        for name, (left, row, right) in self._sums.items():
+            code.writeline(f"{name} = fma(vec4(left_quad{left}[{row}]), right_quad{right}, {name});")
 
     def _fetch(self, code: IndentedBuffer, declaration: str, start: str) -> None:
         """Loads a work-item's part of the strips that begin at the term ``start``."""
         for side in self._sides:
-            for number in range(side.quads):
-                term, quad = side.copied(number)
+            for number, (term, quad) in enumerate(side.copied):
                 places = (f"{side.name}_start + 4 * {quad} + {component}" for component in range(4))
                 loads = ", ".join(f"{side.name}({_BATCH}, {place}, {start} + {term})" for place in places)
                 code.writeline(f"{declaration}{side.name}{number} = vec4({loads});")

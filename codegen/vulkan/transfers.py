@@ -6,6 +6,7 @@ touched. Only the homes of buffers move (see ``homes``), under their names in th
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
 
 from torch._inductor import config
 from torch._inductor.scheduler import BaseSchedulerNode, NopKernelSchedulerNode, Scheduler
@@ -50,7 +51,7 @@ class Transfers:
         last_users = {home: node for node in nodes for home in homes_used(node)}
         for home, node in last_users.items():
             self._last_used_by[node].add(home)
-        lines = V.graph.wrapper_code.lines
+        lines: list[Any] = V.graph.wrapper_code.lines
         lines.append(f"{CALL} = vulkan_program.begin()")
         start = len(lines)
         write_nodes()

@@ -101,7 +101,8 @@ class Contest(contextlib.ExitStack):
         launches, peak_bytes, device_seconds = usage.profiled(self._subject, fn, graphs)
         if name == OURS:
             self.families_in_use = {each.family for each in decisions if each.choice is not Choice.STOCK}
-            self.untouched_share = 1 - usage.share_of_kernels(self._subject, fn, graphs, lowered_nodes(decisions))
+            if not any(graph.transfers for graph in graphs):  # The call of a shader returns before the shader has run.
+                self.untouched_share = 1 - usage.share_of_kernels(self._subject, fn, graphs, lowered_nodes(decisions))
         self._runnable[name] = fn
         compile_seconds = first_seconds if is_compiled else None
         return Contender(name, mismatch, error, launches, compile_seconds, None, device_seconds, peak_bytes)

@@ -29,6 +29,8 @@ def verdict_line(contenders: Sequence[Contender], untouched_share: float | None,
     else:
         parts = [_gain(ours, timings["eager"], "eager"), "stock fails"]
     without = {name.removeprefix(WITHOUT): each for name, each in timings.items() if name.startswith(WITHOUT)}
+    if untouched_share is None:
+        return "; ".join([*parts, *_contributions(ours, without)]) + "."
     parts += _contributions(ours, without) if has_our_ops else ["no op of ours is in use"]
     time = "device time" if ours.device_seconds else "time"
     return "; ".join([*parts, f"we cannot touch {untouched_share:.0%} of the {time}."])

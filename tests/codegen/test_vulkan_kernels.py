@@ -56,7 +56,8 @@ def test_float_math_on_special_values(any_device, dtype):
     binary = "add sub mul div copysign fmod maximum minimum pow remainder eq ne lt le gt ge logical_xor logical_and"
 
     def fn(a, b):
-        identities = a - a, a * 0, a / a, 0 / a, a == a, a != a, a.bool()
+        times_zero = a * 0 if torch.__version__ >= "2.14" else a  # Torch 2.11 itself turns this product into zeros.
+        identities = a - a, times_zero, a / a, 0 / a, a == a, a != a, a.bool()
         return (
             [getattr(torch, op)(a) for op in UNARY.split()],
             [getattr(torch, op)(a, b) for op in binary.split()],
@@ -239,7 +240,7 @@ CONVOLUTIONS = {
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)
-@pytest.mark.parametrize("form", ["static", "dynamic", "half, channels last"])
+@pytest.mark.parametrize("form", ["static", pytest.param("dynamic", marks=pytest.mark.slow), "half, channels last"])
 def test_dense_convolutions(vulkan, name, form):
     build, shape = CONVOLUTIONS[name]
     layer, dtype = build(), torch.float16 if "half" in form else torch.float32

@@ -25,6 +25,10 @@ def transfers(fn, *args):
     return inductor_ext.explain(fn, *args, options=VULKAN).transfers
 
 
+def products(x):
+    return (x @ x.T).softmax(1)
+
+
 def small_model():
     layers = nn.Embedding(50, 16), nn.Linear(16, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 9)
     return nn.Sequential(*layers).eval(), torch.randint(50, (3, 9))
@@ -63,6 +67,15 @@ def test_explain_counts_the_transfers(vulkan):
     assert {(op.op, op.reason) for op in report.left} >= {("erfinv", "it uses the op erfinv")}
     assert "in the middle of a graph: 3." in " ".join(str(report).split())
     assert inductor_ext.explain(torch.sin, tokens).transfers == {}
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_compare_claims_no_share_of_the_time_for_shaders(vulkan):
+    report = inductor_ext.compare(products, torch.rand(9, 9), options=VULKAN, skip_families=True)
+    assert (report.matches, report.untouched_share) == (True, None)
+    assert "speed of stock" in report.verdict
+    assert "cannot touch" not in report.verdict
 
 
 @torch.no_grad()
@@ -176,10 +189,6 @@ def test_a_failed_assert_leaves_the_input_as_it_was_and_the_next_call_works(vulk
         compiled(x)
     assert (x == 5).all()
     assert compiled(x - 5).tolist() == [4] * 30
-
-
-def products(x):
-    return (x @ x.T).softmax(1)
 
 
 @pytest.mark.parametrize(

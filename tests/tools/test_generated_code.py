@@ -61,7 +61,10 @@ def test_the_text_holds_kernels_and_calls_and_no_path_or_hash(target, monkeypatc
     text = generated_code(every_family, *operands(), target=target, backward=True, dynamic=True)
     assert re.findall(r"^==== (\w+) ====$", text, re.MULTILINE) == ["forward", "backward"]
     names = set(re.findall(r"^---- (\w+_fused\w*) ----$", text, re.MULTILINE))
-    assert {name.partition("_")[0] for name in names} == {target}
+    assert {name.partition("_")[0] for name in names} == {
+        target,
+        *["cpp"] * (target == "vulkan"),
+    }  # It has no backward.
     assert all(re.search(rf"^ +{name}(\.run)?\(", text, re.MULTILINE) for name in names)
     assert "x is too low" in text
     assert not re.search(r"\.py\b|/tmp|[\W_](?=\d{0,11}[a-f])[0-9a-f]{12}|\bs\d\d\b", text)
