@@ -1,6 +1,6 @@
 """Finds out whether a dialect can write a node, and gives the reason if it cannot."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import sympy
@@ -22,12 +22,8 @@ def obstacles(node: SchedulerNode, dialect: Dialect) -> Iterator[str]:
         yield "it is a template"
     if V.graph.cpp_wrapper or V.graph.fx_wrapper:
         yield f"{dialect.name} kernels are launched from the Python wrapper only"
-    for name in node.read_writes.buffer_names(ignore_integer_index=False):
-        if V.graph.get_dtype(name) not in dialect.types and not scalars.is_host_float(name):
-            yield f"it uses {V.graph.get_dtype(name)}"
-        device = getattr(V.graph.try_get_buffer(name), "get_device", node.get_device)()
-        if device != node.get_device() and not scalars.is_host_float(name):
-            yield "it reads a scalar from another device"
+    for name in _buffers(node):
+        yield from _obstacles_in_buffer(name, node, dialect)
     for block in (node._body.root_block, *node._body.subblocks.values()):
         for call in block.graph.find_nodes(op="call_method"):
             yield from _obstacles_in_op(call, node, dialect)
@@ -37,6 +33,19 @@ def obstacles(node: SchedulerNode, dialect: Dialect) -> Iterator[str]:
         yield from _obstacles_in_index(index)
     if _has_needless_float64(node):
         yield "it computes in float64, which some GPUs lack, though none of its tensors has that type"
+
+
+def _buffers(node: SchedulerNode) -> Iterable[str]:
+    return node.read_writes.buffer_names(ignore_integer_index=False)
+
+
+def _obstacles_in_buffer(name: str, node: SchedulerNode, dialect: Dialect) -> Iterator[str]:
+    if scalars.is_host_float(name):
+        return
+    if V.graph.get_dtype(name) not in dialect.types:
+        yield f"it uses {V.graph.get_dtype(name)}"
+    if getattr(V.graph.try_get_buffer(name), "get_device", node.get_device)() != node.get_device():
+        yield "it reads a scalar from another device"
 
 
 def _obstacles_in_index(index: sympy.Expr) -> Iterator[str]:
@@ -74,9 +83,7 @@ def _has_needless_float64(node: SchedulerNode) -> bool:
     """Whether the kernel would compute in float64, even after the host's share, although no tensor has that type."""
     blocks = node._body.root_block, *node._body.subblocks.values()
     mentioned = {each for block in blocks for call in block.graph.nodes for each in _dtypes(call)}
-    if torch.float64 not in mentioned | set(
-        map(V.graph.get_dtype, node.read_writes.buffer_names(ignore_integer_index=False))
-    ):
+    if torch.float64 not in mentioned | set(map(V.graph.get_dtype, _buffers(node))):
         return False
     survey = _Float64Survey()
     indices = [

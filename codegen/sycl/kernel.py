@@ -8,11 +8,12 @@ from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.utils import IndentedBuffer
 from torch._inductor.virtualized import V
 
+from inductor_ext.codegen.clike.gpu_mapping import gpu_mapping
 from inductor_ext.codegen.clike.kernel import CLikeKernel
-from inductor_ext.codegen.clike.mapping import choose_mapping
 from inductor_ext.codegen.clike.space import Space
 from inductor_ext.codegen.common.target import SUB_GROUP, SyclTarget
 from inductor_ext.codegen.sycl.body import SyclBody
+from inductor_ext.codegen.sycl.cpu_mapping import cpu_mapping
 from inductor_ext.codegen.sycl.dialect import TYPES
 from inductor_ext.codegen.sycl.grid import SyclGrid
 
@@ -23,7 +24,8 @@ class SyclKernel(CLikeKernel):
     def __init__(self, nodes: Sequence[SchedulerNode], device: torch.device) -> None:
         super().__init__()
         space, target = Space(nodes), SyclTarget(device)
-        self.grid = SyclGrid(self, space, choose_mapping(space, nodes, target), target)
+        mapping = gpu_mapping(space, nodes, target) if target.is_gpu else cpu_mapping(space, nodes)
+        self.grid = SyclGrid(self, space, mapping, target)
         self.body = SyclBody(self, self.grid)
         self.write(nodes)
 

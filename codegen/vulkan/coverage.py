@@ -8,7 +8,8 @@ from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
-from inductor_ext.codegen.clike.mapping import GROUP_ITEMS, LONGEST_SHARE
+from inductor_ext.codegen.clike.gpu_mapping import LONGEST_SHARE
+from inductor_ext.codegen.clike.mapping import GROUP_ITEMS
 from inductor_ext.codegen.clike.space import extent
 from inductor_ext.codegen.vulkan.device import Limits
 from inductor_ext.codegen.vulkan.homes import bytes_on_device, home_of, homes_of_library_views, homes_used

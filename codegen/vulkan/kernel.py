@@ -11,8 +11,9 @@ from torch._inductor.utils import IndentedBuffer
 from torch._inductor.virtualized import V
 
 from inductor_ext.codegen.asserts.clamps import ClampHandler
+from inductor_ext.codegen.clike.gpu_mapping import LONGEST_SHARE, flat_mapping, gpu_mapping
 from inductor_ext.codegen.clike.kernel import CLikeKernel
-from inductor_ext.codegen.clike.mapping import GROUP_ITEMS, LONGEST_SHARE, Mapping, choose_mapping, flat_mapping
+from inductor_ext.codegen.clike.mapping import GROUP_ITEMS, Mapping
 from inductor_ext.codegen.clike.space import Space
 from inductor_ext.codegen.common.arithmetic import hint
 from inductor_ext.codegen.common.target import VulkanTarget
@@ -52,7 +53,7 @@ class Shader(CLikeKernel):
             V.graph.sizevars.evaluate_expr(sympy.Le(self.grid.trips, max(hint(self.grid.trips), LONGEST_SHARE)))
 
     def _mapping(self, space: Space, nodes: Sequence[SchedulerNode]) -> Mapping:
-        mapping = choose_mapping(space, nodes, TARGET)
+        mapping = gpu_mapping(space, nodes, TARGET)
         functions = sum(count for node in nodes for op, count in node._body.op_counts.items() if op in WGSL.float_ops)
         return flat_mapping(space, 1) if mapping.vector > 1 and functions > _MOST_FUNCTIONS else mapping
 

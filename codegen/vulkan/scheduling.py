@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from inductor_ext._core.compat.single_objects import TRANSFERS
 from inductor_ext._core.decisions import Choice
 from inductor_ext._core.settings import active_settings
-from inductor_ext.codegen.clike.mapping import gpu_splits
+from inductor_ext.codegen.clike.gpu_mapping import gpu_splits
 from inductor_ext.codegen.clike.scheduling import CLikeScheduling
 from inductor_ext.codegen.clike.space import extent, members
 from inductor_ext.codegen.common.arithmetic import hint

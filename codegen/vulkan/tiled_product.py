@@ -17,8 +17,9 @@ from torch._inductor.virtualized import OpsValue, V
 
 from inductor_ext.codegen.clike.body import Block
 from inductor_ext.codegen.clike.dialect import Value
+from inductor_ext.codegen.clike.gpu_mapping import flat_mapping
 from inductor_ext.codegen.clike.grid import FAST
-from inductor_ext.codegen.clike.mapping import Mapping, flat_mapping
+from inductor_ext.codegen.clike.mapping import Mapping
 from inductor_ext.codegen.clike.space import Space
 from inductor_ext.codegen.common.arithmetic import ceil_div, hint, ravel
 from inductor_ext.codegen.vulkan.device import Limits

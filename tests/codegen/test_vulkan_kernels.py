@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._inductor.utils import run_and_get_code
 
-from inductor_ext.codegen.clike import host_math, mapping
+from inductor_ext.codegen.clike import gpu_mapping, host_math
 from inductor_ext.codegen.vulkan import device, tiled_product
 from tests.codegen.test_clike_kernels import check_all_in
 from tests.codegen.test_sycl_kernels import INTEGERS, reductions
@@ -146,7 +146,7 @@ def test_reductions_in_each_mapping(vulkan, dynamic):
 def test_columns_are_reduced_by_interleaved_lanes_or_in_vectors(vulkan, monkeypatch):
     x = with_specials(torch.randn(3, 70, 44), 0.002)
     assert "let lane = index_t(member / " in check_on_device(vulkan, lambda x: safe_softmax(x, 1), x).code
-    monkeypatch.setattr(mapping, "_BUSY_ITEMS", 8)
+    monkeypatch.setattr(gpu_mapping, "_BUSY_ITEMS", 8)
     assert "One work-item for each 4 rows" in check_on_device(vulkan, reductions, x, 1).code
 
 
