@@ -1,1 +1,1 @@
-"""The code that writes kernels in Triton, C++ and SYCL, and that builds and launches the SYCL ones."""
+"""The code that writes kernels in Triton, C++, SYCL and WGSL, and that builds and launches those of the last two."""

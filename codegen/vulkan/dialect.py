@@ -80,18 +80,17 @@ _FOR_BOOLS = {
 }
 # Eager rounds the result of each of these, so the driver must not merge it with the next op.
 _ROUNDED = ("add", "sub", "mul", "mul_rn", "square")
+_CANCELLING = ("sub", "truncdiv", "floordiv", *dialect.TRUE_DIVISIONS)
 _ARITHMETIC = (*_ROUNDED, "fma", "neg", "abs", "bitwise_not")
 
 
 def _float_operation(name: str, operands: list[Value], is_constant: bool) -> str:
-    """Hides zeros and repeated operands from the driver, which would take ``x * 0`` and ``x - x`` for zero."""
+    """Hides a subtrahend or a divisor, which the driver may find equal to the other operand, and fold the op."""
     if name == "ne" and operands[0] == operands[1]:
         return f"is_nan({operands[0]})"
-    is_folded = name in _ARITHMETIC or name in dialect.TRUE_DIVISIONS
-    texts: list[str] = []
-    for each in operands:
-        text = f"opaque({each})" if is_constant or (is_folded and each.known == 0) else each.text
-        texts.append(f"opaque({text})" if is_folded and text in texts else text)
+    texts = [each.text for each in operands]
+    if is_constant or (name in _CANCELLING and not operands[-1].known):
+        texts[-1] = f"opaque({texts[-1]})"
     text = (_FOR_FLOATS.get(name) or _OTHER_OPS[name]).format(*texts, T="f32")
     return f"opaque({text})" if name in _ROUNDED else text
 
@@ -122,8 +121,10 @@ class Wgsl(Dialect):
             number = (int(value) - limits.min) % (1 << limits.bits) + limits.min
             return f"lowest_{TYPES[dtype]}()" if number == limits.min < -(2**15) else f"{TYPES[dtype]}({number})"
         real = ctypes.c_float(value).value
+        if real == 0:  # The driver would take any product with a zero that it can see for zero.
+            return "from_bits(0u)" if math.copysign(1, real) > 0 else "from_bits(0x80000000u)"
         if math.isfinite(real):
-            return f"{real:.9g}f" if math.copysign(1, real) > 0 else f"negated({-real:.9g}f)"
+            return f"{real:.9g}f" if real > 0 else f"negated({-real:.9g}f)"
         return "nan()" if math.isnan(real) else "infinity()" if real > 0 else "negated(infinity())"
 
     def cast(self, value: Value, dtype: torch.dtype) -> str:
@@ -136,6 +137,8 @@ class Wgsl(Dialect):
             return f"(magnitude({value}) != 0u)" if source.is_floating_point else f"({value} != 0)"
         if value.known is not None and math.isfinite(value.known):
             return self.constant(value.known, dtype)
+        if dtype == torch.float32:  # The driver would turn a product with a converted bool into a selection.
+            return f"opaque(f32({value}))"
         if dtype == torch.int64 and TYPES[source] == "i32":
             return f"widened_i32({value})"
         # Through int64, a float outside a narrow integer's range wraps around as it does in eager.

@@ -1,4 +1,4 @@
-"""Lists versions and toolchains, then compiles and checks each op on each device. Exits with 1 on a fault."""
+"""Lists versions, toolchains and devices, then compiles and checks each op on each device. Exits with 1 on a fault."""
 
 import argparse
 

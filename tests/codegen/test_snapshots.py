@@ -279,7 +279,7 @@ fn main(
     let v0: bool = (xin_run) >= 1;
     let v1: vec4<f32> = vectors0[u32((-1) + xvector)];
     let v2: f32 = v1[3];
-    let v3: f32 = select(0f, v2, v0);
+    let v3: f32 = select(from_bits(0u), v2, v0);
     let v4: f32 = elements1[u32(2*x1)];
     let v5: f32 = opaque(v3 * v4);
     let v6: vec4<f32> = vectors0[u32(xvector)];
@@ -287,15 +287,15 @@ fn main(
     let v8: f32 = elements1[u32(1 + 2*x1)];
     let v9: f32 = multiply_add(v7, v8, v5);
     let v10: bool = (xin_run) >= 0;
-    let v11: f32 = select(0f, v7, v10);
+    let v11: f32 = select(from_bits(0u), v7, v10);
     let v12: f32 = opaque(v11 * v4);
     let v13: f32 = v6[1];
     let v14: f32 = multiply_add(v13, v8, v12);
-    let v15: f32 = select(0f, v13, v10);
+    let v15: f32 = select(from_bits(0u), v13, v10);
     let v16: f32 = opaque(v15 * v4);
     let v17: f32 = v6[2];
     let v18: f32 = multiply_add(v17, v8, v16);
-    let v19: f32 = select(0f, v17, v10);
+    let v19: f32 = select(from_bits(0u), v17, v10);
     let v20: f32 = opaque(v19 * v4);
     let v21: f32 = v6[3];
     let v22: f32 = multiply_add(v21, v8, v20);

@@ -68,6 +68,15 @@ def test_float_math_on_special_values(any_device, dtype):
     check_on_device(any_device, fn, *torch.cartesian_prod(values, values).T.contiguous())
 
 
+def test_the_driver_folds_no_special_value_away(vulkan):
+    def fn(x, index, flag):
+        picked = x[index].masked_fill(flag, -INF)[:, None]
+        return picked.softmax(1), x * flag, x * torch.where(flag, 1.0, 0.0), x / x.roll(len(x)), x * flag.int()
+
+    x, flag = torch.tensor([INF, NAN, 0, 1] * 2), torch.arange(8) < 4
+    check_on_device(vulkan, fn, x, torch.arange(8), flag)
+
+
 def test_functions_are_precise_relative_to_their_results_over_the_whole_range(any_device):
     names = "cos exp exp2 expm1 log log10 log1p log2 rsqrt sigmoid sin sqrt tan tanh"
     functions = {name: getattr(torch, name) for name in names.split()}
