@@ -8,7 +8,7 @@ from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.virtualized import V
 
 from inductor_ext.codegen.vulkan.dialect import STORED_TYPES
-from inductor_ext.codegen.vulkan.homes import home_of, homes_used, homes_written
+from inductor_ext.codegen.vulkan.homes import home_of, homes_bound, homes_written
 
 
 class Binding(NamedTuple):
@@ -31,7 +31,7 @@ class Bindings:
         own = {name for node in nodes for name in node.get_buffer_names()}
         given = {home_of(dep.name) for node in nodes for dep in node.read_writes.reads if dep.name not in own}
         self._written = set().union(*map(homes_written, nodes))
-        used = set().union(*map(homes_used, nodes))
+        used = set().union(*map(homes_bound, nodes))
         # The driver assumes that two bindings do not overlap, so a home that is read and overwritten gets only one.
         self._scalar_only = given & self._written if 2 * len(used) <= most else used
 

@@ -12,7 +12,7 @@ from inductor_ext.codegen.clike.gpu_mapping import LONGEST_SHARE
 from inductor_ext.codegen.clike.mapping import GROUP_ITEMS
 from inductor_ext.codegen.clike.space import extent
 from inductor_ext.codegen.vulkan.device import Limits
-from inductor_ext.codegen.vulkan.homes import bytes_on_device, home_of, homes_of_library_views, homes_used
+from inductor_ext.codegen.vulkan.homes import bytes_on_device, home_of, homes_bound, homes_of_library_views
 from inductor_ext.codegen.vulkan.memory import span_of
 
 _MOST_ELEMENTS = 1 << 30  # With more rows, or longer ones, the positions of the work-items would overflow int32.
@@ -28,7 +28,7 @@ def why_not_this_graph() -> str | None:
 
 def obstacles(node: SchedulerNode, limits: Limits) -> Iterator[str]:
     """A symbolic size gets a guard, so the graph is compiled again when a tensor crosses one of the limits."""
-    homes, (rows, length) = sorted(homes_used(node)), extent([node])
+    homes, (rows, length) = sorted(homes_bound(node)), extent([node])
     sizes = list(map(bytes_on_device, homes))
     if free_unbacked_symbols([rows, length, *sizes]):
         yield "one of its sizes depends on the data"

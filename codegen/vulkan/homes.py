@@ -3,7 +3,7 @@
 import sympy
 import torch
 from torch._inductor import ir
-from torch._inductor.dependencies import WeakDep
+from torch._inductor.dependencies import MemoryDep, WeakDep
 from torch._inductor.scheduler import BaseSchedulerNode
 from torch._inductor.virtualized import V
 
@@ -38,6 +38,11 @@ def homes_written(node: BaseSchedulerNode) -> set[str]:
 def homes_used(node: BaseSchedulerNode) -> set[str]:
     reads = (dep.name for dep in node.read_writes.reads if not isinstance(dep, WeakDep))
     return homes_written(node) | set(map(home_of, reads))
+
+
+def homes_bound(node: BaseSchedulerNode) -> set[str]:
+    """Returns the homes that a shader loads or stores. It may also wait for a node that only gives it a size."""
+    return homes_written(node) | {home_of(dep.name) for dep in node.read_writes.reads if isinstance(dep, MemoryDep)}
 
 
 def bytes_on_device(home: str) -> sympy.Expr:

@@ -18,7 +18,7 @@ from inductor_ext.codegen.common.arithmetic import hint
 from inductor_ext.codegen.vulkan import coverage
 from inductor_ext.codegen.vulkan.device import active_limits
 from inductor_ext.codegen.vulkan.dialect import WGSL
-from inductor_ext.codegen.vulkan.homes import homes_used
+from inductor_ext.codegen.vulkan.homes import homes_bound
 from inductor_ext.codegen.vulkan.kernel import Shader
 from inductor_ext.codegen.vulkan.product import product_in
 from inductor_ext.codegen.vulkan.tiled_product import TiledProduct
@@ -54,7 +54,7 @@ class VulkanScheduling(CLikeScheduling):
     def _share_a_space(self, *nodes: BaseSchedulerNode) -> bool:
         """A product takes only the pointwise nodes that come after it and have one element for each of its results."""
         first, second = nodes
-        if not super()._share_a_space(*nodes) or len(homes_used(first) | homes_used(second)) > self._limits.tensors:
+        if not super()._share_a_space(*nodes) or len(homes_bound(first) | homes_bound(second)) > self._limits.tensors:
             return False
         if product_in(members(first)):
             follows = bool(first.get_operation_names() & second.ancestors)

@@ -170,9 +170,9 @@ def test_tensors_travel_in_several_batches(vulkan, monkeypatch):
 def test_control_flow_and_sizes_from_the_data(vulkan):
     def fn(x):
         y = torch.cond(x.sum() > 0, lambda y: y.softmax(0), lambda y: y @ y, (x.sin(),)) * 2
-        return y + y[y > 0.2].cos().sum()
+        return y + y[y > 0.2].cos().sum(), x * (x > 0.5).sum().item(), x * y.max().item()
 
-    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True):
         compiled = vulkan.compile(fn)
         for x in (torch.rand(9, 9), -torch.rand(9, 9)):
             torch.testing.assert_close(compiled(x), fn(x))
