@@ -56,8 +56,9 @@ def test_float_math_on_special_values(any_device, dtype):
     binary = "add sub mul div copysign fmod maximum minimum pow remainder eq ne lt le gt ge logical_xor logical_and"
 
     def fn(a, b):
-        times_zero = a * 0 if torch.__version__ >= "2.14" else a  # Torch 2.11 itself turns this product into zeros.
-        identities = a - a, times_zero, a / a, 0 / a, a == a, a != a, a.bool()
+        identities = [a - a, a / a, a == a, a != a, a.bool()]
+        if torch.__version__ >= "2.14":  # Torch 2.11 turns these into zeros in its own graph passes.
+            identities += [a * 0, 0 / a]
         return (
             [getattr(torch, op)(a) for op in UNARY.split()],
             [getattr(torch, op)(a, b) for op in binary.split()],
