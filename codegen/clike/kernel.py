@@ -16,7 +16,7 @@ from inductor_ext.codegen.clike.scalars import HostScalars
 
 
 class CLikeKernel(Kernel[Any], WritesChecks):
-    """Its base class keeps track of the arguments, and drops the buffers that never leave the kernel."""
+    """A kernel in either dialect. Its base class tracks the arguments, and drops the buffers that never leave it."""
 
     overrides = object  # type: ignore[assignment]
     grid: Grid

@@ -34,7 +34,7 @@ class SyclGrid(Grid):
         return self._target.is_host and not V.graph.sizevars.simplify_with_ranges(index, self.space.dims).has(*of_lanes)
 
     def place(self, code: IndentedBuffer) -> None:
-        """The work-items of a row past the end return at once. All of them do, so none is left waiting for another."""
+        """Writes the position. All the work-items of a row past the end return at once, so none is left waiting."""
         owner = self.mapping.owner
         code.writeline("auto item = ext::this_item();")
         if owner is Owner.ITEM:
@@ -55,7 +55,7 @@ class SyclGrid(Grid):
             self.unravel(code, axis, dict(zip(self._axes[axis], self._sizes(axis))))
 
     def repeat(self, code: IndentedBuffer, statements: IndentedBuffer) -> None:
-        """The work-items that share the row share out the innermost loop."""
+        """Writes the loops over a row. The work-items that share the row share out the innermost loop."""
         dims = [(variable, self.printed(size)) for variable, size in self.space.loop_dims.items()]
         brackets = [(f"for (index_t {each} = 0; {each} < {size}; ++{each}) {{", "}") for each, size in dims]
         if self.mapping.lanes > 1:

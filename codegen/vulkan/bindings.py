@@ -23,7 +23,7 @@ class Binding(NamedTuple):
 
 
 class Bindings:
-    """A home can be bound twice: as an array of its elements, and as an array of vectors."""
+    """Names the bound homes. One can be bound twice: as an array of its elements, and as an array of vectors."""
 
     def __init__(self, nodes: Sequence[SchedulerNode], most: int) -> None:
         self._numbers: dict[str, int] = {}
@@ -46,6 +46,6 @@ class Bindings:
         return binding.home in self._written
 
     def used_in(self, source: str) -> list[Binding]:
-        """Leaves out the buffers that turned out never to leave the shader."""
+        """Returns the bindings that ``source`` mentions. The other buffers turned out never to leave the shader."""
         words = set(re.findall(r"\w+", source))
         return [each for each in self._bindings.values() if each.variable in words]

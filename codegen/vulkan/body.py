@@ -1,4 +1,4 @@
-"""Writes the statements in which WGSL differs from the other dialect: memory accesses, checks and accumulators."""
+"""Writes the statements in which WGSL differs from the other dialect: memory accesses, masks and checks."""
 
 import math
 from collections import defaultdict
@@ -14,8 +14,9 @@ from torch._inductor.virtualized import V
 from inductor_ext.codegen.clike.body import Accumulator, Body, Branch
 from inductor_ext.codegen.clike.dialect import COMPARISONS, Value
 from inductor_ext.codegen.common.arithmetic import known_divisor
+from inductor_ext.codegen.vulkan import accumulators
 from inductor_ext.codegen.vulkan.bindings import Binding, Bindings
-from inductor_ext.codegen.vulkan.dialect import STORED_TYPES, TYPES, WGSL, wrapped
+from inductor_ext.codegen.vulkan.dialect import STORED_TYPES, TYPES, WGSL
 from inductor_ext.codegen.vulkan.grid import VulkanGrid
 from inductor_ext.codegen.vulkan.homes import place_of
 
@@ -146,7 +147,7 @@ class VulkanBody(Body):
         self.write_effect(f"!({condition})", f"fail({code}u);")
 
     def _taken_if(self, mask: Value, branch: Branch, inner: Value, other: Value) -> Value:
-        """Without a branch, the loads can overlap with others, and the components of a vector can share them."""
+        """Writes a short body with no branch, so that its loads overlap and a vector's components can share them."""
         if branch in self._checking_blocks or len(branch.code._lines) > _SHORT_BRANCH:
             return super()._taken_if(mask, branch, inner, other)
         self.code.splice(branch.code)
@@ -160,37 +161,13 @@ class VulkanBody(Body):
         return "storageBarrier();"
 
     def _accumulation(self, accumulator: Accumulator, terms: list[str]) -> tuple[str, str]:
-        name, kind, struct = accumulator.name, accumulator.kind, _struct_of(accumulator)
-        term, *others = terms
-        if accumulator.dtype == torch.bool:
-            term = f"i32({term})"
-        if kind.endswith("Min"):
-            term = _reversed(term, accumulator.dtype)
-        if kind.startswith("Arg") and accumulator.dtype.is_floating_point:
-            term = f"rank_of({term})"
-        arguments = ", ".join([term, *(others or ["0.0", "1.0"] * (kind == "Welford"))])
-        return f"var {name} = empty_{struct}();", f"{name} = join_{struct}({name}, one_{struct}({arguments}));"
+        return accumulators.accumulation(accumulator, terms)
 
     def _merge(self, accumulator: Accumulator) -> None:
-        name, apart, lanes = accumulator.name, self._grid.lanes_apart, self._grid.mapping.lanes
-        while lanes > 1:
-            count = min(lanes, 4)
-            self.code.writeline(f"{name} = merged_{_struct_of(accumulator)}({name}, item, {apart}u, {count}u);")
-            apart, lanes = apart * count, lanes // count
+        self.code.writelines(list(accumulators.merges(accumulator, self._grid.mapping.lanes, self._grid.lanes_apart)))
 
     def _result(self, accumulator: Accumulator, part: str) -> str:
-        name, dtype = accumulator.name, accumulator.dtype
-        if part == "position":
-            return WGSL.converted(f"{name}.position", "i64")
-        text = f"largest_of({name})" if _struct_of(accumulator) == "Max_f32" else f"{name}.{part}"
-        text = _reversed(text, dtype) if accumulator.kind == "Min" else text
-        return f"({text} != 0)" if dtype == torch.bool else wrapped(text, dtype)
-
-
-def _struct_of(accumulator: Accumulator) -> str:
-    """A minimum is found as the maximum in the reversed order, and a float's position by its rank as an integer."""
-    kind, dtype = accumulator.kind.replace("Min", "Max"), accumulator.dtype
-    return f"{kind}_{'i32' if kind == 'ArgMax' and dtype.is_floating_point else STORED_TYPES[dtype]}"
+        return accumulators.result(accumulator, part)
 
 
 def _converted(text: str, source: str, wanted: str) -> str:
@@ -204,10 +181,6 @@ def _stored(value: Value) -> str:
 def _packed(values: Sequence[Value]) -> str:
     pairs = (f"pack2x16float(vec2({low}, {high}))" for low, high in zip(values[::2], values[1::2]))
     return f"vec4({', '.join(pairs if len(values) == 8 else map(_stored, values))})"
-
-
-def _reversed(text: str, dtype: torch.dtype) -> str:
-    return f"negated({text})" if dtype.is_floating_point else f"(~{text})"
 
 
 def _only_if(conditions: Sequence[str], statement: str) -> str:

@@ -27,7 +27,7 @@ def why_not_this_graph() -> str | None:
 
 
 def obstacles(node: SchedulerNode, limits: Limits) -> Iterator[str]:
-    """A symbolic size gets a guard, so the graph is compiled again when a tensor crosses one of the limits."""
+    """Yields the limits that ``node`` exceeds. A symbolic size gets a guard, so crossing one compiles again."""
     homes, (rows, length) = sorted(homes_bound(node)), extent([node])
     sizes = list(map(bytes_on_device, homes))
     if free_unbacked_symbols([rows, length, *sizes]):

@@ -42,13 +42,13 @@ def without_divisions(index: sympy.Basic, from_host: Callable[[str, bool], sympy
 
 
 def _is_natural(term: sympy.Expr) -> bool:
-    """Sympy does not know the sign of every size, and Inductor does."""
+    """Whether ``term`` is known not to be negative. Inductor knows that of some sizes for which sympy does not."""
+    if scalars.is_uniform(term):
+        return V.graph.sizevars.statically_known_geq(term, 0)
     sizes = [each for each in term.free_symbols if scalars.is_uniform(each) and not each.is_nonnegative]
     known = {
         each: sympy.Dummy(integer=True, nonnegative=True)
         for each in sizes
         if V.graph.sizevars.statically_known_geq(each, 0)
     }
-    if scalars.is_uniform(term):
-        return V.graph.sizevars.statically_known_geq(term, 0)
     return bool(term.xreplace(known).is_nonnegative)

@@ -71,7 +71,7 @@ class VulkanGrid(Grid):
         return Value(f"scalars.{self.host_argument(python)}", torch.int64)
 
     def _fits_int32(self, index: sympy.Expr) -> bool:
-        """A GPU is slow in int64, so symbolic sizes get a guard, which ``guard_int32`` adds for the whole shader."""
+        """Accepts symbolic sizes too, because a GPU is slow in int64. ``guard_int32`` checks their bounds later."""
         limits = (self.ranges.get(symbol, symbol) for symbol in index.free_symbols)
         return super()._fits_int32(index) if all(each.is_Integer for each in limits) else self._magnitudes.add(index)
 
@@ -79,7 +79,7 @@ class VulkanGrid(Grid):
         self.needs_int64 = self.needs_int64 or not self._magnitudes.guard_below(INT32_LIMIT)
 
     def place(self, code: IndentedBuffer) -> None:
-        """A row past the end is computed as the last row, because its lanes have to reach every barrier."""
+        """Writes the position. A row past the end repeats the last row, since its lanes must reach every barrier."""
         if self.mapping.lanes == 1:
             code.writeline(f"let {VECTOR} = group * {GROUP_ITEMS} + index_t(member);")
             code.writeline(f"if ({VECTOR} >= {self.printed(self.ranges[VECTOR])}) {{ return; }}")
@@ -98,7 +98,7 @@ class VulkanGrid(Grid):
 
     @functools.cached_property
     def _loops(self) -> list[Loop]:
-        """The inner loop runs along the last dimension of a row, and the outer one along all the others.
+        """The loops over a row: an inner one along its last dimension, and an outer one along all the others.
 
         The lanes are divided between them so that few stand idle, and neighbouring lanes still read neighbours.
         """

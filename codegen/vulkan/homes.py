@@ -28,7 +28,7 @@ def home_of(name: str) -> str:
 
 
 def homes_written(node: BaseSchedulerNode) -> set[str]:
-    """A check stores nothing in its own buffer, and writes to the flags that it seems to read."""
+    """Returns the homes that a node changes. A check changes the flags that it seems to read."""
     effects = [each.node for each in node.get_nodes() if isinstance(each.node, KernelEffect)]
     names = set(node.get_buffer_names()) - {effect.get_name() for effect in effects}
     mutated = [name for output in node.get_outputs() for name in output.get_mutations()]
@@ -46,7 +46,7 @@ def homes_bound(node: BaseSchedulerNode) -> set[str]:
 
 
 def bytes_on_device(home: str) -> sympy.Expr:
-    """Bools and narrow integers take four bytes there."""
+    """Returns the size of a home on the device, where bools and narrow integers take four bytes."""
     layout = V.graph.get_buffer(home).get_layout()
     return layout.storage_size() * stored_dtype(layout.dtype).itemsize
 

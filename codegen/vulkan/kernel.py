@@ -62,7 +62,7 @@ class Shader(CLikeKernel):
         return self.grid.groups
 
     def _write_node(self, node: SchedulerNode) -> None:
-        """A needless bounds check would make the host wait for the device once more, to read the word for errors."""
+        """Leaves out the bounds checks of clamped indices. Any check makes the host wait once more for the device."""
         with V.set_ops_handler(ClampHandler(V.get_ops_handler())):
             super()._write_node(node)
 

@@ -74,7 +74,7 @@ class Pool:
         self._lock = threading.RLock()  # The garbage collector can end a failed call while this thread holds it.
 
     def kind_for(self, use: Use, size: int) -> tuple[Use, int]:
-        """Sizes are powers of two where the device allows it, so that a buffer serves tensors of other sizes too."""
+        """Rounds a size up to a power of two where the device allows it, so that a buffer serves other sizes too."""
         return use, max(min(ceil_pow2(size), self._device.limits.tensor_bytes), aligned(size))
 
     def create(self, use: Use, size: int) -> Buffer:

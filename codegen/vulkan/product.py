@@ -45,7 +45,7 @@ class Product:
 
 
 class ProductBuffer(ir.ComputedBuffer):
-    """To the scheduler this is a plain sum, so its pointwise consumers fuse with it, and any generator can write it."""
+    """The result of a product. To the scheduler it is a plain sum, so its pointwise consumers fuse with it."""
 
     def __init__(self, product: Product, device: torch.device) -> None:
         data = ir.Reduction(

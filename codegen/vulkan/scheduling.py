@@ -52,7 +52,7 @@ class VulkanScheduling(CLikeScheduling):
         return reason or next(coverage.obstacles(node, active_limits()), None)
 
     def _share_a_space(self, *nodes: BaseSchedulerNode) -> bool:
-        """A product takes only the pointwise nodes that come after it and have one element for each of its results."""
+        """Also keeps to the device's bindings, and lets a product take only the pointwise nodes that follow from it."""
         first, second = nodes
         if not super()._share_a_space(*nodes) or len(homes_bound(first) | homes_bound(second)) > self._limits.tensors:
             return False

@@ -89,7 +89,7 @@ class TiledProduct(Shader):
         super().__init__(nodes, limits, transfers)
 
     def _mapping(self, space: Space, nodes: Sequence[SchedulerNode]) -> Mapping:
-        """The fused nodes get a quad of sums at once if it is an aligned vector of the result, and else one sum."""
+        """Gives the fused nodes a quad of sums at once if it is an aligned vector of the result, and else one sum."""
         return flat_mapping(space, 4 if V.graph.sizevars.statically_known_multiple_of(self._product.columns, 4) else 1)
 
     @property

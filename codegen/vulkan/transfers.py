@@ -118,7 +118,7 @@ class Transfers:
         self._shaders_left -= 1
 
     def _download(self, homes: Iterable[str]) -> None:
-        """The wrapper may have deleted its variable for an input, so an input is passed by its name alone."""
+        """Brings down those that the host lacks. An input is passed by name, as its variable may be deleted by now."""
         stale = sorted(self._only_on_device.intersection(homes))
         inputs = [home for home in stale if home in V.graph.graph_inputs]
         self._write("download", *map(repr, inputs), *_passed(home for home in stale if home not in inputs), if_any=True)

@@ -47,7 +47,7 @@ def lower(
     output_padding: Sequence[int],
     groups: int,
 ) -> ir.TensorBox:
-    """The result has its channels last, where a quad of the product's columns is one vector."""
+    """Returns the result with its channels last, where four neighbouring columns of the product are one vector."""
     sizes, rank = V.graph.sizevars, len(x.get_size()) - 2
     batch, channels, *plane = map(sizes.simplify, ir.convert_shape_to_inductor(traced_result().shape))
     # ATen takes a list of one number for a list with that number on every axis.

@@ -70,7 +70,7 @@ def multiplied(left: ir.TensorBox, right: ir.TensorBox, what: str) -> ir.TensorB
 
 
 def lower(left: ir.TensorBox, right: ir.TensorBox, added: ir.TensorBox | None, beta: float, alpha: float) -> Any:
-    """With a ``beta`` of zero, eager ignores ``added`` even where it is NaN."""
+    """Returns ``alpha * left @ right + beta * added``. A zero ``beta`` hides even a NaN in ``added``, as in eager."""
     total = multiplied(left, right, "the product")
     if added is not None and beta != 1:
         added = stock.mul(stock.to_dtype(added, torch.float32), beta) if beta else None

@@ -35,7 +35,7 @@ class LibraryCall:
 
     @property
     def fits_the_device(self) -> bool:
-        """Sums are in float32, and an attention stores its scores."""
+        """Whether the device can bind each tensor as float32. An attention also stores its scores."""
         sizes = [each.numel() * 4 for each in self.tensors]
         if self.is_attention:
             queries, keys = (each.meta["val"].shape for each in self.node.args[:2])  # type: ignore[union-attr]
