@@ -6,9 +6,7 @@ Both have frozen weights and run in float32. A time is that of a whole call, wit
 
 import argparse
 import csv
-import statistics
 import sys
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,10 +14,10 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from inductor_ext._measure import timing
 from inductor_ext._measure.accuracy import Difference, relative_error
 
 COLUMNS = ("ms per call", "Batch", "Stock on the CPU", "Vulkan", "Speed-up", "Error")
-_CALLS = 9
 
 
 class Model(NamedTuple):
@@ -77,13 +75,9 @@ CONTENDERS: dict[str, dict[str, Any]] = {
 
 
 def milliseconds(call: Callable[[], Any]) -> float:
-    def once() -> float:
-        start = time.perf_counter()
-        call()
-        return time.perf_counter() - start
-
-    once()
-    return 1e3 * statistics.median(once() for _ in range(_CALLS))
+    """Returns the median time of the calls after the first, which may compile."""
+    call()
+    return 1e3 * timing.wall_seconds([call], devices=())[0]
 
 
 @torch.no_grad()

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-import sympy
 import torch
 from torch._inductor.loop_body import MemoryUsageType
 from torch._inductor.scheduler import SchedulerNode
@@ -13,7 +12,7 @@ from torch._inductor.virtualized import V
 from inductor_ext.codegen.clike.mapping import GROUP_ITEMS, Mapping, Owner
 from inductor_ext.codegen.clike.space import Space
 from inductor_ext.codegen.clike.strides import lanes_suit_the_loop, main_strides, rows_are_adjacent
-from inductor_ext.codegen.common.arithmetic import ceil_pow2, floor_pow2, hint
+from inductor_ext.codegen.common.arithmetic import ceil_pow2, floor_pow2, hint, is_multiple
 from inductor_ext.codegen.common.target import HELD_ELEMENTS, WorkGroupTarget
 
 _BUSY_ITEMS = 1 << 16  # This many work-items keep a large GPU busy.
@@ -24,7 +23,7 @@ _SECTOR_LANES = 16  # This many neighbours fill a sector of memory, even in half
 _COLUMN_LANES = 32  # With up to this many lanes for each column, a work-group still reads whole sectors.
 _FEWEST_PARTS = 8  # Fewer parts of a row would not make up for the second kernel that adds them.
 _QUAD = 4  # A vector holds this many elements of four bytes.
-_FEW_LOADS = 16
+_FEW_LOADS = 16  # A transposing kernel with more loads is a long filter, whose taps have to share them.
 
 
 def gpu_mapping(space: Space, nodes: Sequence[SchedulerNode], target: WorkGroupTarget) -> Mapping:
@@ -34,7 +33,7 @@ def gpu_mapping(space: Space, nodes: Sequence[SchedulerNode], target: WorkGroupT
     wanted, interleaves = _wanted_lanes(space, nodes, target)
     if wanted <= 1:
         suits_vectors = has_vectors and hint(space.rows) >= _BUSY_ITEMS * _QUAD and rows_are_adjacent(space, nodes)
-        return flat_mapping(space, _QUAD if suits_vectors and _is_whole([*space.row_dims.values()][-1], _QUAD) else 1)
+        return flat_mapping(space, _QUAD if suits_vectors and is_multiple([*space.row_dims.values()][-1], _QUAD) else 1)
     lanes = max(count for count in target.lane_counts if count <= ceil_pow2(wanted))
     owner = Owner.WORK_GROUP if lanes == GROUP_ITEMS else Owner.SUB_GROUP
     return Mapping(owner, (GROUP_ITEMS // lanes, lanes), interleaves=interleaves)
@@ -74,7 +73,7 @@ def _has_several_passes(space: Space, nodes: Sequence[SchedulerNode]) -> bool:
 
 
 def _pointwise_vectors(space: Space, nodes: Sequence[SchedulerNode]) -> Mapping:
-    """A vector holds four elements, or eight halves where the loads are adjacent too and so can take 16 bytes."""
+    """Gives each work-item a vector: four elements, or eight halves if the loads are adjacent too."""
     variables, sizes = list(space.row_dims), list(space.row_dims.values())
     own = {name for node in nodes for name in node.get_buffer_names()}
     stores = main_strides(space, nodes[-1:], MemoryUsageType.STORE, variables)
@@ -85,11 +84,7 @@ def _pointwise_vectors(space: Space, nodes: Sequence[SchedulerNode]) -> Mapping:
         if min(hint(sizes[dim]) for dim in dims) >= _SECTOR_LANES:
             # Vectors along the stores let a filter's taps share loads, but are stored one by one if they are not whole.
             has_few_loads = sum(node._body.op_counts["load"] for node in nodes) <= _FEW_LOADS
-            along, across = sorted(dims, key=lambda dim: has_few_loads and not _is_whole(sizes[dim], _QUAD))
-            vector = widest if _is_whole(sizes[along], widest) else _QUAD
+            along, across = sorted(dims, key=lambda dim: has_few_loads and not is_multiple(sizes[dim], _QUAD))
+            vector = widest if is_multiple(sizes[along], widest) else _QUAD
             return replace(flat_mapping(space, vector), transposes=(along, across))
     return flat_mapping(space, widest if loads[-1:] == [1] else _QUAD)
-
-
-def _is_whole(size: sympy.Expr, vector: int) -> bool:
-    return V.graph.sizevars.statically_known_multiple_of(size, vector)

@@ -34,6 +34,11 @@ def ceil_div(dividend: sympy.Expr | int, divisor: sympy.Expr | int) -> sympy.Exp
     return FloorDiv(sympy.sympify(dividend + divisor - 1), sympy.sympify(divisor))
 
 
+def is_multiple(size: sympy.Expr, of: int) -> bool:
+    """Whether ``of`` is known to divide ``size``. It adds no guard."""
+    return V.graph.sizevars.statically_known_multiple_of(size, of)
+
+
 def known_divisor(index: sympy.Expr, multiple: int) -> int:
     """Returns the largest divisor of ``multiple`` that divides ``index`` for all values of its variables."""
     return math.gcd(multiple, *(int(term.as_coeff_Mul()[0]) for term in sympy.Add.make_args(index)))

@@ -11,6 +11,12 @@ from inductor_ext.codegen.vulkan.dialect import STORED_TYPES
 from inductor_ext.codegen.vulkan.homes import home_of, homes_bound, homes_written
 
 
+def element_type(home: str, width: int) -> str:
+    """Returns the WGSL type that holds ``width`` neighbouring elements of a home."""
+    scalar = STORED_TYPES[V.graph.get_dtype(home)]
+    return {1: scalar, 4: f"vec4<{scalar}>", 8: "vec4<u32>"}[width]
+
+
 class Binding(NamedTuple):
     variable: str
     home: str
@@ -18,8 +24,7 @@ class Binding(NamedTuple):
 
     @property
     def element(self) -> str:
-        scalar = STORED_TYPES[V.graph.get_dtype(self.home)]
-        return {1: scalar, 4: f"vec4<{scalar}>", 8: "vec4<u32>"}[self.width]
+        return element_type(self.home, self.width)
 
 
 class Bindings:

@@ -15,7 +15,7 @@ from inductor_ext.codegen.clike.body import Accumulator, Body, Branch
 from inductor_ext.codegen.clike.dialect import COMPARISONS, Value
 from inductor_ext.codegen.common.arithmetic import known_divisor
 from inductor_ext.codegen.vulkan import accumulators
-from inductor_ext.codegen.vulkan.bindings import Binding, Bindings
+from inductor_ext.codegen.vulkan.bindings import Bindings, element_type
 from inductor_ext.codegen.vulkan.dialect import STORED_TYPES, TYPES, WGSL
 from inductor_ext.codegen.vulkan.grid import VulkanGrid
 from inductor_ext.codegen.vulkan.homes import place_of
@@ -107,7 +107,7 @@ class VulkanBody(Body):
         (home, position), dtype = self._place(name, index), V.graph.get_dtype(name)
         if found := self._in_vectors(home, position):
             (number, place), width = found, self._width(home)
-            vector = self.let(dtype, self._element(home, number, width), Binding("", home, width).element)
+            vector = self.let(dtype, self._element(home, number, width), element_type(home, width))
             if width == 8:
                 return f"unpack2x16float({vector}[{place // 2}])[{place % 2}]"
             element = f"{vector}[{place}]"

@@ -12,7 +12,13 @@ from inductor_ext.codegen.clike.gpu_mapping import LONGEST_SHARE
 from inductor_ext.codegen.clike.mapping import GROUP_ITEMS
 from inductor_ext.codegen.clike.space import extent
 from inductor_ext.codegen.vulkan.device import Limits
-from inductor_ext.codegen.vulkan.homes import bytes_on_device, home_of, homes_bound, homes_of_library_views
+from inductor_ext.codegen.vulkan.homes import (
+    bytes_on_device,
+    home_of,
+    homes_bound,
+    homes_mutated,
+    homes_of_library_views,
+)
 from inductor_ext.codegen.vulkan.memory import span_of
 
 _MOST_ELEMENTS = 1 << 30  # With more rows, or longer ones, the positions of the work-items would overflow int32.
@@ -38,8 +44,7 @@ def obstacles(node: SchedulerNode, limits: Limits) -> Iterator[str]:
         yield f"it uses {len(homes)} tensors, and the device binds up to {limits.tensors}"
     if any(V.graph.get_dtype(name) != V.graph.get_dtype(home_of(name)) for name in node.get_buffer_names()):
         yield "it writes to a view of another type"
-    mutated = {home_of(name) for output in node.get_outputs() for name in output.get_mutations()}
-    if mutated and mutated & homes_of_library_views():
+    if (mutated := homes_mutated(node)) and mutated & homes_of_library_views():
         yield "it overwrites memory of which a library call returned a view"
     if any(map(_is_overstepped, homes)):
         yield "as_strided reaches outside its input, and only the input is copied to the device"

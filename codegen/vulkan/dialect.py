@@ -85,7 +85,7 @@ _ARITHMETIC = (*_ROUNDED, "fma", "neg", "abs", "bitwise_not")
 
 
 def _float_operation(name: str, operands: list[Value], is_constant: bool) -> str:
-    """Hides a subtrahend or a divisor, which the driver may find equal to the other operand, and fold the op."""
+    """Writes an op on floats. A subtrahend or a divisor is hidden, or the driver would fold ``x - x``."""
     if name == "ne" and operands[0] == operands[1]:
         return f"is_nan({operands[0]})"
     texts = [each.text for each in operands]
@@ -180,18 +180,18 @@ class WgslIndexPrinter(IndexPrinter):
         return f"{function}_index_t({', '.join(map(self._print, args))})"
 
     def _divided_naturals(self, operator: str, a: sympy.Expr, b: sympy.Expr) -> str:
-        """Unsigned division takes fewer instructions."""
+        """Divides without signs, which takes fewer instructions."""
         return f"index_t(natural_t({self._print(a)}) {operator} natural_t({self._print(b)}))"
 
     def _print_Integer(self, expr: sympy.Expr) -> str:
         return str(expr) if abs(expr) < 2**31 else WGSL.constant(expr, torch.int64)
 
     def _print_Float(self, expr: sympy.Expr) -> str:
-        """Sympy counts 0.0 as an integer. No other float is left in an index."""
+        """Writes 0.0 as 0. Sympy counts it as an integer, and no other float is left in an index."""
         return str(int(expr))
 
     def _print_Relational(self, expr: sympy.Expr) -> str:
-        """Without the brackets, WGSL would take a ``<`` and a later ``>`` for the brackets of a template."""
+        """Brackets a comparison, or WGSL would take a ``<`` and a later ``>`` for the brackets of a template."""
         return f"({super()._print_Relational(expr)})"
 
     def _print_Quotient(self, expr: sympy.Expr) -> str:

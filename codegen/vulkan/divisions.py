@@ -10,7 +10,7 @@ from inductor_ext.codegen.clike import scalars
 
 
 class Quotient(sympy.Function):
-    """Its arguments are a dividend that is not negative, a divisor, and the host's ``reciprocal`` of that divisor."""
+    """A division as a multiplication, of a dividend that is not negative, a divisor, and the host's ``reciprocal``."""
 
     is_integer = is_nonnegative = True
 

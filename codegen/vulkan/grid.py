@@ -13,16 +13,16 @@ from inductor_ext.codegen.clike.dialect import Value
 from inductor_ext.codegen.clike.grid import INT32_LIMIT, SLOW, Grid
 from inductor_ext.codegen.clike.mapping import GROUP_ITEMS, Mapping
 from inductor_ext.codegen.clike.space import Space
-from inductor_ext.codegen.common.arithmetic import ceil_div, hint
+from inductor_ext.codegen.common.arithmetic import ceil_div, hint, is_multiple
 from inductor_ext.codegen.common.target import WorkGroupTarget
 from inductor_ext.codegen.vulkan.dialect import WGSL, WgslIndexPrinter
 from inductor_ext.codegen.vulkan.divisions import without_divisions
 from inductor_ext.codegen.vulkan.loops import Loop
 from inductor_ext.codegen.vulkan.magnitudes import Magnitudes
-from inductor_ext.codegen.vulkan.vectors import VECTOR, is_multiple, vectors_of
+from inductor_ext.codegen.vulkan.vectors import VECTOR, vectors_of
 
 _OUTER, _INNER = map(sympy_index_symbol, ("r0_outer", "r0_inner"))
-_FEWEST_ADJACENT_LANES = 4
+_FEWEST_ADJACENT_LANES = 4  # At least this many lanes of a row read neighbouring elements.
 
 
 class VulkanGrid(Grid):

@@ -27,15 +27,21 @@ def home_of(name: str) -> str:
     return place_of(name)[0]
 
 
+def homes_mutated(node: BaseSchedulerNode) -> set[str]:
+    """Returns the homes of the earlier buffers that a node overwrites."""
+    return {home_of(name) for output in node.get_outputs() for name in output.get_mutations()}
+
+
 def homes_written(node: BaseSchedulerNode) -> set[str]:
     """Returns the homes that a node changes. A check changes the flags that it seems to read."""
     effects = [each.node for each in node.get_nodes() if isinstance(each.node, KernelEffect)]
     names = set(node.get_buffer_names()) - {effect.get_name() for effect in effects}
-    mutated = [name for output in node.get_outputs() for name in output.get_mutations()]
-    return set(map(home_of, [*names, *mutated, *(effect.flags for effect in effects if isinstance(effect, Check))]))
+    flags = [effect.flags for effect in effects if isinstance(effect, Check)]
+    return set(map(home_of, [*names, *flags])) | homes_mutated(node)
 
 
 def homes_used(node: BaseSchedulerNode) -> set[str]:
+    """Returns the homes that must be on the host if the node runs there."""
     reads = (dep.name for dep in node.read_writes.reads if not isinstance(dep, WeakDep))
     return homes_written(node) | set(map(home_of, reads))
 

@@ -20,7 +20,7 @@ class Magnitudes:
         self._coefficients: dict[sympy.Expr, int] = {}
 
     def add(self, index: sympy.Expr) -> bool:
-        """Returns false if the expression has no bound, because it depends on the data."""
+        """Raises the bound to cover ``index``. It returns false if that depends on the data, and so has no bound."""
         index = V.graph.sizevars.remove_precomputed_replacements(index)
         if free_unbacked_symbols([self._ranges.get(symbol, symbol) for symbol in index.free_symbols]):
             return False
@@ -38,14 +38,16 @@ class Magnitudes:
         return bound
 
     def _bound(self, term: sympy.Basic) -> sympy.Expr:
+        """Returns a bound on the magnitude of ``term``, and notes the bounds of the steps that lead to it."""
         if term in self._ranges:
             return self._bound(V.graph.sizevars.remove_precomputed_replacements(self._ranges[term]))
         if term.is_Number:
             return abs(term)
         if term.is_Mul or term.is_Pow:
             return term.func(*map(self._bound, term.args))
-        # Such a term is a size, or comes from floats, and then the host computes it.
-        if is_uniform(term) and term.is_integer and not all(each.is_integer for each in term.args or [sympy.S.Half]):
+        # The host passes in a size, and an integer that comes from floats, so a shader takes no steps to compute them.
+        is_passed_in = not term.args or not all(each.is_integer for each in term.args)
+        if is_passed_in and is_uniform(term) and term.is_integer:
             return term if term.is_nonnegative else sympy.Abs(term)
         first, *others = (self._note(self._bound(each)) for each in term.args or [sympy.S.One])
         if isinstance(term, (functions.ModularIndexing, functions.Mod, functions.PythonMod, sympy.Mod)):

@@ -16,7 +16,7 @@ from inductor_ext._core.errors import VulkanError
 from inductor_ext.codegen.common.arithmetic import ceil_pow2
 from inductor_ext.codegen.vulkan.device import Device
 
-ALIGNMENT = 256  # A buffer's size is a multiple of this, so a shader may finish the vector at the end of a tensor.
+ALIGNMENT = 256  # A buffer's size is a multiple of this, so a shader may load the whole vector at the end of a tensor.
 _IDLE_CALLS = 256  # A buffer is destroyed once this many calls of any graphs have not used it.
 
 

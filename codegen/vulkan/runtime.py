@@ -18,7 +18,7 @@ from inductor_ext.codegen.vulkan.queue import SCALAR_BYTES, Copy, Launch, queue_
 _ERRORS = "errors"  # A call keeps its word for errors under this name, which no buffer of Inductor's has.
 _SUBMITTED_TOGETHER = 24  # The device starts on this many launches while the host prepares the next ones.
 _STAGED_BYTES = 64 << 20  # Tensors travel together until they take this much memory.
-_MOST_BIND_GROUPS = 1024
+_MOST_BIND_GROUPS = 1024  # A shader remembers this many sets of buffers, because binding a new set is slow.
 
 
 class Program:

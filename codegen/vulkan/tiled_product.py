@@ -13,7 +13,7 @@ import sympy
 import torch
 from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.utils import IndentedBuffer, sympy_index_symbol
-from torch._inductor.virtualized import OpsValue, V
+from torch._inductor.virtualized import OpsValue
 
 from inductor_ext.codegen.clike.body import Block
 from inductor_ext.codegen.clike.dialect import Value
@@ -21,7 +21,7 @@ from inductor_ext.codegen.clike.gpu_mapping import flat_mapping
 from inductor_ext.codegen.clike.grid import FAST
 from inductor_ext.codegen.clike.mapping import Mapping
 from inductor_ext.codegen.clike.space import Space
-from inductor_ext.codegen.common.arithmetic import ceil_div, hint, ravel
+from inductor_ext.codegen.common.arithmetic import ceil_div, hint, is_multiple, ravel
 from inductor_ext.codegen.vulkan.device import Limits
 from inductor_ext.codegen.vulkan.kernel import Shader
 from inductor_ext.codegen.vulkan.loops import braces
@@ -90,7 +90,7 @@ class TiledProduct(Shader):
 
     def _mapping(self, space: Space, nodes: Sequence[SchedulerNode]) -> Mapping:
         """Gives the fused nodes a quad of sums at once if it is an aligned vector of the result, and else one sum."""
-        return flat_mapping(space, 4 if V.graph.sizevars.statically_known_multiple_of(self._product.columns, 4) else 1)
+        return flat_mapping(space, 4 if is_multiple(self._product.columns, 4) else 1)
 
     @property
     def reason(self) -> str:

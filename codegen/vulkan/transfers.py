@@ -17,6 +17,7 @@ from inductor_ext.codegen.asserts.nodes import KeepAlive, Report
 from inductor_ext.codegen.vulkan.homes import (
     bytes_on_device,
     home_of,
+    homes_mutated,
     homes_of_library_views,
     homes_used,
     homes_written,
@@ -96,8 +97,8 @@ class Transfers:
         results = set() if self._shaders_left else self._outputs.difference(V.graph.graph_inputs)
         self._download(homes_used(node) | results)
         written = homes_written(node)
-        if written & self._views and any(output.get_mutations() for output in node.get_outputs()):
-            written |= self._views - self._only_on_device
+        if written & self._views and homes_mutated(node):
+            written |= self._views - self._only_on_device  # The device's copy of any of these may now be out of date.
         self._written_on_host |= written
         self._free(written)
 

@@ -5,30 +5,27 @@ from typing import Protocol
 
 import sympy
 from torch._inductor.utils import IndentedBuffer, sympy_index_symbol, sympy_product
-from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv
 
 from inductor_ext.codegen.clike.grid import FAST
 from inductor_ext.codegen.clike.mapping import Mapping
-from inductor_ext.codegen.common.arithmetic import ceil_div, ravel
+from inductor_ext.codegen.common.arithmetic import ceil_div, is_multiple, ravel
 
 VECTOR = sympy_index_symbol("xvector")  # This is the number of the work-item's vector.
 _RUN, _IN_RUN, _BAND, _IN_BAND = map(sympy_index_symbol, ("xrun", "xin_run", "xband", "xin_band"))
 _START = sympy.Symbol("xstart", integer=True)  # Unlike the others, it can be negative.
-_BAND_WIDTH = 8
+_BAND_WIDTH = 8  # In a transposing kernel, this many neighbouring work-items lie across the vectors.
 
 Dims = dict[sympy.Symbol, sympy.Expr]
 
 
 class Writer(Protocol):
+    """The part of the grid that a vector needs to declare its coordinates."""
+
     ranges: Dims
 
     def printed(self, index: sympy.Expr) -> str: ...
     def unravel(self, code: IndentedBuffer, flat: sympy.Expr, dims: Dims) -> None: ...
-
-
-def is_multiple(size: sympy.Expr, of: int) -> bool:
-    return V.graph.sizevars.statically_known_multiple_of(size, of)
 
 
 class Vectors(abc.ABC):
@@ -134,6 +131,5 @@ def vectors_of(dims: Dims, mapping: Mapping) -> Vectors:
         return _Transposing(dims, mapping.vector, *(variables[dim] for dim in mapping.transposes))
     if mapping.vector == 1:
         return _Whole(dims, 1, None)
-    return (_Whole if is_multiple(dims[variables[-1]], mapping.vector) else _Crossing)(
-        dims, mapping.vector, variables[-1]
-    )
+    kind = _Whole if is_multiple(dims[variables[-1]], mapping.vector) else _Crossing
+    return kind(dims, mapping.vector, variables[-1])

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from inductor_ext._core.decisions import Choice
 from inductor_ext.codegen.vulkan.device import active_limits
+from inductor_ext.lowerings.common.convolutions import are_alike
 from inductor_ext.lowerings.common.routes import Route, RouteTable
 
 
@@ -50,9 +51,7 @@ ROUTES = RouteTable(
             Route(
                 Choice.ATEN,
                 "the types of its operands differ",
-                when=lambda case: any(
-                    each.dtype != case.dtype for each in case.operands[: 3 if case.is_attention else None]
-                ),
+                when=lambda case: not are_alike(*case.operands[: 3 if case.is_attention else None]),
             ),
             Route(
                 Choice.ATEN, "one of its sizes depends on the data", lambda case: free_unbacked_symbols(case.tensors)
