@@ -6,8 +6,10 @@ is a shader that moves as many bytes as the workload's inputs and outputs hold. 
 
 import argparse
 import csv
+import re
 import statistics
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -31,6 +33,7 @@ COLUMNS = ("workload", "group", "type", "copy µs", "ours µs", "matches eager")
 _TYPES = (torch.float32, torch.float16)
 _MICROSECONDS, _MOST_REPEATS = 2000, 50  # A timed submission takes about this long, or holds this many calls.
 _ROUNDS = 5
+_WAKING_SECONDS = 0.5
 _COPY = """
 @group(0) @binding(1) var<storage, read> source: array<vec4<f32>>;
 @group(0) @binding(2) var<storage, read_write> copy: array<vec4<f32>>;
@@ -40,10 +43,33 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>, @builtin(num_workgroups) e
     copy[at] = source[at];
 }
 """
+# The store is never reached, since the value stays in [-1, 1]. It keeps the compiler from removing the loop.
+_BUSY = """
+@group(0) @binding(1) var<storage, read_write> unused: array<f32>;
+@compute @workgroup_size(256)
+fn main(@builtin(global_invocation_id) id: vec3<u32>) {
+    var value = f32(id.x);
+    for (var step = 0; step < 10000; step++) { value = fract(value * 1.7 + 0.3); }
+    if (value > 2.0) { unused[0] = value; }
+}
+"""
 
 
 def _program() -> Program:
     return Program(Settings.read({}, FAMILIES).device)
+
+
+def wake_device() -> None:
+    """Keeps the device busy for a while. A GPU lowers its clock while a workload compiles, and only load raises it."""
+    program, end = _program(), time.monotonic() + _WAKING_SECONDS
+    busy, groups = program.add(_BUSY), 16
+    while time.monotonic() < end:
+        call = program.begin()
+        call.allocate(unused=4)
+        busy(call, "unused", groups=groups)
+        call.download(unused=torch.empty(1))
+        call.end()
+        groups += groups // 2  # Growing launches fill the time on a slow device and on a fast one.
 
 
 def launch_microseconds(device: Device, launches: Sequence[Launch]) -> float:
@@ -75,6 +101,7 @@ def device_microseconds(run: Callable[[], Any]) -> float:
 
     with mock.patch.object(Queue, "submit", recorded):
         run()
+    wake_device()
     return launch_microseconds(_program().device, launches)
 
 
@@ -108,7 +135,8 @@ def measured(workload: Workload) -> list[Any]:
     ours = device_microseconds(lambda: compiled(*args))
     copy = copy_microseconds(sum(each.nbytes for each in (*args, *outputs)))
     matches = all(Difference(*pair).is_rounding for pair in zip(outputs, tree_leaves(fn(*in_float64(args)))))
-    name, dtype = workload.name.partition(" #")[0], str(workload.dtype).removeprefix("torch.")
+    # A drawn workload's name holds the type that it was drawn with, which need not be the one that it ran in.
+    name, dtype = re.sub(r" b?float\d+| #.*", "", workload.name), str(workload.dtype).removeprefix("torch.")
     return [name, workload.group, dtype, f"{copy:.1f}", f"{ours:.1f}", matches]
 
 
