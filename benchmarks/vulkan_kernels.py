@@ -43,7 +43,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>, @builtin(num_workgroups) e
     copy[at] = source[at];
 }
 """
-# The store is never reached, since the value stays in [-1, 1]. It keeps the compiler from removing the loop.
+# The store is never reached, since the value stays in [0, 1]. It keeps the compiler from removing the loop.
 _BUSY = """
 @group(0) @binding(1) var<storage, read_write> unused: array<f32>;
 @compute @workgroup_size(256)
@@ -60,7 +60,7 @@ def _program() -> Program:
 
 
 def wake_device() -> None:
-    """Keeps the device busy for a while. A GPU lowers its clock while a workload compiles, and only load raises it."""
+    """Keeps the device busy for a while, to raise its clock. A GPU lowers the clock while a workload compiles."""
     program, end = _program(), time.monotonic() + _WAKING_SECONDS
     busy, groups = program.add(_BUSY), 16
     while time.monotonic() < end:
