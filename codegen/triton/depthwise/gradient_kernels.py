@@ -76,12 +76,9 @@ class WeightGradient(PatchProgram):
         grads = Box(self.tiling, self.sources[1], [[self.batch, self.channel]], sides, live)
         if all(turn.block.products for turn in turns):
             inputs = self.inputs(k, turns, sympy.S.Zero, live)
+            # Past the end of an axis the gradient is zero, but the input may be infinite, so the product is masked.
             masks = {output: self._exists(k, output) for output in self.outputs}
-            for output, position, tap in self.products(turns, inputs):
-                operands = f"{grads[output]}, {inputs[position]}, {sums[tap]}"
-                exists = masks[output]  # Past the end of an axis the gradient is zero, but the input may be infinite.
-                added = f"multiply_add_where({operands}, {exists})" if exists else f"multiply_add({operands})"
-                k.line(f"{sums[tap]} = {added}")
+            self.add_products(k, turns, inputs, lambda out, at, tap: (sums[tap], (grads[out], inputs[at]), masks[out]))
         for output in self.outputs:
             k.line(f"{bias} += {grads[output]}")
 

@@ -62,8 +62,7 @@ class Filtering(PatchProgram):
         leading = [[channel * self.shape.group_inputs + member, sympy.S.Zero] for channel in channels]
         taps = [Side(number * block.tap_step, block.taps) for block, number in turns]
         inputs, weights = self.inputs(k, turns, member), Box(self.tiling, self.sources[1], leading, taps)
-        for output, position, tap in self.products(turns, inputs):
-            k.line(f"{totals[output]} = multiply_add({weights[tap]}, {inputs[position]}, {totals[output]})")
+        self.add_products(k, turns, inputs, lambda output, at, tap: (totals[output], (weights[tap], inputs[at]), None))
 
     def _store(self, k: TileKernel, totals: list[str], live: str | None) -> None:
         """Stores the whole patch as one tile, so that the code of the fused consumers is written only once."""

@@ -6,7 +6,7 @@ spreads no further than in eager.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import sympy
@@ -18,13 +18,17 @@ from inductor_ext._core.dtypes import compute_dtype
 from inductor_ext.codegen.common.arithmetic import ceil_div
 from inductor_ext.codegen.common.target import TritonTarget
 from inductor_ext.codegen.triton.depthwise.box import Box, Side
+from inductor_ext.codegen.triton.depthwise.multiply_adds import Factors, MultiplyAdds
 from inductor_ext.codegen.triton.depthwise.shape import DepthwisePlan, DepthwiseShape
 from inductor_ext.codegen.triton.depthwise.stretch import Block, Product
 from inductor_ext.codegen.triton.depthwise.tiling import Tiling
 from inductor_ext.codegen.triton.tile.kernel import TileKernel, TileProgram
-from inductor_ext.codegen.triton.tile.operations import multiply_add_source
 
 Place = tuple[int, ...]
+# Given the output, the position and the tap of a product, it returns the variable of its sum, its factors and its mask.
+Describe = Callable[[Place, Place, Place], tuple[str, Factors, str | None]]
+
+_LONGEST_CHAIN = 4  # One operation adds this many products. Longer chains build little faster, and can run slower.
 
 
 class Turn(NamedTuple):
@@ -56,7 +60,7 @@ class PatchProgram(TileProgram):
         self.rows = plan.threads * plan.lanes
         wide = compute_dtype(sources[0].dtype)
         self.zeros = f"tl.zeros([{self.rows}, 1], {triton_type(wide)})"
-        self.helpers = multiply_add_source(TritonTarget(self.device), wide)
+        self._multiply_adds = MultiplyAdds(TritonTarget(self.device), wide)
 
     def large_indices(self) -> Sequence[sympy.Expr]:
         """Adds the number of threads, and the offsets of the loads that lie in the padding of each axis."""
@@ -97,13 +101,21 @@ class PatchProgram(TileProgram):
         leading = [[self.batch, FloorDiv(each, shape.group_outputs) * shape.group_inputs + member] for each in channels]
         return Box(self.tiling, self.sources[0], leading, sides, live)
 
-    def products(self, turns: Sequence[Turn], inputs: Box) -> Iterator[tuple[Place, Place, Place]]:
-        """Yields the output, the position and the tap of each product. It finishes a line of inputs before the next."""
+    def add_products(self, k: TileKernel, turns: Sequence[Turn], inputs: Box, describe: Describe) -> None:
+        """Adds each product of the patch to its sum. It finishes a line of inputs before it loads the next."""
 
-        def line_then_tap(products: Sequence[Product]) -> list[int]:
-            others = [each.position for axis, each in enumerate(products) if axis != inputs.line_axis]
-            return [*others, *(each.tap for each in products)]
+        def line(products: Sequence[Product]) -> list[int]:
+            return [each.position for axis, each in enumerate(products) if axis != inputs.line_axis]
 
-        for products in sorted(itertools.product(*(turn.block.products for turn in turns)), key=line_then_tap):
-            output, position, tap = zip(*products)
-            yield output, position, tap
+        everything = itertools.product(*(turn.block.products for turn in turns))
+        in_order = sorted(everything, key=lambda products: [*line(products), *(each.tap for each in products)])
+        for _, of_line in itertools.groupby(in_order, line):
+            chains: dict[tuple[str, str | None], list[Factors]] = {}
+            for products in of_line:
+                total, factors, mask = describe(*zip(*products))
+                chains.setdefault((total, mask), []).append(factors)
+            for start in range(0, max(map(len, chains.values())), _LONGEST_CHAIN):
+                for (total, mask), chain in chains.items():
+                    if part := chain[start : start + _LONGEST_CHAIN]:
+                        k.line(f"{total} = {self._multiply_adds.added(total, part, mask)}")
+        self.helpers = self._multiply_adds.source

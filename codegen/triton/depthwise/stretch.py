@@ -5,10 +5,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 import sympy
-from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
-from inductor_ext.codegen.common.arithmetic import ceil_div
+from inductor_ext.codegen.common.arithmetic import ceil_div, is_multiple
 from inductor_ext.codegen.common.windows.sliding import Covering, Sliding
 
 
@@ -88,7 +87,7 @@ class Stretch:
     def sure_outputs(self) -> int:
         """Every stretch has the outputs whose distance from its first one is less than this."""
         bins = self.window.bins
-        if V.graph.sizevars.statically_known_multiple_of(bins, self.length * self.spacing):
+        if is_multiple(bins, self.length * self.spacing):
             return self.length * self.spacing
         return int(bins - self.last_first_output) if bins.is_number else int(self.spacing == 1)
 

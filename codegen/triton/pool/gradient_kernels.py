@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 import sympy
 from torch._inductor import ir
 from torch._inductor.utils import sympy_product, triton_type
-from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 from inductor_ext._core.dtypes import compute_dtype
-from inductor_ext.codegen.common.arithmetic import ceil_div, ceil_pow2, floor_pow2, hint, unravel
+from inductor_ext.codegen.common.arithmetic import ceil_div, ceil_pow2, floor_pow2, hint, is_multiple, unravel
 from inductor_ext.codegen.common.target import SECTOR_BYTES, VECTOR_BYTES, WARP
 from inductor_ext.codegen.common.windows import Axis
 from inductor_ext.codegen.triton.tile.kernel import TileKernel, TileProgram, all_of
@@ -157,7 +156,7 @@ class SparseGradient(_GradientProgram):
         blank = k.let("blank", f"tl.zeros([{block}], {triton_type(compute_dtype(self.sources[0].get_dtype()))})")
         count = k.let("count", f"({high} - {low}) * ({k.text(self._width)})")
         loops: list[tuple[sympy.Expr | int | str, sympy.Expr | str, bool]]
-        if V.graph.sizevars.statically_known_multiple_of(sympy_product(self.size), self.vector):
+        if is_multiple(sympy_product(self.size), self.vector):
             loops = [(0, self._span * self._width, True)]
         else:
             whole = k.let("whole", f"{count} // {block} * {block}")

@@ -25,7 +25,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 from inductor_ext._core.compat.versions import SeesSchedule
 from inductor_ext._core.dtypes import compute_dtype
 from inductor_ext._core.settings import wants_determinism
-from inductor_ext.codegen.common.arithmetic import regroup
+from inductor_ext.codegen.common.arithmetic import is_multiple, regroup
 from inductor_ext.codegen.common.target import TritonTarget
 from inductor_ext.codegen.triton.tile.in_place import overwrite_dead_input
 from inductor_ext.codegen.triton.tile.loads import OVERHANG, Padding, is_size, load_can_pad, loop_body_of, split_offset
@@ -168,7 +168,7 @@ class TileKernel(SeesSchedule, TritonTemplateKernel):
 
         Blocks that overlap have no ``step``, and always get the mask.
         """
-        if step and V.graph.sizevars.statically_known_multiple_of(limit, step):
+        if step and is_multiple(limit, step):
             return None
         return self.let(name, f"{self.text(index)} < {self.text(limit)}")
 

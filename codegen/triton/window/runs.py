@@ -6,7 +6,7 @@ from functools import cached_property
 import sympy
 from torch._inductor.virtualized import V
 
-from inductor_ext.codegen.common.arithmetic import ceil_div
+from inductor_ext.codegen.common.arithmetic import ceil_div, is_multiple
 from inductor_ext.codegen.common.windows import Tap, Window
 
 
@@ -48,7 +48,7 @@ class Run:
 
     def may_lack(self, output: int) -> bool:
         """Whether the last run ends before ``output``."""
-        is_whole = V.graph.sizevars.statically_known_multiple_of(self.window.bins, self.length)
+        is_whole = is_multiple(self.window.bins, self.length)
         return not is_whole and not V.graph.sizevars.statically_known_lt(
             (self.items - 1) * self.length + output, self.window.bins
         )
