@@ -15,8 +15,9 @@ from torch._inductor import ir
 from torch._inductor.utils import parallel_num_threads, sympy_product
 from torch._inductor.virtualized import V
 
+from inductor_ext._core.dtypes import HALF_DTYPES
 from inductor_ext.codegen.common.arithmetic import hint
-from inductor_ext.codegen.common.target import Target, target_of
+from inductor_ext.codegen.common.target import SECTOR_BYTES, VECTOR_BYTES, Target, target_of
 from inductor_ext.codegen.common.windows import Axis
 from inductor_ext.codegen.cpp.loop_buffer import is_worth_a_loop
 from inductor_ext.codegen.triton.pool.kernels import AvgPool, MaxPoolWithIndices, Pool, ShareSum
@@ -25,6 +26,9 @@ from inductor_ext.lowerings.common.ir_builders import UNROLL_LIMIT, Index
 from inductor_ext.lowerings.common.layouts import is_channels_last, memory_order, memory_strides
 from inductor_ext.lowerings.common.producers import is_computed, operation_count
 
+_SMALL_SIDE = 3  # The window kernel takes windows with sides of up to this length, and symbolic ones below it.
+_EQUAL_ROWS = 4  # It takes a planar gradient if a thread can store each value in this many rows.
+_ELEMENTS_PER_ENTRY = 4  # A table pays if the gradient has at least this many elements for each of its entries.
 _NARROW_WINDOW = 4  # In wider windows, the loads of neighbouring GPU threads lie too far apart.
 # Up to this many positions, no sum in our C++ loop is longer than the longest in Inductor's cascade of sums.
 _LARGEST_GLOBAL_AVERAGE = 1 << 17
@@ -39,6 +43,17 @@ Share = Callable[[Index, Index], Any]
 def pooled_axes(size: Sequence[sympy.Expr], bins: Sequence[sympy.Expr]) -> list[Axis]:
     simplify = V.graph.sizevars.simplify
     return [Axis(simplify(extent), simplify(sympy.sympify(count))) for extent, count in zip(size[-len(bins) :], bins)]
+
+
+def stretches(axis: Axis) -> sympy.Expr:
+    """Counts the stretches of an axis. A *stretch* is the overlap of two bins, or the part that one bin has alone."""
+    return axis.bins if axis.is_even else 2 * axis.bins - 1
+
+
+def is_worth_a_table(axes: Sequence[Axis]) -> bool:
+    """Whether the gradient of an average should be computed once for each stretch, and then looked up."""
+    entries, elements = sympy_product(map(stretches, axes)), sympy_product([axis.size for axis in axes])
+    return _ELEMENTS_PER_ENTRY * hint(entries) <= hint(elements)
 
 
 @dataclass(frozen=True)
@@ -114,6 +129,17 @@ class Forward(_Pooling):
         return is_regular and bool(self.window <= UNROLL_LIMIT and self.axes[-1].widest <= _NARROW_WINDOW)
 
     @property
+    def suits_window_kernel(self) -> bool:
+        """Whether its windows are so small that the pool kernel would spend most of its time on their bounds.
+
+        That holds for planes of half precision. With channels last, those bounds serve a whole vector of channels.
+        """
+        side = max(hint(axis.exactly_widest) for axis in self.axes)
+        is_small = side <= _SMALL_SIDE if self.is_static else side < _SMALL_SIDE and self.kind is AvgPool
+        is_plain = not (self.with_indices or self.is_global or self.is_even)
+        return is_small and is_plain and self.x.get_dtype() in HALF_DTYPES and not self.is_channels_last
+
+    @property
     def can_share_a_reduction(self) -> bool:
         """Whether it is a global pool of a computed input which other nodes read too."""
         has_other_readers = len(self.node.all_input_nodes[0].users) > 1
@@ -154,6 +180,20 @@ class Gradient(_Pooling):
         """Whether it is the gradient of a max pool, and most of its elements are zero."""
         elements_per_bin = math.prod(hint(axis.size) / hint(axis.bins) for axis in self.axes)
         return self.indices is not None and elements_per_bin >= (_SPARSE_IF_EVEN if self.is_even else _SPARSE_IF_UNEVEN)
+
+    @property
+    def suits_window_kernel(self) -> bool:
+        """Whether it is the gradient of an average with uneven bins, whose loads or bounds a patch can share."""
+        if self.indices is not None or self.is_even:
+            return False
+        if self.writes_channels_last:
+            return not self.is_static or hint(self.x.get_size()[1]) * self.x.get_dtype().itemsize % VECTOR_BYTES == 0
+        if not self.is_static:
+            return not is_worth_a_table(self.axes)
+        # A thread can store one value in several equal rows. That pays if each warp then writes whole sectors.
+        first, *others = self.axes
+        row_bytes = math.prod(int(axis.size) for axis in others) * self.x.get_dtype().itemsize
+        return first.is_even and bool(first.widest >= _EQUAL_ROWS) and row_bytes % SECTOR_BYTES == 0
 
     @property
     def overflows_int32(self) -> bool:

@@ -8,20 +8,15 @@ from typing import Any
 import sympy
 import torch
 from torch._inductor import ir
-from torch._inductor.utils import sympy_dot, sympy_product
+from torch._inductor.utils import sympy_dot
 from torch._inductor.virtualized import ops
 from torch.utils._sympy.functions import FloorDiv
 
 from inductor_ext._core.dtypes import compute_dtype
-from inductor_ext.codegen.common.arithmetic import hint
 from inductor_ext.codegen.common.windows import Axis
 from inductor_ext.lowerings.common.ir_builders import Index, expression
-from inductor_ext.lowerings.common.layouts import alignment, freeze_layout, is_channels_last, memory_strides
-from inductor_ext.lowerings.pool.cases import Gradient, Share
+from inductor_ext.lowerings.pool.cases import Gradient, Share, is_worth_a_table, stretches
 from inductor_ext.lowerings.pool.windows import inverse_area
-
-_ELEMENTS_PER_ENTRY = 4  # A table pays if the result has at least this many elements for each of its entries.
-_VECTOR_ALIGNMENT = 8  # With this many aligned channels, a thread loads whole vectors of half-precision values.
 
 # Gives an expression a buffer, in the layout of the gradient's result.
 Store = Callable[[ir.Pointwise], ir.TensorBox]
@@ -49,15 +44,12 @@ def gradient(case: Gradient, store: Store) -> ir.Pointwise:
     if case.indices is not None:
         return from_bins(grad, axes, share)
     needs_table = not case.is_even
-    if needs_table and case.writes_channels_last:
-        freeze_layout(grad)
-        needs_table = not _gathers_vectors(case)
     by_dim = dict(enumerate(axes, -len(axes)))
-    if case.target.prefers_contiguous_loops and not case.writes_channels_last and _worth_a_table(axes[:-1]):
+    if case.target.prefers_contiguous_loops and not case.writes_channels_last and is_worth_a_table(axes[:-1]):
         # A second table spells out whole rows, which a CPU then copies in vectors.
         rows = _look_up(store(_stretch_table(grad, axes, share)), {-1: by_dim.pop(-1)})
         return _look_up(store(rows), by_dim)
-    if needs_table and _worth_a_table(axes) and not case.overflows_int32:
+    if needs_table and is_worth_a_table(axes) and not case.overflows_int32:
         return _look_up(store(_stretch_table(grad, axes, share)), by_dim)
     if needs_table and not case.is_static:
         # The area of a symbolic bin takes divisions, so the share of each bin is computed once and stored.
@@ -65,23 +57,6 @@ def gradient(case: Gradient, store: Store) -> ir.Pointwise:
         shares = store(expression(grad, grad.get_size(), lambda index: share(index, ()), wide)).make_loader()
         return from_bins(grad, axes, lambda index, position: shares(index))
     return from_bins(grad, axes, share)
-
-
-def _worth_a_table(axes: Sequence[Axis]) -> bool:
-    entries, elements = sympy_product(map(_stretches, axes)), sympy_product([axis.size for axis in axes])
-    return _ELEMENTS_PER_ENTRY * hint(entries) <= hint(elements)
-
-
-def _gathers_vectors(case: Gradient) -> bool:
-    """Whether a tile kernel will load whole vectors of channels, which costs less than filling a table."""
-    grad, gets_kernel = case.x, case.target.has_tile_kernels and not case.suits_its_consumers
-    is_aligned = alignment(grad.get_size(), memory_strides(grad)) >= _VECTOR_ALIGNMENT
-    return gets_kernel and case.is_static and is_aligned and is_channels_last(grad, len(case.axes))
-
-
-def _stretches(axis: Axis) -> sympy.Expr:
-    """Counts the stretches of an axis. A *stretch* is the overlap of two bins, or the part that one bin has alone."""
-    return axis.bins if axis.is_even else 2 * axis.bins - 1
 
 
 def _covering(axis: Axis, position: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
@@ -132,7 +107,7 @@ def _stretch_table(grad: ir.TensorBox, axes: Sequence[Axis], share: Share) -> ir
         covers = [_bins_of_stretch(*each) for each in zip(axes, index[-len(axes) :])]
         return _sum_of_shares(grad.get_dtype(), share, index[: -len(axes)], (), covers)
 
-    return expression(grad, [*grad.get_size()[: -len(axes)], *map(_stretches, axes)], entry, grad.get_dtype())
+    return expression(grad, [*grad.get_size()[: -len(axes)], *map(stretches, axes)], entry, grad.get_dtype())
 
 
 def _look_up(table: ir.TensorBox, axes: Mapping[int, Axis]) -> ir.Pointwise:

@@ -23,13 +23,14 @@ from inductor_ext.lowerings.common.ir_builders import UNROLL_LIMIT
 from inductor_ext.lowerings.common.layouts import freeze_layout
 from inductor_ext.lowerings.common.producers import is_computed
 from inductor_ext.lowerings.common.routes import GENERATED_LOOPS, Route, RouteTable, without_tile_kernels
-from inductor_ext.lowerings.pool import cpp, portable, portable_gradients, shared, triton, triton_gradients
+from inductor_ext.lowerings.pool import cpp, patches, portable, portable_gradients, shared, triton, triton_gradients
 from inductor_ext.lowerings.pool.cases import Forward, Gradient, Operands, pooled_axes
 
 _IN_MEMORY_ORDER = "the input has channels last and large windows, which our loop reads in the order of memory"
 _SYMBOLIC = "our loop looks the windows up in a table, where Inductor would divide by symbolic sizes"
 _UNEVEN = "there is nothing to fuse, and our loop looks uneven windows up in a table in place of masks and divisions"
 _SMALL_WINDOWS = "its windows are small and evenly spaced, so Inductor's own kernel is as fast and fuses more freely"
+_PATCHES = "each thread computes a patch of results, which share their loads and the bounds of their windows"
 _SHARED_REDUCTION = "as a plain reduction it can share a kernel with the other readers of its input"
 _SPARSE = "few elements get a gradient, so the result is zeroed and only those are written"
 
@@ -60,18 +61,27 @@ def _is_uneven(case: Forward) -> bool:
     return not case.is_evenly_spaced and not case.with_indices
 
 
+def _is_inlined(case: Gradient) -> bool:
+    return case.suits_its_consumers and not case.guard_enlarges()
+
+
 def _loop(reason: str, when: Callable[[Any], object], lower: Callable[[Any], Any] = cpp.forward) -> Route:
     return Route(Choice.CPP_LOOP, reason, lambda case: case.fits_cpp_loop and when(case), lower)
 
 
 def _tiled(case: Forward) -> Sequence[ir.TensorBox]:
-    siblings = [each for each in _pools_of_the_same_input(case) if _gets_a_tile_kernel(each)]
+    siblings = [each for each in _pools_of_the_same_input(case) if _gets_the_pool_kernel(each)]
     triton.store_costly_producer(case.x, case.axes)
     return shared.results(case, siblings)
 
 
-def _gets_a_tile_kernel(case: Forward) -> bool:
-    return (route := ROUTES.first(case)) is not None and route.choice is Choice.TILE_KERNEL
+def _gets_patches(case: Forward) -> bool:
+    """An average and a maximum over the same windows stay with the pool kernel, which gives both in one pass."""
+    return case.suits_window_kernel and sum(each.bins == case.bins for each in _pools_of_the_same_input(case)) == 1
+
+
+def _gets_the_pool_kernel(case: Forward) -> bool:
+    return (route := ROUTES.first(case)) is not None and route.lower is _tiled
 
 
 ROUTES = RouteTable(
@@ -103,6 +113,7 @@ ROUTES = RouteTable(
             Route(Choice.INDUCTOR_IR, _SMALL_WINDOWS, lambda case: case.needs_no_bin_arithmetic, portable.forward),
             Route(Choice.INDUCTOR_IR, _SHARED_REDUCTION, lambda case: case.can_share_a_reduction, portable.forward),
             Route(Choice.TILE_KERNEL, "it shares the pass of an earlier pool of its input", shared.is_lowered, _tiled),
+            Route(Choice.TILE_KERNEL, _PATCHES, _gets_patches, patches.forward),
             Route(Choice.TILE_KERNEL, "it works out the bounds of each window once, and not per element", lower=_tiled),
         ],
         Gradient: [
@@ -113,6 +124,12 @@ ROUTES = RouteTable(
             ),
             _loop(_SYMBOLIC, lambda case: not case.is_even and not case.is_static, cpp.gradient),
             _loop(_UNEVEN, lambda case: not case.is_even and not all_readers_fuse(V.graph.current_node), cpp.gradient),
+            Route(
+                Choice.TILE_KERNEL,
+                _PATCHES,
+                when=lambda case: case.target.has_tile_kernels and case.suits_window_kernel and not _is_inlined(case),
+                lower=patches.gradient,
+            ),
             # The gradient of a pool that enlarges is itself a pool.
             Route(
                 Choice.INDUCTOR_IR,
@@ -176,6 +193,8 @@ def lower_forward(x: ir.TensorBox, bins: Sequence[sympy.Expr]) -> Any:
     # is not computed, and then the layout is fixed already.
     if case.fits_cpp_loop and not (kind is AvgPool and case.is_evenly_spaced):
         freeze_layout(x)
+    elif case.target.has_tile_kernels and not (case.needs_no_bin_arithmetic or case.can_share_a_reduction):
+        freeze_layout(x)  # It also decides between the two tile kernels.
     values, *indices = ROUTES.lower(case)
     return values if kind is AvgPool else (values, indices[0] if case.with_indices else None)
 

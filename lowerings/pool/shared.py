@@ -76,7 +76,8 @@ def _lower_together(x: ir.TensorBox, finest: Forward, group: Sequence[Forward]) 
     preferred: list[list[type[Pool]]] = [[PieceSums, AvgPool], [MaxPoolWithIndices, MaxPool]]
     kinds = [next(filter(wanted.__contains__, each)) for each in preferred if wanted.intersection(each)]
     source = as_stored(x) if MaxPoolWithIndices in wanted else inlined(x)
-    with ir.IRNode.current_origins(OrderedSet(each.node for each in group)):
+    # The kernel takes the layout of its results from the current node, which may be a coarser pool.
+    with ir.IRNode.current_origins(OrderedSet(each.node for each in group)), V.graph.set_current_node(finest.node):
         outputs = triton.pool(kinds, x, source, finest.axes)
     taken = set()
     for member in group:

@@ -83,13 +83,9 @@ def area(axes: Sequence[Axis], bins: Index, dtype: torch.dtype) -> Any:
 
 
 def inverse_area(axes: Sequence[Axis], bins: Index, dtype: torch.dtype) -> Any:
-    """Returns 1 / ``area``. A static axis has bins of at most two widths, so it needs no division."""
+    """Returns 1 / ``area``, with one division at most."""
     if not all(axis.is_static for axis in axes):
         return ops.reciprocal(area(axes, bins, dtype))
     factors = [ops.constant(1 / math.prod(axis.narrowest for axis in axes if axis.is_uniform), dtype)]
-    for axis, index in zip(axes, bins):
-        if not axis.is_uniform:
-            is_wide = ops.gt(axis.computed_reach(index), axis.integer(axis.narrowest * axis.bins))
-            wide, narrow = (ops.constant(1 / int(width), dtype) for width in (axis.widest, axis.narrowest))
-            factors.append(ops.where(is_wide, wide, narrow))
+    factors += [axis.inverse_width(index, dtype) for axis, index in zip(axes, bins) if not axis.is_uniform]
     return functools.reduce(ops.mul, factors)

@@ -42,6 +42,11 @@ def test_a_pyramid_is_one_pass(triton, at_any_size, tmp_path, layout):
     build_for_sm90(run, tmp_path)
 
 
+def test_the_finest_level_needs_no_copy_if_a_global_pool_comes_first(triton, at_any_size):
+    run = triton.check(lambda x: (avg_pool(x, (1, 1)), avg_pool(x, (3, 3))), torch.randn(2, 4, 20, 17))
+    assert (run.passes_over_first_input, run.kernels) == (1, [2])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("plan", ["lanes span the row", "loops on both axes", "parts"])
 def test_averages_and_maxima_with_ties_under_each_plan(triton, at_any_size, monkeypatch, plan):

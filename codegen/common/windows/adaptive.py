@@ -10,7 +10,7 @@ from torch._inductor.virtualized import ops
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, ModularIndexing
 
 from inductor_ext.codegen.common.arithmetic import ceil_div
-from inductor_ext.codegen.common.windows.protocol import Tap, Window
+from inductor_ext.codegen.common.windows.protocol import Period, Tap, Window
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,6 @@ class Axis(Window):
 
     @property
     def largest_product(self) -> sympy.Expr:
-        """A bound on the intermediate values of ``start`` and ``end``."""
         return sympy.Max(self.size, self.bins) if self.is_even else (self.size + 1) * (self.bins + 1)
 
     @property
@@ -105,6 +104,63 @@ class Axis(Window):
         inside = None if is_safe else ops.lt(self.integer(step * self.bins), self.computed_reach(output))
         return Tap(self.start(output) + step, inside, number=step)
 
+    @property
+    def period(self) -> Period | None:
+        if not self.is_static:
+            return None
+        if self.step:
+            return Period(1, int(self.step))
+        return Period(int(self.bins) // self._gcd, int(self.size) // self._gcd)
+
+    def regular_taps(self, output: int) -> list[Tap]:
+        first = self.start(sympy.Integer(output))
+        end = first + self.widest if self.step else self.end(sympy.Integer(output))
+        return [Tap(position, number=step) for step, position in enumerate(range(first, end))]
+
+    def inverse_width(self, index: sympy.Expr, dtype: torch.dtype) -> Any:
+        """Returns 1 / the size of bin ``index``. A static axis has at most two such sizes, so it needs no division."""
+        if not self.is_static:
+            return ops.reciprocal(ops.index_expr(ceil_div(self.reach(index), self.bins), dtype))
+        wide, narrow = (ops.constant(1 / int(width), dtype) for width in (self.widest, self.narrowest))
+        if self.is_uniform:
+            return wide
+        return ops.where(ops.gt(self.computed_reach(index), self.integer(self.narrowest * self.bins)), wide, narrow)
+
     def transposed(self) -> "Axis":
         """Returns the axis whose bin ``i`` lists the bins of this axis that cover element ``i``."""
         return Axis(self.bins, self.size)
+
+
+class TightAxis(Axis):
+    """An axis for a kernel that loops over the steps of a bin, and is passed their exact number by the host."""
+
+    @property
+    def widest(self) -> sympy.Expr:
+        return Axis(self.size, self.bins).exactly_widest
+
+
+@dataclass(frozen=True)
+class Shares(TightAxis):
+    """The windows of an average's gradient. Each lists the bins that cover one element, weighed by 1 / their sizes."""
+
+    dtype: torch.dtype
+    is_of_shrinking_pool: bool  # In such a pool, at most two bins cover an element.
+
+    tap_cost = 8
+
+    @property
+    def widest(self) -> sympy.Expr:
+        return sympy.Integer(2) if self.is_of_shrinking_pool and not self.is_static else super().widest
+
+    @property
+    def step(self) -> sympy.Expr | None:
+        """The weights repeat only where the pool's own bins do."""
+        return super().step if self.is_even else None
+
+    def tap(self, output: sympy.Expr, step: sympy.Expr) -> Tap:
+        tap = super().tap(output, step)
+        return tap._replace(weight=self.transposed().inverse_width(tap.position, self.dtype))
+
+    def regular_taps(self, output: int) -> list[Tap]:
+        pool = self.transposed()
+        return [tap._replace(weight=1 / len(pool.regular_taps(tap.position))) for tap in super().regular_taps(output)]

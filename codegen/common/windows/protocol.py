@@ -51,6 +51,11 @@ class Window(abc.ABC):
         return bool(self.size.is_number and self.bins.is_number)
 
     @property
+    def largest_product(self) -> sympy.Expr:
+        """A bound on the intermediate values from which the position of a tap is computed."""
+        return self.size
+
+    @property
     @abc.abstractmethod
     def widest(self) -> sympy.Expr:
         """An upper bound on the number of taps in a window."""

@@ -102,13 +102,29 @@ def _with_half_the_lanes(plan: PoolPlan) -> PoolPlan:
 def _for_symbolic_sizes(shape: PoolShape, plan: PoolPlan) -> PoolPlan:
     """Gives each thread more work, since every window now costs divisions, and unrolls less to save registers."""
     has_plenty = shape.outputs >= _PLENTY * shape.resident
-    if shape.spans_channels and shape.aligned == 1 and shape.window <= _SMALL_WINDOW and has_plenty:
-        plan = replace(plan, block=2 * plan.block)
-    if not shape.spans_channels and 1 < shape.width <= plan.lanes <= WARP // 2 and shape.window > shape.width:
-        plan = _with_half_the_lanes(plan)
-    steps = shape.window // shape.width * math.ceil(shape.width / plan.lanes)
-    unrolls_more = steps <= _UNROLL_IF_SYMBOLIC or len(shape.axes) == 3
+    if shape.spans_channels and shape.aligned == 1 and has_plenty:
+        if shape.itemsize == 2 and not shape.with_indices and shape.outputs >= 2 * _PLENTY * shape.resident:
+            return replace(plan, block=4 * plan.block, unroll=_UNROLL_OF_SYMBOLIC_LOOP)
+        if shape.window <= _SMALL_WINDOW:
+            plan = replace(plan, block=2 * plan.block)
+    if not shape.spans_channels and shape.window > shape.width:
+        if 1 < shape.width <= plan.lanes <= WARP // 2:
+            plan = _with_half_the_lanes(plan)
+        while _can_spare_lanes(shape, plan.lanes):
+            plan = _with_half_the_lanes(plan)
+    unrolls_more = _steps(shape, plan.lanes) <= _UNROLL_IF_SYMBOLIC or len(shape.axes) == 3
     return replace(plan, unroll=_UNROLL_IF_SYMBOLIC if unrolls_more else _UNROLL_OF_SYMBOLIC_LOOP)
+
+
+def _can_spare_lanes(shape: PoolShape, lanes: int) -> bool:
+    """Whether each lane takes at most two elements of a row, and half as many would fill the GPU with no new loop."""
+    if lanes == 1 or shape.width > 2 * lanes or shape.outputs * lanes < _PLENTY * shape.resident:
+        return False
+    return not _steps(shape, lanes) <= _UNROLL_IF_SYMBOLIC < _steps(shape, lanes // 2)
+
+
+def _steps(shape: PoolShape, lanes: int) -> int:
+    return shape.window // shape.width * math.ceil(shape.width / lanes)
 
 
 def _along_rows(shape: PoolShape) -> PoolPlan:

@@ -135,7 +135,7 @@ class WindowFold(TileProgram):
     def large_indices(self) -> Sequence[sympy.Expr]:
         """Masked taps may lie a whole patch beyond each end of an axis."""
         reaches = [run.window.size + run.window.widest + run.length for run in self._runs if run.window.bins != 1]
-        return [*super().large_indices(), *reaches]
+        return [*super().large_indices(), *reaches, *(each.largest_product for each in self._shape.windows.values())]
 
     def write(self, k: TileKernel) -> None:
         plan, threads = self.plan, sympy_product(self._items)
