@@ -1,6 +1,6 @@
 """Turns a formula into Inductor's scalar operations, inside a tile kernel or inside a node of Inductor IR."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +26,7 @@ class Evaluation:
     read: Callable[[ir.Pointwise, list[sympy.Expr]], Any] = lambda tensor, index: tensor.make_loader()(index)
     # These functions take the place of stock's lowerings for the ops of their names.
     overrides: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    checked_indices: Collection[int] = ()  # The tensors with these numbers hold only valid indices, none negative.
 
     def __call__(self, term: Term) -> Any:
         if term not in self.known:
@@ -55,7 +56,10 @@ class Evaluation:
         return lowering(*map(self._as_tensor, term.args), **dict(term.options)).make_loader()([])
 
     def _index(self, dim: Dim | Term, size: sympy.Expr) -> sympy.Expr:
-        return ops.indirect_indexing(self(dim), size) if isinstance(dim, Term) else self.position(dim)
+        if not isinstance(dim, Term):
+            return self.position(dim)
+        is_unchecked = not (dim.op == "load" and dim.args[0] in self.checked_indices)
+        return ops.indirect_indexing(self(dim), size, check=is_unchecked, wrap_neg=is_unchecked)
 
     def _as_tensor(self, argument: Any) -> Any:
         """Wraps a term in a tensor with no dimensions, which is what stock's lowerings take."""

@@ -71,6 +71,11 @@ class Target:
         return False
 
     @property
+    def library_prefers_channels_last(self) -> bool:
+        """Whether the vendor library transposes a half-precision convolution that does not have its channels last."""
+        return False
+
+    @property
     def vector_lanes(self) -> int:
         """How many float32 values one of its explicit vectors holds, or zero if it has none."""
         return 0
@@ -112,6 +117,10 @@ class TritonTarget(Target):
     def has_matrix_units(self) -> bool:
         """Triton uses no matrix units on NVIDIA's GPUs before sm_80."""
         return self.properties.type != "cuda" or self.properties.cc >= 80
+
+    @property
+    def library_prefers_channels_last(self) -> bool:
+        return self.properties.type == "cuda" and self.has_matrix_units
 
     @property
     def shared_memory_bytes(self) -> int:

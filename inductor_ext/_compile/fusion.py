@@ -13,6 +13,7 @@ from inductor_ext.codegen.cpp.loop_buffer import LoopBuffer
 from inductor_ext.codegen.triton.tile.buffer import TileBuffer
 from inductor_ext.codegen.triton.tile.build_cost import ACCESS, BuildCost
 from inductor_ext.codegen.triton.window.kernel import WindowFold
+from inductor_ext.lowerings.conv import library
 
 _OWN_STEP = BuildCost(3, 20)  # A tile kernel's own code costs about this much for each of its stores.
 
@@ -29,6 +30,10 @@ class Fusion:
     def can_fuse(self, scheduler: Scheduler, first: BaseSchedulerNode, second: BaseSchedulerNode, score: int) -> bool:
         if not (_can_host_effects(first, second) and _can_host_effects(second, first)):
             return False
+        if (first.is_reduction() or second.is_reduction()) and any(map(_transposes_for_the_library, (first, second))):
+            return (
+                False  # A reduction's tiles are long and narrow, so each of its stores would fill little of a sector.
+            )
         tile = first.get_template_node()
         if isinstance(tile, LoopBuffer):
             return False
@@ -83,6 +88,12 @@ def _walks_across(node: BaseSchedulerNode) -> bool:
     """Whether ``node`` reads or writes a buffer that is transposed against its own innermost loop."""
     return any(
         isinstance(dep, MemoryDep) and not dep.stride1_for_last_dim() for dep in node.read_writes.reads_and_writes()
+    )
+
+
+def _transposes_for_the_library(node: BaseSchedulerNode) -> bool:
+    return any(
+        any(map(library.is_operand, each.get_buffer_names())) and _walks_across(each) for each in node.get_nodes()
     )
 
 

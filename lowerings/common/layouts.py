@@ -17,7 +17,7 @@ from torch import fx
 from torch._inductor import dependencies, ir
 from torch._inductor.virtualized import V
 
-from inductor_ext.codegen.common.arithmetic import known_divisor
+from inductor_ext.codegen.common.arithmetic import is_multiple, known_divisor, ravel
 from inductor_ext.lowerings.common.graph_queries import readers
 
 WIDEST_ALIGNMENT = 16  # This many elements fill the widest load for any type.
@@ -119,3 +119,27 @@ def vector_length(x: ir.IRNode, dim: int) -> int:
     if variables[dim].is_symbol and rest.has(variables[dim]):
         return 1
     return known_divisor(rest, math.gcd(WIDEST_ALIGNMENT, int(size)))
+
+
+def is_flat_in_vectors(x: ir.IRNode, vector: int) -> bool:
+    """Whether ``x`` can be computed on each aligned vector that holds an element of a row, also past the row's ends.
+
+    That holds if every read either is the same along a row, or lies whole vectors away from where a contiguous ``x``
+    would have that element, in a buffer of whole vectors.
+    """
+    accesses = accesses_of(x.make_loader(), x.get_size())
+    variables = accesses.range_vars or []
+    if accesses.index_exprs or not variables[-1].is_symbol:
+        return False
+
+    def is_flat(read: dependencies.Dep) -> bool:
+        if not isinstance(read, dependencies.MemoryDep) or read.is_indirect():
+            return False
+        if not read.index.has(variables[-1]):
+            return True
+        distance = sympy.expand(read.index - ravel(variables, x.get_size()))
+        layout = V.graph.get_buffer(read.name).get_layout()
+        is_whole = layout.offset == 0 and is_multiple(layout.storage_size(), vector)
+        return is_whole and not distance.has(variables[-1]) and known_divisor(distance, vector) == vector
+
+    return all(map(is_flat, accesses.reads))

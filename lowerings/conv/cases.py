@@ -12,14 +12,14 @@ from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 from inductor_ext.codegen.common.arithmetic import hint, traced_hint
-from inductor_ext.codegen.common.target import Target, target_of
+from inductor_ext.codegen.common.target import VECTOR_BYTES, Target, target_of
 from inductor_ext.codegen.common.windows import Filter
 from inductor_ext.codegen.cpp.loop_buffer import is_worth_a_loop
-from inductor_ext.codegen.triton.conv.plan import MATRIX_SIDE, SHARING_CHANNELS, SHORT_FILTER
+from inductor_ext.codegen.triton.conv.plan import MATRIX_SIDE, SHARING_CHANNELS, SHORT_FILTER, UNROLLED_TAPS
 from inductor_ext.lowerings.common.convolutions import TracedCall
-from inductor_ext.lowerings.common.graph_queries import all_readers_fuse
+from inductor_ext.lowerings.common.graph_queries import all_readers_fuse, leaves_with_unit_stride
 from inductor_ext.lowerings.common.ir_builders import Index, expression
-from inductor_ext.lowerings.common.layouts import is_channels_last
+from inductor_ext.lowerings.common.layouts import is_channels_last, is_flat_in_vectors
 from inductor_ext.lowerings.common.producers import operation_count
 
 _MOST_DIRECT_TERMS = 64  # With more products for each output, matrix instructions beat plain multiply-adds.
@@ -135,6 +135,21 @@ class Forward(_LoweredCase):
         fits_stack = conv.stride <= _WIDEST_LOOP_STRIDE and conv.taps <= _LONGEST_LOOP_FILTER
         is_possible = conv.is_depthwise and fits_stack and pads_compactly(self.x, conv)
         return is_possible and is_worth_a_loop(self.target, self.x.get_size())
+
+    @property
+    def writes_channels_last(self) -> bool:
+        """The result keeps the input's layout, unless it leaves the graph in a form that then needs a transpose."""
+        return self.is_channels_last and not leaves_with_unit_stride(V.graph.current_node, 2)
+
+    @property
+    def suits_shifted_rows(self) -> bool:
+        """Whether a kernel can load aligned vectors that reach past the ends of a row, and gains from that.
+
+        With a stride, it has to select each input from two elements. That pays only for static rows in half precision.
+        """
+        conv, is_cheap = self.conv, self.dtype.itemsize == 2 and bool(self.size[2].is_number)
+        is_plain = conv.is_depthwise and conv.taps <= UNROLLED_TAPS and conv.stride <= 1 + is_cheap
+        return is_plain and is_flat_in_vectors(self.x, VECTOR_BYTES // self.dtype.itemsize)
 
     @property
     def has_short_rows(self) -> bool:

@@ -16,7 +16,7 @@ from torch.nn.grad import conv1d_weight
 from inductor_ext.codegen.common.windows import Filter
 from inductor_ext.lowerings.common.convolutions import are_alike, is_left_to_stock, padded, sizes_fit
 from inductor_ext.lowerings.common.family import LEAVE_TO_STOCK, Family, Probe, Stage, define_op
-from inductor_ext.lowerings.conv import routes
+from inductor_ext.lowerings.conv import library, routes
 from inductor_ext.lowerings.conv.absorb import absorb_pads_and_slices
 from inductor_ext.lowerings.conv.cases import TracedBackward, TracedForward
 
@@ -88,6 +88,8 @@ def _forward(
     if not transposed and (not fits or conv.left < 0 or guard_or_false(span <= 0)):
         return rejected(x, weight, bias, conv.stride, conv.left, conv.dilation, groups, torch.sym_max(length, 0))
     call = TracedForward(x, weight, bias, groups, transposed, conv, length)
+    if routes.ROUTES.first(call) and library.suits_channels_last(x, weight, transposed, groups):
+        return LEAVE_TO_STOCK  # A later pass takes it, and its lowering records the reason.
     if is_left_to_stock(routes.ROUTES, aten.convolution.default, call):
         return LEAVE_TO_STOCK
     return conv1d(x, weight, bias, conv.stride, conv.left, conv.dilation, length)
@@ -144,8 +146,12 @@ FAMILY = Family(
         "depthwise conv1d": Probe(conv1d, lambda x, w: F.conv1d(x, w, padding=1, groups=4), [_SIGNAL, _FILTERS]),
         "conv1d backward": Probe(weight_gradient, _all_gradients, [_SIGNAL, _SIGNAL, _FILTERS]),
     },
-    helper_ops=[rejected],
+    helper_ops=[rejected, library.library_conv1d],
     decompositions={aten.convolution.default: _forward, aten.convolution_backward.default: _backward},
     claims=_is_1d,
-    passes={Stage.JOINT: functools.partial(absorb_pads_and_slices, conv1d, weight_gradient)},
+    passes={
+        Stage.EARLY_JOINT: library.mark_differentiated,
+        Stage.JOINT: functools.partial(absorb_pads_and_slices, conv1d, weight_gradient),
+        Stage.POST_GRAD: library.give_channels_last,
+    },
 )

@@ -102,6 +102,12 @@ ROUTES = RouteTable(
             ),
             Route(
                 Choice.TILE_KERNEL,
+                "its channels are last, so each thread computes a run of outputs for a few of them",
+                when=lambda case: case.conv.is_depthwise and case.writes_channels_last,
+                lower=triton.along_channels,
+            ),
+            Route(
+                Choice.TILE_KERNEL,
                 "each thread loads a window of inputs once, and computes several outputs from it",
                 lower=triton.direct_convolution,
             ),
@@ -137,8 +143,9 @@ def lower_forward(
     groups = V.graph.sizevars.guard_int(x.get_size()[1]) // group_inputs
     conv = Filter(taps, stride, left, dilation, group_inputs, channels // groups)
     case = Forward(x, weight, bias, conv, groups, [x.get_size()[0], sympy.Integer(channels), sympy.sympify(length)])
-    if case.fits_cpp_loop and any(holds(case) for holds in _FOR_CPP_LOOP.values()):
-        freeze_layout(x)  # The layout then decides between the loop and the portable form.
+    may_get_loop = case.fits_cpp_loop and any(holds(case) for holds in _FOR_CPP_LOOP.values())
+    if may_get_loop or (case.target.has_tile_kernels and conv.is_depthwise):
+        freeze_layout(x)  # The layout then decides between two routes.
     return ROUTES.lower(case)
 
 

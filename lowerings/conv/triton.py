@@ -5,11 +5,11 @@ from dataclasses import replace
 import sympy
 from torch._inductor import ir
 from torch._inductor import lowering as stock
-from torch._inductor.virtualized import V
 
 from inductor_ext._core.dtypes import compute_dtype
 from inductor_ext.codegen.common.arithmetic import hint
 from inductor_ext.codegen.common.target import multiprocessors_of
+from inductor_ext.codegen.common.windows.sliding import Sliding
 from inductor_ext.codegen.triton.conv.gemm_kernel import ImplicitGemm
 from inductor_ext.codegen.triton.conv.kernels import Conv, WeightGradient
 from inductor_ext.codegen.triton.conv.plan import (
@@ -21,20 +21,30 @@ from inductor_ext.codegen.triton.conv.plan import (
     plan_gemm,
     plan_weight_gradient,
 )
+from inductor_ext.codegen.triton.conv.shifted import ShiftedConv
 from inductor_ext.codegen.triton.tile.buffer import launch
 from inductor_ext.codegen.triton.tile.build_cost import ACCESS, BuildCost
 from inductor_ext.codegen.triton.tile.kernel import TileProgram
-from inductor_ext.lowerings.common.graph_queries import leaves_with_unit_stride
 from inductor_ext.lowerings.common.ir_builders import inlined, stored
 from inductor_ext.lowerings.common.layouts import alignment, freeze_layout, memory_order, memory_strides
 from inductor_ext.lowerings.common.producers import operation_count, read_cost, store_if_costly, store_if_repeated
 from inductor_ext.lowerings.conv.cases import Forward, WeightGradientCase, rereads
+from inductor_ext.lowerings.depthwise import triton as depthwise
+from inductor_ext.lowerings.depthwise.cases import Filtered
 
 
 def direct_convolution(case: Forward) -> ir.TensorBox:
     store_if_repeated(case.x, rereads(case.conv))
     plan = _affordable_plan(case)
-    return _launched(Conv(list(map(inlined, case.operands)), case.size, case.conv, plan), case)
+    program = ShiftedConv if plan.is_shifted else Conv
+    return _launched(program(list(map(inlined, case.operands)), case.size, case.conv, plan), case)
+
+
+def along_channels(case: Forward) -> ir.TensorBox:
+    """Computes a depthwise filter with channels last, as the depthwise family does for images."""
+    conv = case.conv
+    window = Sliding(case.x.get_size()[2], case.size[2], conv.taps, conv.stride, conv.left, conv.dilation)
+    return depthwise.filtered(Filtered(case.x, [window], int(case.size[1]), True, case.weight, case.bias))
 
 
 def matrix_product(case: Forward) -> ir.TensorBox:
@@ -81,16 +91,11 @@ def _affordable_plan(case: Forward) -> ConvPlan:
 
 
 def _launched(program: TileProgram, case: Forward) -> ir.TensorBox:
-    return launch(program, case.size, memory_order(3, _writes_channels_last(case)), [case.dtype])[0]
-
-
-def _writes_channels_last(case: Forward) -> bool:
-    """The result keeps the input's layout, unless it leaves the graph in a form that would then need a transpose."""
-    return case.is_channels_last and not leaves_with_unit_stride(V.graph.current_node, 2)
+    return launch(program, case.size, memory_order(3, case.writes_channels_last), [case.dtype])[0]
 
 
 def _forward_shape(case: Forward) -> ConvShape:
-    return _shape(case, _writes_channels_last(case))
+    return _shape(case, case.writes_channels_last)
 
 
 def _shape(case: Forward | WeightGradientCase, writes_channels_last: bool) -> ConvShape:
@@ -104,6 +109,7 @@ def _shape(case: Forward | WeightGradientCase, writes_channels_last: bool) -> Co
         writes_channels_last=writes_channels_last,
         aligned=alignment(x.get_size(), memory_strides(x)),
         output_aligned=alignment([case.size[2]], [1]),
+        can_shift=isinstance(case, Forward) and case.suits_shifted_rows,
         itemsize=x.get_dtype().itemsize,
         multiprocessors=multiprocessors_of(x),
     )

@@ -23,7 +23,7 @@ def test_every_plan_spells_out_few_inputs():
     geometries = itertools.product([1, 3, 31, 64, 65, 500], [1, 5, 160, 10**5], [1, 3, 300])
     for (taps, stride, dilation), last, aligned in itertools.product(geometries, [False, True], [1, 8]):
         conv = Filter(taps, stride, 2, dilation, 1, 1)
-        shape = conv_plan.ConvShape(conv, 8, 64, 4096, last, last, aligned, aligned, 2, 132)
+        shape = conv_plan.ConvShape(conv, 8, 64, 4096, last, last, aligned, aligned, not last and taps <= 32, 2, 132)
         for plan in [conv_plan.plan_conv(shape), *[conv_plan.plan_weight_gradient(shape)] * (taps <= 64)]:
             assert plan.loads(conv) * plan.chunk <= 96, (conv, plan)
 

@@ -73,6 +73,33 @@ def test_softmax_of_realistic_size(gpu, seed):
     gpu.check(lambda x: safe_softmax(x, 1), x, dynamic=draw.random() < 0.25)
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_depthwise_rows_of_odd_length_between_pointwise_ops(gpu, seed):
+    def fn(x, weight, bias):
+        y = F.conv1d(x.mT * 2 if is_last else x * 2, weight, bias, stride, padding, 1, 24)[..., :length].relu()
+        return y.mT.contiguous() if is_last else y
+
+    draw = random.Random(seed)
+    taps, stride, length = draw.choice([2, 3, 4, 7, 15, 31]), draw.choice([1, 1, 2]), draw.randint(130, 3000)
+    padding, is_last = draw.choice([0, taps // 2, taps - 1]), seed % 3 == 0
+    x, *rest = conv_operands((5, 24, length), (24, 1, taps), draw.choice(FLOATS))
+    x = with_specials(x, 0.001)
+    gpu.check(fn, x.mT.contiguous() if is_last else x, *rest, dynamic=draw.random() < 0.3)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_dense_filters_that_the_library_gets_with_channels_last(gpu, seed):
+    def fn(x, weight, bias):
+        return F.conv1d(x.relu() if seed % 2 else x, weight, bias if seed % 4 < 2 else None, stride, padding, dilation)
+
+    draw = random.Random(seed)
+    taps, stride, dilation, padding = (draw.choice(each) for each in ([1, 3, 7], [1, 2], [1, 3], [0, 2]))
+    sizes = (draw.choice([1, 3]), 264, draw.randint(30, 500)), (40, 264, taps), (40,)
+    x, *rest = (torch.randint(-1, 2, size).half() for size in sizes)  # Their sums are exact.
+    run = gpu.check(fn, channels_last(x) if seed >= 4 else x, *rest)
+    assert f"stride=(1, {stride})" in run.code
+
+
 @pytest.mark.parametrize("seed", range(48))
 def test_convolutions_of_realistic_size(gpu, seed):
     draw = random.Random(seed)

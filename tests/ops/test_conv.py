@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
 
+from inductor_ext import generated_code
+from inductor_ext._core.decisions import collecting_decisions
 from inductor_ext.codegen.triton.conv.plan import ConvPlan, GemmPlan
 from inductor_ext.lowerings.conv import cases
 from inductor_ext.lowerings.conv import triton as conv_launch
@@ -104,6 +106,67 @@ def test_a_nan_or_an_infinity_reaches_only_what_it_does_in_eager(any_target, tap
     assert run.outputs[0].isnan().sum() == taps
 
 
+# Each case gives the length, the taps, the stride, the padding and the type.
+ODD_ROWS = {
+    "same length": (67, 3, 1, 1, torch.bfloat16),
+    "longer result": (77, 4, 1, 2, torch.float16),
+    "long filter": (130, 31, 1, 15, torch.float16),
+    "strided": (141, 5, 2, 2, torch.float16),
+    "float32": (65, 9, 1, 4, torch.float32),
+}
+
+
+@pytest.mark.parametrize("name", ODD_ROWS)
+def test_rows_of_odd_length_are_shifted_and_keep_their_nans_apart(triton, name):
+    length, taps, stride, padding, dtype = ODD_ROWS[name]
+    x, weight, bias = conv_operands((3, 8, length), (8, 1, taps), dtype)
+    x[:, 1::3, 0], x[:, 1::3, -1] = NAN, INF  # The vectors of the neighbouring rows hold these too.
+
+    def fn(x, weight, bias, scale):
+        return conv(x * scale, weight, bias, stride=stride, padding=padding).relu()
+
+    with collecting_decisions() as decisions:
+        run = triton.check(fn, x, weight, bias, torch.full((3, 1, 1), 2, dtype=dtype))
+    assert ["is_shifted=True" in each.reason for each in decisions] == [True]
+    assert run.kernels == [1]
+
+
+def test_shifted_rows_of_any_length_share_one_kernel_with_vector_loads_and_stores(triton, assert_builds):
+    def fn(x, weight, bias):
+        return conv(x, weight, bias, padding=3)[..., : x.shape[2]].relu()
+
+    x, *rest = conv_operands((2, 8, 70), (8, 1, 4), torch.float16)
+    (build,) = assert_builds(triton.check(fn, x, *rest, dynamic=True).code)
+    assert "ld.global.v4.b32" in build.ptx and "st.global.v4.b32" in build.ptx
+    compiled = triton.compile(fn, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for length in (2, 7, 8, 9, 131):
+            args = conv_operands((3, 8, length), (8, 1, 4), torch.float16)
+            triton.compare([compiled(*triton.place(*args))], fn, args)
+
+
+@pytest.mark.parametrize(
+    ("channels", "made"),
+    [(8, lambda x: x * x[0, 0]), (8, lambda x: x * torch.arange(67, device=x.device).gt(9)), (7, torch.neg)],
+    ids=["a read along the row alone", "the position", "a buffer that ends within a vector"],
+)
+def test_rows_are_not_shifted_if_the_input_is_undefined_past_their_ends(triton, channels, made):
+    x, weight, bias = conv_operands((1, channels, 67), (channels, 1, 3), torch.float16)
+    with collecting_decisions() as decisions:
+        triton.check(lambda x, *rest: conv(made(x), *rest, padding=1), x, weight, bias)
+    assert ["is_shifted=False" in each.reason for each in decisions] == [True]
+
+
+@pytest.mark.parametrize(("taps", "options"), [(4, {"padding": 3}), (31, {"stride": 2, "dilation": 2, "padding": 9})])
+def test_a_result_that_keeps_its_channels_last_gets_the_depthwise_kernel(triton, taps, options):
+    def fn(x, weight, bias):
+        return (conv(x.mT, weight, bias, **options)[..., 2:].mT * 2).contiguous()
+
+    x, *rest = conv_operands((2, 12, 75), (12, 1, taps))
+    x[0, 3, 40] = NAN
+    assert triton.check(fn, x.mT.contiguous(), *rest, grad=True).tile_kernels[0] == "depthwise"
+
+
 PLANS = [
     ConvPlan(8, run=8, chunk=8),
     ConvPlan(16, run=16, chunk=4, parts=3),
@@ -143,6 +206,47 @@ def test_a_long_grouped_filter_is_a_matrix_product(triton, dtype):
     x, *rest = conv_operands((1, 66, 9), (32, 33, 128), dtype)
     run = triton.check(lambda *args: conv(*args, padding=64), channels_last(x), *rest)
     assert run.tile_kernels == ["conv1d as a matrix product"]
+
+
+def dense_stack(x, first, bias, second):
+    return conv(conv(x, first, bias, stride=2, padding=1).relu(), second)
+
+
+def dense_stack_operands():
+    """Small integers, on which the library's sums are exact and half precision holds the first layer's results."""
+    sizes = (2, 96, 33), (96, 96, 3), (96,), (16, 96, 3)
+    return [torch.randint(-1, 2, size).half() for size in sizes]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_a_stack_of_dense_filters_keeps_its_channels_last(triton, layout, dynamic):
+    x, *rest = dense_stack_operands()
+    run = triton.check(lambda x, *rest: dense_stack(x, *map(static, rest)), LAYOUTS[layout](x), *rest, dynamic=dynamic)
+    assert re.findall(r"extern_kernels\.convolution\(.* stride=(\(.*?\))", run.code) == ["(1, 2)", "(1, 1)"]
+    # Each weight takes a kernel, and so do the activation, the result and an input whose channels come first.
+    assert run.kernels == [5 if layout == "dense" else 4]
+
+
+def static(x):
+    torch._dynamo.mark_static(x)
+    return x
+
+
+def test_dense_filters_that_are_trained_keep_eagers_layout(triton, caplog):
+    with caplog.at_level(logging.INFO, "inductor_ext"):
+        run = triton.run(dense_stack, *dense_stack_operands(), grad=True)
+    assert re.findall(r"extern_kernels\.convolution\(.* stride=(\(.*?\))", run.code) == ["(2,)", "(1,)"]
+    assert sum("training saves its input and its result in eager's layout" in line for line in caplog.messages) == 2
+
+
+def test_a_norm_over_the_length_does_not_transpose_for_the_library():
+    def fn(x, weight):
+        return conv(F.group_norm(x, 96).relu(), weight)
+
+    code = generated_code(fn, torch.empty(64, 96, 4000).half(), torch.empty(96, 96, 3).half())
+    reductions = [kernel for kernel in code.split("\ndef ") if "welford" in kernel]
+    assert reductions and not any("triton_helpers.maximum" in kernel or "tl.maximum" in kernel for kernel in reductions)
 
 
 def test_what_stays_with_stock_says_why(triton, caplog):

@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import sympy
@@ -35,9 +36,11 @@ def pool(planes, side, bins, channels=1, aligned=1, itemsize=2, with_indices=Fal
     return plan_pool(PoolShape(axes, 1, outputs, channels, aligned, itemsize, with_indices, results, MULTIPROCESSORS))
 
 
-def conv_shape(taps, length=2048, stride=1, dilation=1, inputs=1, outputs=1, last=(False, False), aligned=16):
+def conv_shape(
+    taps, length=2048, stride=1, dilation=1, inputs=1, outputs=1, last=(False, False), aligned=16, can_shift=False
+):
     conv = Filter(taps, stride, taps // 2, dilation, inputs, outputs)
-    return ConvShape(conv, 8, 512, length, *last, aligned, aligned, 2, MULTIPROCESSORS)
+    return ConvShape(conv, 8, 512, length, *last, aligned, aligned, can_shift, 2, MULTIPROCESSORS)
 
 
 @pytest.mark.parametrize("length", [1, 49, 197, 1500, 16384, 26624])
@@ -122,6 +125,16 @@ def test_a_long_filter_gets_a_longer_run_and_a_large_dilation_a_shorter_one():
     assert plan_conv(conv_shape(31, dilation=300)).run < plan_conv(conv_shape(31)).run
 
 
+def test_rows_are_shifted_only_if_they_are_long_and_not_aligned():
+    def is_shifted(taps=5, **changes):
+        return plan_conv(conv_shape(taps, **{"aligned": 1, "can_shift": True, **changes})).is_shifted
+
+    assert is_shifted() and is_shifted(31, stride=2)
+    assert not any(
+        [is_shifted(aligned=8), is_shifted(length=40), is_shifted(can_shift=False), is_shifted(31, dilation=9)]
+    )
+
+
 def test_outputs_of_one_group_share_a_tile():
     assert [plan_conv(conv_shape(10, outputs=outputs)).channels for outputs in (8, 512)] == [8, 16]
 
@@ -147,6 +160,7 @@ def test_every_plan_is_one_that_triton_can_launch(seed):
         layout = {"aligned": draw.choice([1, 2, 4, 16]), "itemsize": draw.choice([2, 4, 8])}
         last = draw.choice([(False, False), (True, False), (True, True)])
         shape = conv_shape(size(64), size(10**5), size(5), size(20), outputs=size(20), last=last)
+        shape = replace(shape, output_aligned=layout["aligned"])
         rows = softmax(size(10**6), size(10**6), draw.choice([1, size(999)]), **layout)
         windows = pool(size(10**4), size(2000), size(30), draw.choice([1, size(999)]), **layout)
         tiles = [(each.warps, each.block, each.lanes, each.parts) for each in (rows, windows)]

@@ -5,7 +5,7 @@ matrix has one of those blocks along its first dimension, and a *chunk* of the f
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +38,8 @@ class Inputs:
     pieces: Mapping[int, Sequence[ir.Pointwise]] = field(default_factory=dict)
     # These tensors have room for a whole last block along some axes, so their loads need no mask there.
     padded: Mapping[int, Dim] = field(default_factory=dict)
+    # These tensors hold indices that have been checked already, and that count from the start of their dimension.
+    checked_indices: Collection[int] = ()
 
     @property
     def sources(self) -> list[ir.Pointwise]:
@@ -246,7 +248,8 @@ class Tiles:
             overrides["half_tanh"] = call(
                 'tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [{}], tl.float32, True, 1)'
             )
-        return Evaluation(inputs.device, inputs.tensors, inputs.sizes, place.point, self._values, read, overrides)
+        operands = inputs.device, inputs.tensors, inputs.sizes
+        return Evaluation(*operands, place.point, self._values, read, overrides, inputs.checked_indices)
 
 
 def _pairs_of_pieces(operands: Sequence[tuple[Pieces, Pieces]], precision: Precision) -> list[tuple[str, str]]:

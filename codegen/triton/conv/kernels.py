@@ -36,6 +36,7 @@ class _WindowProgram(TileProgram):
         self.filter = conv
         self.plan = plan
         self.warps = plan.warps
+        self.is_bound_by_arithmetic = plan.is_bound_by_arithmetic(conv)
         self.runs = ceil_div(size[2], plan.run)
         self.stores = plan.run if plan.chunk == 1 and plan.run < LONG_RUN else 1
         self.zeros = f"tl.zeros([{plan.items}, {plan.channels}], {triton_type(compute_dtype(sources[0].dtype))})"

@@ -17,9 +17,12 @@ _MEDIUM_FILTER = 12  # Up to this many products for each output, a thread needs 
 _LONG_FILTER = 16  # With more taps, only the longest runs share enough of their inputs.
 LONG_RUN, _LONGEST_RUN = 16, 32
 _SHORT_RUN = 4
+_FEWEST_LONGEST_RUNS = 16  # In a row with fewer of the longest runs, the last one wastes more than they save.
 SHARING_CHANNELS = 8  # From this many outputs in a group, a tile of them loads their common inputs once.
+_SHORTEST_SHIFTED_ROW = 64  # In a shorter row, the vectors at its ends waste too much.
 _THREADS = 128
-_TRANSPOSED_TILE = 64  # A kernel that transposes its result does so in tiles of up to this many positions and channels.
+# A kernel that transposes its result does so in square tiles with this side, or in tiles of that area and this length.
+_TRANSPOSED_TILE, _LONG_TRANSPOSED_TILE = 64, 256
 
 # These bound the straight-line code of a thread. Triton's build time grows with loads and stores times operations.
 UNROLLED_TAPS = 32
@@ -46,6 +49,7 @@ class ConvShape:
     writes_channels_last: bool
     aligned: int  # This power of two divides the length and the start of every input row.
     output_aligned: int  # This power of two divides the length of every output row.
+    can_shift: bool  # It is true if a kernel may load the whole aligned vectors in which a row starts and ends.
     itemsize: int
     multiprocessors: int
 
@@ -59,6 +63,7 @@ class ConvPlan:
     channels: int = 1
     chunk: int = 1  # One load takes this many neighbouring inputs.
     warps: int = _THREADS // WARP
+    is_shifted: bool = False  # If it is true, the runs of each row start at the aligned address before the row.
     parts: int = 1  # This many programs share the sum of each weight's gradient.
     taps: int = UNROLLED_TAPS  # This many taps are unrolled. A longer filter loops over blocks of this size.
 
@@ -80,6 +85,9 @@ class ConvPlan:
         loads = (read + BuildCost(0, self.chunk - 1)) * self.loads(conv)
         return (tap * sum(self.blocks(conv)) + loads) * conv.group_inputs
 
+    def is_bound_by_arithmetic(self, conv: Filter) -> bool:
+        return conv.taps > _LONG_FILTER and self.chunk > 1 and not self.is_shifted
+
     def with_half_the_run(self) -> "ConvPlan":
         return replace(self, run=self.run // 2, chunk=min(self.chunk, self.run // 2))
 
@@ -98,6 +106,9 @@ class GemmPlan:
 
 def plan_conv(shape: ConvShape) -> ConvPlan:
     """Returns the fastest plan that builds quickly. With a large stride or dilation, that plan has shorter runs."""
+    is_unaligned = shape.aligned * shape.itemsize < VECTOR_BYTES and shape.length >= _SHORTEST_SHIFTED_ROW
+    if shape.can_shift and is_unaligned and (shifted := _shifted(shape)).has_few_inputs(shape.filter):
+        return shifted
     for plan in _with_shorter_runs(_fastest(shape)):
         for taps in range(UNROLLED_TAPS, _SHORTEST_BLOCK - 1, -1):
             blocked = replace(plan, taps=taps)
@@ -131,15 +142,20 @@ def _across_channels(shape: ConvShape) -> ConvPlan:
 
 
 def _transposing(shape: ConvShape) -> ConvPlan:
-    """Reads channels last and writes rows. Runs do not pay on short rows, or where vector stores are ruled out."""
+    """Reads channels last and writes rows. Runs do not pay on short rows.
+
+    Rows that are not aligned get a long and narrow tile, so that few of their sectors are written by two programs.
+    """
     length, channels, taps = ceil_pow2(shape.length), ceil_pow2(shape.channels), shape.filter.taps
-    has_narrow_stores = shape.itemsize == 2 and shape.output_aligned < VECTOR_BYTES // shape.itemsize
-    if length < _TRANSPOSED_TILE or (taps <= SHORT_FILTER and has_narrow_stores):
-        return ConvPlan(items=min(length, _TRANSPOSED_TILE), channels=min(channels, _TRANSPOSED_TILE))
+    if length < _TRANSPOSED_TILE:
+        return ConvPlan(items=length, channels=min(channels, _TRANSPOSED_TILE))
     if taps > _LONG_FILTER:
         return ConvPlan(items=_THREADS // WARP, run=_LONGEST_RUN, channels=min(channels, WARP))
+    has_long_rows = shape.length >= 2 * _LONG_TRANSPOSED_TILE
+    is_ragged = shape.output_aligned == 1 or (has_long_rows and shape.output_aligned * shape.itemsize < VECTOR_BYTES)
+    positions = min(length, _LONG_TRANSPOSED_TILE if is_ragged else _TRANSPOSED_TILE)
     run = LONG_RUN // 2 if taps <= SHORT_FILTER else LONG_RUN
-    return ConvPlan(items=_TRANSPOSED_TILE // run, run=run, channels=min(channels, _TRANSPOSED_TILE))
+    return ConvPlan(items=positions // run, run=run, channels=min(channels, _TRANSPOSED_TILE**2 // positions))
 
 
 def _sharing_inputs(shape: ConvShape) -> ConvPlan:
@@ -151,10 +167,22 @@ def _sharing_inputs(shape: ConvShape) -> ConvPlan:
     return ConvPlan(items=min(ceil_pow2(shape.length), positions_per_thread * WARP), channels=channels, warps=1)
 
 
+def _shifted(shape: ConvShape) -> ConvPlan:
+    """Each input takes a test and a selection, so the runs are as long as it takes to share those among outputs."""
+    vector, conv = VECTOR_BYTES // shape.itemsize, shape.filter
+    if conv.taps > _LONG_FILTER:
+        return ConvPlan(items=WARP, run=_LONGEST_RUN // conv.stride, chunk=vector, warps=1, is_shifted=True)
+    run = LONG_RUN if conv.taps > _MEDIUM_FILTER and conv.stride > 1 else vector
+    return ConvPlan(items=_THREADS, run=run, chunk=vector, is_shifted=True)
+
+
 def _along_rows(shape: ConvShape) -> ConvPlan:
     """A thread computes a run from vector loads, as far as the alignment of the rows allows."""
     vector, taps, length = VECTOR_BYTES // shape.itemsize, shape.filter.taps, ceil_pow2(shape.length)
     if taps > SHORT_FILTER and length >= 2 * LONG_RUN:
+        gains_from_longest = taps > _LONG_FILTER and shape.itemsize == 2 and shape.filter.stride == 1
+        if shape.aligned >= vector and gains_from_longest and shape.length >= _FEWEST_LONGEST_RUNS * _LONGEST_RUN:
+            return ConvPlan(items=WARP, run=_LONGEST_RUN, chunk=vector, warps=1)
         if shape.aligned >= vector > 2:
             return ConvPlan(items=_THREADS, run=LONG_RUN, chunk=vector)
         if taps <= _MEDIUM_FILTER:
