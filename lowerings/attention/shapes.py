@@ -7,7 +7,7 @@ from inductor_ext.codegen.common.target import TritonTarget
 from inductor_ext.codegen.triton.attention.plan import AttentionShape, SharedBytes, feature_chunks, summed_lanes
 from inductor_ext.lowerings.attention.axes import flat
 from inductor_ext.lowerings.attention.cases import KernelCase
-from inductor_ext.lowerings.attention.staging import is_cut_beforehand, matrix_uses
+from inductor_ext.lowerings.attention.staging import is_cut_beforehand, matrix_uses, shared_indices
 
 
 def shape_to_plan(case: KernelCase) -> AttentionShape:
@@ -62,5 +62,7 @@ def _shared_bytes(case: KernelCase) -> SharedBytes:
     in_tiles = [each for each in loads_in(work) if not any(map(each.axes.isdisjoint, (work.queries, work.keys)))]
     if work.kind is Kind.SUM:  # A sum loads once what varies only along the axes that it keeps.
         in_tiles = [each for each in in_tiles if not each.axes <= set(flat(work.results[0].dims))]
-    element = sum(case.tensors[each.args[0]].get_dtype().itemsize for each in in_tiles)
+    in_tiles = [each for each in in_tiles if not each.operands]  # Triton fetches no gathered element ahead.
+    short = shared_indices(case)
+    element = sum(2 if each.args[0] in short else case.tensors[each.args[0]].get_dtype().itemsize for each in in_tiles)
     return SharedBytes(held, held_in_steps, walked, element, cut)

@@ -63,6 +63,7 @@ class Sides:
         self._special, self._draws_dropout = special, draws_dropout and not config.fallback_random
         self._known: dict[tuple[fx.Node, Dims], Term] = {}
         self._coins: list[fx.Node] = []
+        self._too_costly: set[Term] = set()  # These are the loads of the sides that were not worth computing.
 
     def __call__(self, node: fx.Node, dims: Dims) -> Term:
         """Returns the term of ``node`` as an operand of an op whose result has ``dims``."""
@@ -104,7 +105,19 @@ class Sides:
             return coin
         is_pointwise = is_translatable(node)
         found = translate(node, lambda each: self._operand(each, dims)) if is_pointwise else self._gathered(node, dims)
-        return found if found and self._is_worth_computing(found) else None
+        if found and not self._is_worth_computing(found):
+            self._too_costly.add(_loaded(node, dims))
+            return None
+        return found
+
+    def _index(self, node: Any, dims: Dims) -> Term:
+        """Returns the indices of a gather. If a step on the way to them has to be stored, they are stored instead."""
+        dims = tuple(map(self._axes.leaves, broadcast_from(node, dims)))
+        if rearranges(node) and (earlier := self._axes.before(node, dims)) is not None:
+            return self._index(node.args[0], earlier)
+        term = self._operand(node, dims)
+        is_stored = any(part in self._too_costly and part.axes == term.axes for part in term.parts)
+        return _loaded(node, dims) if is_stored else term
 
     def _is_worth_computing(self, term: Term) -> bool:
         operations = [part for part in term.parts if part.op not in ("constant", "cast", "position")]
@@ -124,16 +137,16 @@ class Sides:
         index: list[Dim | Term]
         if node.target is aten.gather.default:
             index = list(dims)
-            index[node.args[1]] = self._operand(node.args[2], dims)
+            index[node.args[1]] = self._index(node.args[2], dims)
         elif node.target is aten.embedding.default:
-            index = [self._operand(node.args[1], dims[:-1]), dims[-1]]
+            index = [self._index(node.args[1], dims[:-1]), dims[-1]]
         elif node.target is aten.index.Tensor:
             chosen = [place for place, each in enumerate(node.args[1]) if each is not None]
             indices = node.args[1][chosen[0] : chosen[-1] + 1]
             if len(indices) != len(chosen) or any(dtype_of(each) not in (torch.int32, torch.int64) for each in indices):
                 return None
             end = len(dims) - (len(shape_of(node.args[0])) - chosen[-1] - 1)
-            index = [*dims[: chosen[0]], *(self._operand(each, dims[chosen[0] : end]) for each in indices), *dims[end:]]
+            index = [*dims[: chosen[0]], *(self._index(each, dims[chosen[0] : end]) for each in indices), *dims[end:]]
         else:
             return None
         return load(node.args[0], tuple(index), node.meta["val"].dtype) if shape_of(node.args[0]) else None

@@ -87,10 +87,17 @@ def _gathered(b, scores):
     return f"{scores} + {b.like(scores, lambda shape: [9])}[{_distance(scores)}.clamp(-4, 4) + 4]"
 
 
+def _gathered_for_each_query(b, scores):
+    """The logarithm makes the indices too costly to compute in a kernel. None is near a whole number."""
+    buckets = f"(({_distance(scores)}.abs() + 1.5).log().ceil() * {_distance(scores)}.sign()).long().clamp(-4, 4) + 4"
+    return f"{scores} + {b.like(scores, lambda shape: [*shape[:-1], 9])}.gather(-1, ({buckets}).expand({scores}.shape))"
+
+
 _CHANGES = [
     _filled,
     _filled,
     _gathered,
+    _gathered_for_each_query,
     lambda b, scores: f"{scores} + {b.broadcastable(scores)}",
     lambda b, scores: f"{scores} + {b.broadcastable(scores)}",
     lambda b, scores: f"{scores} * {b.broadcastable(scores)}",

@@ -19,6 +19,7 @@ from tests.support.attention import (
     operands,
 )
 from tests.support.harness import INF, NAN, deterministic_mode, evaluate, evaluate_in_float64
+from tests.support.sm90 import tile_kernels
 
 
 def mostly_slow(names, *quick):
@@ -174,6 +175,35 @@ def test_any_score_function_and_its_gradients(triton, name):
     change, shapes = SCORE_FUNCTIONS[name]
     others = [torch.randn(shape) for shape in shapes]
     fused(triton, lambda q, k, v, *others: change(q @ k.mT / 4, *others).softmax(-1) @ v, *operands(), *others)
+
+
+def test_costly_indices_of_a_gather_are_stored_once_in_16_bits(triton):
+    def fn(q, k, v, by_query, by_key):
+        """As in DeBERTa, each query and each key has a score for every bucket of distances."""
+        distances = torch.arange(21, device=q.device)[:, None] - torch.arange(27, device=q.device)
+        buckets = ((distances.abs() + 1.5).log().ceil() * distances.sign()).long() + 4
+        bias = by_query.gather(-1, buckets.expand(2, 3, -1, -1)) + by_key.gather(-1, buckets.T.expand(2, 3, -1, -1)).mT
+        return (q @ k.mT / 4 + bias).softmax(-1) @ v
+
+    run = fused(triton, fn, *operands(), torch.randn(2, 3, 21, 9), torch.randn(2, 3, 27, 9))
+    forward, *_ = (each for each in tile_kernels(run.graphs[0]) if "tl.dot" in each)
+    assert "'*i16'" in forward and "math.log(" not in forward and "device_assert" not in forward
+
+
+def test_stored_indices_count_from_the_end_if_they_are_negative(triton):
+    def fn(q, k, v, table, indices):
+        rows = torch.arange(21, device=q.device)[:, None]
+        return (q @ k.mT / 4 + table[:, :, rows, indices]).softmax(-1) @ v
+
+    fused(triton, fn, *operands(), torch.randn(2, 3, 21, 9), torch.randint(-9, 9, (21, 27)), grad=False)
+
+
+def test_a_relative_shift_of_a_bias_takes_no_copy(triton):
+    def fn(q, k, v, by_distance):
+        shifted = F.pad(by_distance, (1, 0)).view(2, 3, 42, 21)[:, :, 1:].view(2, 3, 21, 41)[..., :21]
+        return (q @ k.mT / 4 + shifted).softmax(-1) @ v
+
+    assert fused(triton, fn, *operands(keys=21), torch.randn(2, 3, 21, 41), grad=False).kernels == [1]
 
 
 @pytest.mark.slow
