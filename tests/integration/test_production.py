@@ -11,10 +11,14 @@ from torch._dynamo.utils import counters
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.utils import fresh_cache
 from torch._subclasses import FakeTensorMode
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
 
 from inductor_ext import aoti_compile_and_package
 from inductor_ext._core.decisions import collecting_decisions
+from inductor_ext._measure.accuracy import Difference, relative_error
 from inductor_ext.codegen.cpp import loop_buffer
+from inductor_ext.lowerings import FAMILIES
 from tests.support.harness import avg_pool, conv_operands, evaluate, indexed_max_pool, max_pool, python, safe_softmax
 
 
@@ -23,13 +27,25 @@ class EveryFamily(nn.Module):
         super().__init__()
         self.filter = nn.Conv1d(4, 4, 3, padding=1, groups=4)
         self.blur = nn.Conv2d(4, 4, 3, padding=1, groups=4)
+        self.bias = nn.Embedding(7, 1)
+        self.register_buffer("distances", torch.randint(7, (10, 10)))
+        self.register_buffer("labels", torch.randint(4, (1, 10, 13)))
 
     def forward(self, x):
         torch._assert_async(x.isfinite().all(), 'x is "not" finite')
         y = self.filter(x.flatten(2)).view_as(x)
         corner = avg_pool(x[:, :, :7, :9], (3, 4))
         resized = F.interpolate(F.avg_pool2d(self.blur(x), 3, 2, 1), (3, 4), mode="bilinear")
-        return safe_softmax(avg_pool(y, (3, 4)) + max_pool(y, (3, 4)) + corner + resized, -1)
+        tokens = F.max_pool2d(x, 2)
+        attended = ((tokens @ tokens.mT / 16).tanh() + self.bias(self.distances)[..., 0]).softmax(-1) @ tokens
+        loss = F.cross_entropy(attended, self.labels.expand(x.shape[0], -1, -1))
+        return safe_softmax(avg_pool(y, (3, 4)) + max_pool(y, (3, 4)) + corner + resized, -1) * loss
+
+
+def assert_reaches_every_family(decisions, target, left_on_a_gpu=()):
+    """In C++, the library keeps depthwise filters, and attention with a score function stays in separate kernels."""
+    taken = {each.family for each in decisions if each.choice != "stock"}
+    assert set(FAMILIES) - taken == ({"attention", "depthwise"} if target.name == "cpp" else set(left_on_a_gpu))
 
 
 SERVER = """
@@ -61,11 +77,8 @@ def test_a_package_runs_our_kernels_and_asserts_without_this_library(target, tmp
     before = str(program.graph)
     with collecting_decisions() as decisions:
         package = aoti_compile_and_package(program, package_path=tmp_path / "model.pt2")
-    choices = [each.choice for each in decisions if each.family != "depthwise"]
-    assert [choice in ("Inductor IR", "C++ loop", "Triton tile kernel") for choice in choices] == [True] * 8
-    of_blur = {each.choice for each in decisions if each.family == "depthwise"}
-    assert of_blur == {"stock" if target.name == "cpp" else "Triton tile kernel"}
-    assert choices.count("C++ loop") == (3 if target.name == "cpp" else 0)
+    assert_reaches_every_family(decisions, target, left_on_a_gpu=["index"])
+    assert [each.choice for each in decisions].count("C++ loop") == (3 if target.name == "cpp" else 0)
     assert str(program.graph) == before
     assert any(name.endswith(".cubin") for name in zipfile.ZipFile(package).namelist()) == (target.device == "cuda")
     torch.save((larger, model.double()(larger.double()).float()), tmp_path / "case.pt")
@@ -111,15 +124,48 @@ def test_threads_keep_their_own_backend_and_settings(target):
     assert not counters["graph_break"]
 
 
-def test_training_is_captured_in_cuda_graphs(gpu):
+def with_parameter_gradients(fn, model, x):
+    output = fn(x := x.clone().requires_grad_())
+    seed = (torch.arange(output.numel()) % 5 - 1).view(output.shape).to(output)
+    return [output.detach(), *torch.autograd.grad(output, [x, *model.parameters()], seed)]
+
+
+@pytest.mark.slow
+def test_a_checkpointed_step_computes_every_family_again(target):
+    model, (x,) = EveryFamily().to(target.device), target.place(torch.randn(2, 4, 20, 27))
+    saved = []
+    with collecting_decisions() as decisions, saved_tensors_hooks(lambda each: saved.append(each) or each, lambda x: x):
+        got = with_parameter_gradients(target.compile(lambda x: checkpoint(model, x, use_reentrant=False)), model, x)
+    assert_reaches_every_family(decisions, target)
+    assert sum(each.numel() for each in saved) < 1.25 * x.numel()
+    exact = with_parameter_gradients(model.double(), model, x.double())
+    torch.testing.assert_close(got, [each.float() for each in exact])
+
+
+@pytest.mark.slow
+def test_autocast_gives_eagers_types_and_accuracy(triton):
+    model, (x,) = EveryFamily().to(triton.device), triton.place(torch.randn(2, 4, 20, 27))
+    cast = torch.autocast(triton.device, torch.bfloat16)(model.forward)
+    with collecting_decisions() as decisions:
+        got = with_parameter_gradients(triton.compile(cast), model, x)
+    assert_reaches_every_family(decisions, triton)
+    eager, exact = with_parameter_gradients(cast, model, x), with_parameter_gradients(model.double(), model, x.double())
+    for ours, eagers, want in zip(got, eager, exact, strict=True):
+        assert ours.dtype == eagers.dtype
+        assert relative_error(Difference(ours, want)) <= max(2 * relative_error(Difference(eagers, want)), 2**-7)
+
+
+@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
+def test_training_is_captured_in_cuda_graphs(gpu, mode):
     model = EveryFamily().cuda()
-    compiled = torch.compile(model, backend="inductor_ext", mode="reduce-overhead")
+    compiled = torch.compile(model, backend="inductor_ext", mode=mode)
     counters.clear()
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), collecting_decisions() as decisions:
         for _ in range(4):
             torch.compiler.cudagraph_mark_step_begin()
             x = torch.randn(2, 4, 20, 27, device="cuda")
             torch.testing.assert_close(evaluate(compiled, (x,), grad=True), evaluate(model, (x,), grad=True))
+    assert_reaches_every_family(decisions, gpu)
     assert torch._inductor.cudagraph_trees.get_manager(0).roots
     assert not counters["inductor"]["cudagraph_skips"]
 
@@ -174,7 +220,7 @@ def test_autotuning_a_softmax_that_overwrites_its_input_leaves_it_right(gpu):
 
 
 RANK = """
-import copy, torch, torch.distributed as dist
+import copy, sys, torch, torch.distributed as dist
 from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -184,16 +230,19 @@ from tests.integration.test_production import EveryFamily
 def loss(model, x):
     return model(x).square().sum()
 
-dist.init_process_group("gloo")
+device = sys.argv[1]
+dist.init_process_group("nccl" if device == "cuda" else "gloo")
+torch.backends.cudnn.allow_tf32 = False
 torch.manual_seed(0)
-model, batches = EveryFamily(), torch.randn(2, 2, 4, 20, 27)
+ranks = dist.get_world_size()
+model, batches = EveryFamily().to(device), torch.randn(ranks, 2, 4, 20, 27, device=device)
 replicated, sharded = copy.deepcopy(model), copy.deepcopy(model)
-(sum(loss(model, x) for x in batches) / 2).backward()
+(sum(loss(model, x) for x in batches) / ranks).backward()
 
 wrapped = torch.compile(DistributedDataParallel(replicated), backend="inductor_ext")
 loss(wrapped, batches[dist.get_rank()]).backward()
 sharded.compile(backend="inductor_ext")
-fully_shard(sharded, mesh=init_device_mesh("cpu", (2,)))
+fully_shard(sharded, mesh=init_device_mesh(device, (ranks,)))
 loss(sharded, batches[dist.get_rank()]).backward()
 
 for eager, ddp, fsdp in zip(model.parameters(), replicated.parameters(), sharded.parameters(), strict=True):
@@ -204,11 +253,17 @@ dist.destroy_process_group()
 
 
 @pytest.mark.slow
-def test_ddp_and_fsdp2_match_eager_with_one_cache(tmp_path):
+def test_ddp_and_fsdp2_match_eager_with_one_cache(target, tmp_path):
+    if target.options:
+        pytest.skip("the ranks cannot run the interpreter's kernels")
+    ranks = 2 if target.device == "cpu" else 1  # NCCL needs a GPU for each rank.
     (script := tmp_path / "rank.py").write_text(RANK)
-    launch = "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
-    done = python(*launch, "--local-addr=127.0.0.1", script, GLOO_SOCKET_IFNAME="lo", PYTHONPATH=".")
-    assert done.stdout.count("graphs: 2.") == 2
+    launch = "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"
+    meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
+    done = python(
+        *launch, *meeting, script, target.device, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", PYTHONPATH="."
+    )
+    assert done.stdout.count("graphs: 2.") == ranks
 
 
 class Lookup(nn.Module):
