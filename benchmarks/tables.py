@@ -13,6 +13,8 @@ from pathlib import Path
 
 from inductor_ext.benchmarks import workloads
 from inductor_ext.benchmarks.measure import CONTENDERS, Result
+from inductor_ext.benchmarks.models import table as model_table
+from inductor_ext.benchmarks.models.measure import ModelResult
 
 RESULTS = Path(__file__).resolve().parent / "results"
 ROOT = RESULTS.parents[1]
@@ -37,6 +39,13 @@ _GROUPS = {
     workloads.ASSERT: "An assert beside an activation",
     workloads.INDEX: "Checked indices and ranges",
 }
+_FAMILIES = {
+    "h100_attention.json": "Attention with biases, masks, caps and sinks",
+    "h100_rows.json": "Softmax and cross entropy",
+    "h100_windows.json": "Fixed-window pools and resizes",
+    "h100_depthwise.json": "Depthwise conv2d and conv3d",
+    "h100.json": "Adaptive pools, safe softmax, conv1d and asserts",
+}
 _FARTHEST_SHOWN = 6
 # A workload is listed as a loss if it is this many times as slow as the better rival. A CPU's times are noisier.
 _LOSS_ON_GPU, _LOSS_ON_CPU = 1.02, 1.1
@@ -46,6 +55,10 @@ Rows = Iterator[Sequence[object]]
 
 def load(file: str) -> list[Result]:
     return [Result(**each) for each in json.loads((RESULTS / file).read_text())["results"]]
+
+
+def load_models(file: str) -> list[ModelResult]:
+    return list(map(ModelResult.from_json, json.loads((RESULTS / file).read_text())["models"]))
 
 
 def _groups(results: Sequence[Result]) -> Iterator[tuple[str, Sequence[Result]]]:
@@ -68,6 +81,15 @@ def _over_copy(file: str) -> Rows:
     yield "Time ÷ copy, geometric mean", "Workloads", "Eager", "Stock", "Ours"
     for title, members in _groups(load(file)):
         yield title, len(members), *(_mean_ratio(members, contender, "copy") for contender in CONTENDERS)
+
+
+def _families(files: str) -> Rows:
+    """Sums up each file in one row. Attention's floor is SDPA, and that of every other workload is the copy."""
+    yield "Time ÷ floor", "Workloads", "Eager", "Stock", "Ours"
+    for file in files.split(","):
+        results = load(file)
+        floor = "sdpa" if "sdpa" in results[0].microseconds else "copy"
+        yield _FAMILIES[file], len(results), *(_mean_ratio(results, each, floor) for each in CONTENDERS)
 
 
 def _over_rivals(file: str) -> Rows:
@@ -142,6 +164,7 @@ def _as_it_is(file: str) -> Rows:
 
 TABLES: dict[str, Callable[[str], Rows]] = {
     "over_copy": _over_copy,
+    "families": _families,
     "over_rivals": _over_rivals,
     "times": _times,
     "times_and_peaks": _times_and_peaks,
@@ -149,6 +172,7 @@ TABLES: dict[str, Callable[[str], Rows]] = {
     "farthest": _farthest,
     "losses": _losses,
     "shaders": _shaders,
+    "models": lambda file: model_table.rows(load_models(file)),
     "csv": _as_it_is,
 }
 
@@ -164,13 +188,17 @@ def with_tables(page: str) -> str:
     return _MARKED_TABLE.sub(written, page)
 
 
+def _title(file: str) -> str:
+    return "{device}, torch {torch}".format_map(json.loads((RESULTS / file).read_text()))
+
+
 def main() -> None:
-    from inductor_ext.benchmarks.plot import plot  # Only the chart needs matplotlib.
+    from inductor_ext.benchmarks.plot import plot, plot_models  # Only the charts need matplotlib.
 
     for page in PAGES:
         page.write_text(with_tables(page.read_text(encoding="utf-8")), encoding="utf-8")
-    setting = json.loads((RESULTS / "h100.json").read_text())
-    plot(load("h100.json"), f"{setting['device']}, torch {setting['torch']}", ROOT / "docs" / "h100.svg")
+    plot(load("h100.json"), _title("h100.json"), ROOT / "docs" / "h100.svg")
+    plot_models(load_models("h100_models.json"), _title("h100_models.json"), ROOT / "docs" / "h100_models.svg")
 
 
 if __name__ == "__main__":

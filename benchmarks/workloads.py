@@ -164,6 +164,17 @@ def causal_conv_silu(w: Workload, device: torch.device) -> Case:
     return lambda x, weight, bias: F.silu(conv(x, weight, bias)[..., : x.shape[2]]), inputs
 
 
+def causal_conv_of_tokens(w: Workload, device: torch.device) -> Case:
+    """The input and the result are both ``(B, L, C)``, as between the linear layers of a language model."""
+    conv, inputs = causal_conv_silu(w, device)
+
+    def tokens() -> tuple[Tensor, ...]:
+        x, *others = inputs()
+        return x.mT, *others
+
+    return lambda x, weight, bias: conv(x.mT, weight, bias).mT.contiguous(), tokens
+
+
 def conv1d_training(w: Workload, device: torch.device) -> Case:
     """Computes the forward and all three gradients of a depthwise filter that keeps the length."""
     assert w.conv is not None
@@ -275,6 +286,7 @@ POOL, BACKWARD, SOFTMAX, ASSERT = "pool", "pool backward", "softmax", "assert"
 CONV, DENSE, TRAINING = "conv1d", "dense conv1d", "conv1d training"
 ATTENTION, FIXED_POOL, RESIZE, INDEX = "attention", "fixed pool", "resize", "index"
 DEPTHWISE, FUSED_DEPTHWISE = "depthwise", "fused depthwise"
+AWKWARD_POOL, AWKWARD_CONV = "awkward pool", "awkward conv1d"
 PLAIN_SOFTMAX, LOSS, ODD_SOFTMAX, OTHER_LOSS = "plain softmax", "loss", "odd softmax", "other loss"
 
 WORKLOADS = [
@@ -322,6 +334,26 @@ WORKLOADS = [
     Workload("conv_train_conformer", TRAINING, conv1d_training, (32, 512, 1000), bf16, conv=Conv(None, 31, padding=15)),
     Workload("conv_train_short", TRAINING, conv1d_training, (8, 2048, 2048), bf16, conv=Conv(None, 3, padding=1)),
     Workload("assert_finite", ASSERT, checked_gelu, (8192, 8192), bf16),
+    Workload("awkward_avg_enlarging", AWKWARD_POOL, avg, (64, 512, 7, 7), bf16, (24, 24)),
+    Workload("awkward_avg_small_windows", AWKWARD_POOL, avg, (128, 512, 20, 20), bf16, (14, 14)),
+    Workload("awkward_avg_bwd_nhwc", AWKWARD_POOL, avg_backward, (64, 768, 27, 27), bf16, (12, 12), channels_last=True),
+    Workload("awkward_avg_symbolic_even", AWKWARD_POOL, avg, (128, 512, 14, 14), bf16, (7, 7), dynamic=True),
+    Workload("awkward_avg_symbolic_small", AWKWARD_POOL, avg, (128, 512, 20, 20), bf16, (14, 14), dynamic=True),
+    Workload("awkward_avg_bwd_symbolic", AWKWARD_POOL, avg_backward, (25, 512, 28, 49), f16, (14, 14), dynamic=True),
+    Workload("awkward_conv_odd", AWKWARD_CONV, conv1d, (32, 512, 1501), bf16, conv=Conv(None, 7, padding=3)),
+    Workload("awkward_conv_long_strided", AWKWARD_CONV, conv1d, (32, 512, 2001), bf16, conv=Conv(None, 31, 2, 15)),
+    Workload(
+        "awkward_conv_symbolic", AWKWARD_CONV, conv1d, (8, 2048, 2048), bf16, conv=Conv(None, 3, 1, 1), dynamic=True
+    ),
+    Workload(
+        "awkward_conv_tokens",
+        AWKWARD_CONV,
+        causal_conv_of_tokens,
+        (8, 2048, 4096),
+        bf16,
+        channels_last=True,
+        conv=Conv(None, 4, padding=3),
+    ),
     Workload("index_embedding", INDEX, looked_up, (32768, 1024), bf16),
     Workload("index_embedding_small", INDEX, looked_up, (64, 768), bf16),
     Workload("index_embedding_symbolic", INDEX, looked_up, (32768, 1024), bf16, dynamic=True),

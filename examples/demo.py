@@ -1,4 +1,7 @@
-"""Compiles two architectures that reach our ops, and compares them with eager and stock Inductor."""
+"""Compiles two architectures that reach our ops, and compares them with eager and stock Inductor.
+
+It times them only on a GPU. On a CPU, their time is in matrix products, and a difference would be noise.
+"""
 
 import copy
 import re
@@ -66,15 +69,23 @@ def launches(fn: Callable[..., Any], args: tuple[Tensor, ...], code: list[str]) 
 def compare(title: str, model: nn.Module, args: tuple[Tensor, ...]) -> Table:
     device = args[0].device
     exact = copy.deepcopy(model).double()(*in_float64(args))
-    table = Table("", "relative error", "kernels", "ms per call", title=title, min_width=60)
+    rows, milliseconds = {}, {}
     for name in ("eager", "inductor", "inductor_ext"):
         fn = model if name == "eager" else torch.compile(model, backend=name, fullgraph=True)
         output, code = (fn(*args), []) if name == "eager" else run_and_get_code(fn, *args)
         error = relative_error(Difference(output, exact))
         if name == "inductor_ext" and not error < max(4 * torch.finfo(output.dtype).eps, 1e-5):
             sys.exit(f"{title}: the result is off by {error:.1e}")
-        time = microseconds_per_call([fn], [args] * 2, device)[0] / 1000
-        table.add_row(name, f"{error:.1e}", str(launches(fn, args, code)), f"{time:.2f}")
+        rows[name] = [f"{error:.1e}", str(launches(fn, args, code))]
+        if device.type == "cuda":
+            milliseconds[name] = microseconds_per_call([fn], [args] * 2, device)[0] / 1000
+    table = Table("", "relative error", "kernels", title=title, min_width=60)
+    if milliseconds:
+        table.add_column("ms per call")
+        table.add_column("times as fast as stock")
+    for name, row in rows.items():
+        times = [milliseconds[name], milliseconds["inductor"] / milliseconds[name]] if milliseconds else []
+        table.add_row(name, *row, *(f"{each:.2f}" for each in times))
     return table
 
 
@@ -95,6 +106,8 @@ def main() -> None:
     tokens = torch.randn(batch, length, 256, device=device, dtype=dtype)
     real = torch.arange(length, device=device) < torch.randint(length // 2, length, (batch, 1), device=device)
     console.print(compare("Transformer layer, padded batch", EncoderLayer(256, 4).to(device, dtype), (tokens, real)))
+    if not on_gpu:
+        console.print("The gains on whole models need a GPU, so nothing was timed. The README has an H100's figures.")
 
 
 if __name__ == "__main__":

@@ -4,13 +4,14 @@ Each backend has a process of its own with empty caches, so that the first compi
 """
 
 import contextlib
+import itertools
 import multiprocessing
 import operator
 import os
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,7 @@ import torch
 from inductor_ext.benchmarks.models.library import Model
 from inductor_ext.benchmarks.models.step import Step
 
-BACKENDS = {"stock": "inductor", "ours": "inductor_ext"}
+_BACKENDS = "inductor", "inductor_ext"
 _TURNS = 5
 # These errors of the output and of the gradients pass even if eager's are smaller, as they are in float32. One input
 # that is rounded to the other side of a ReLU's kink moves a model's gradients by about 1e-3, under stock too.
@@ -53,6 +54,10 @@ class ModelResult:
     stock: Figures
     ours: Figures
 
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "ModelResult":
+        return cls(saved["name"], saved["title"], Figures(**saved["stock"]), Figures(**saved["ours"]))
+
     def over_stock(self, figure: str) -> float:
         return getattr(self.ours, figure) / getattr(self.stock, figure)
 
@@ -62,7 +67,7 @@ class ModelResult:
         return 1 / self.over_stock("wall_seconds" if self.ours.device_seconds is None else "device_seconds")
 
 
-class Worker(contextlib.ExitStack):
+class _Worker(contextlib.ExitStack):
     """A process that starts to compile one model with one backend, and then calls the methods of that step."""
 
     def __init__(self, model: Model, backend: str, device: torch.device) -> None:
@@ -88,25 +93,18 @@ def _call(method: Callable[[Step], Any]) -> Any:
 def measure(models: Sequence[Model], device: torch.device) -> Iterator[ModelResult]:
     """Compiles all of ``models`` with both backends at once, and then measures one model at a time."""
     with contextlib.ExitStack() as stack:
-        pairs = [[stack.enter_context(Worker(model, each, device)) for each in BACKENDS.values()] for model in models]
-        for pair in pairs:
-            for worker in pair:
-                worker.first_call.result()
+        pairs = [[stack.enter_context(_Worker(model, each, device)) for each in _BACKENDS] for model in models]
+        wait([worker.first_call for pair in pairs for worker in pair])
         for model, pair in zip(models, pairs):
-            yield ModelResult(model.name, model.title, *figures_of(pair, device))
+            yield ModelResult(model.name, model.title, *_figures(pair, device))
 
 
-def figures_of(workers: Sequence[Worker], device: torch.device) -> list[Figures]:
+def _figures(workers: Sequence[_Worker], device: torch.device) -> Iterator[Figures]:
     """Checks and times compiled steps. They take turns, so that a busy spell of the machine slows them alike."""
-    errors = []
-    for worker in workers:
-        errors.append(worker.call(Step.errors))
-        worker.call(Step.release_memory)
+    first_calls = [worker.first_call.result() for worker in workers]
+    errors = [worker.call(Step.errors) for worker in workers]
     turns = [[worker.call(Step.wall_seconds) for worker in workers] for _ in range(_TURNS)]
-    figures = []
-    for worker, samples, (of_compiled, of_eager) in zip(workers, zip(*turns), errors):
-        on_gpu = (None, None) if device.type == "cpu" else worker.call(Step.device_seconds_and_peak_bytes)
-        worker.call(Step.release_memory)
-        wall = statistics.median(each for turn in samples for each in turn)
-        figures.append(Figures(worker.first_call.result(), wall, on_gpu[0], on_gpu[1], of_compiled, of_eager))
-    return figures
+    for worker, first_call, samples, (of_compiled, of_eager) in zip(workers, first_calls, zip(*turns), errors):
+        busy, peak = (None, None) if device.type == "cpu" else worker.call(Step.device_seconds_and_peak_bytes)
+        wall = statistics.median(itertools.chain(*samples))
+        yield Figures(first_call, wall, busy, peak, of_compiled, of_eager)

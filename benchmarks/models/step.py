@@ -1,9 +1,9 @@
 """One step of one model under one backend: its cold compile, its check, and its use of time and memory."""
 
+import contextlib
 import copy
-import functools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from inductor_ext._measure import timing
 from inductor_ext._measure.accuracy import Difference, ratio_of_norms
 from inductor_ext.benchmarks.models.library import MODELS, Inputs
 
-_CALLS_IN_A_TURN, _PROFILED_CALLS = 5, 5
+_CALLS_IN_A_TURN, _PROFILED_CALLS = 5, 3
 _CHUNK_ELEMENTS = 1 << 24  # Tensors are compared in parts of this size, because the comparison is in float64.
 
 # A forward gives one group, which holds its output. Training gives a second, with the gradients of all parameters.
@@ -36,32 +36,32 @@ class Step:
                 each.p = 0.0
         with torch.no_grad():  # Some models install hooks in their first call, which Dynamo cannot trace.
             self._eager(self._module, *(each[:2] for each in self._inputs))
-        self.release_memory()
+        self._release_memory()
         self._compiled = torch.compile(self._eager, backend=backend, fullgraph=True)
         self._output_gradient: Tensor | None = None
 
     def compile_seconds(self) -> float:
-        """Returns the time of the first call."""
+        """Returns the time of the first call. It also compiles the graph that the check needs, if that is another."""
         # The backward is compiled before the forward runs. Otherwise each model that compiles holds its activations.
         with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
             seconds = timing.timed_call(self._compiled_call, self._devices)[1]
-        self.release_memory()
+            with self._without_dropout():
+                self._compiled_call()
+        self._release_memory()
         return seconds
 
     def errors(self) -> tuple[list[float], list[float]]:
-        """Returns the relative error of each group of results, compiled and in eager, against eager in a wider type.
-
-        Each backend draws another mask for dropout, so a model that has dropout is checked without it.
-        """
-        self._module.train(self._module.training and not self._model.has_dropout)
+        """Returns the relative error of each group of results, compiled and in eager, against a wider type."""
         wide = torch.float32 if self._devices else torch.float64
         inputs = tree_map_only(Tensor, lambda x: x.to(wide) if x.is_floating_point() else x, self._inputs)
-        exact = self._call(self._eager, copy.deepcopy(self._module).to(wide), inputs)
-        of_compiled, of_eager = (
-            list(map(_error, self._call(forward, self._module, self._inputs), exact))
-            for forward in (self._compiled, self._eager)
-        )
-        self._module.train(self._model.is_trained)
+        with self._without_dropout():
+            exact = self._call(self._eager, copy.deepcopy(self._module).to(wide), inputs)
+            of_compiled, of_eager = (
+                list(map(_error, self._call(forward, self._module, self._inputs), exact))
+                for forward in (self._compiled, self._eager)
+            )
+        del exact
+        self._release_memory()
         return of_compiled, of_eager
 
     def wall_seconds(self) -> list[float]:
@@ -75,11 +75,20 @@ class Step:
         memory.reset_peak_memory_stats()
         recordings = [timing.profiled_call(self._compiled_call, self._devices) for _ in range(_PROFILED_CALLS)]
         seconds = statistics.median(sum(timing.gpu_kernel_seconds(each)) for each in recordings)
+        self._release_memory()
         return seconds, memory.memory_stats()["requested_bytes.all.peak"]
 
-    def release_memory(self) -> None:
+    def _release_memory(self) -> None:
+        """Gives cached memory back to the GPU, which the processes of other steps share."""
         for device in self._devices:
             torch.get_device_module(device).empty_cache()
+
+    @contextlib.contextmanager
+    def _without_dropout(self) -> Iterator[None]:
+        """Each backend draws another mask for dropout, so a model that has dropout is checked without it."""
+        self._module.train(self._model.is_trained and not self._model.has_dropout)
+        yield
+        self._module.train(self._model.is_trained)
 
     def _compiled_call(self) -> Groups:
         return self._call(self._compiled, self._module, self._inputs)
@@ -92,8 +101,8 @@ class Step:
         if self._output_gradient is None:
             self._output_gradient = torch.randn_like(output) if output.dim() else torch.ones_like(output)
         trained = [each for each in module.parameters() if each.requires_grad]
-        differentiated = functools.partial(torch.autograd.grad, materialize_grads=True)
-        return [[output.detach()], differentiated(output, trained, self._output_gradient.to(output.dtype))]
+        gradients = torch.autograd.grad(output, trained, self._output_gradient.to(output.dtype), materialize_grads=True)
+        return [[output.detach()], gradients]
 
 
 def _error(got: Sequence[Tensor], exact: Sequence[Tensor]) -> float:

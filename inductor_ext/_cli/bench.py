@@ -1,4 +1,4 @@
-"""Times eager, stock Inductor and inductor-ext beside a plain copy of the same bytes."""
+"""Times our kernels beside eager, stock Inductor and a plain copy, or whole models beside stock."""
 
 import argparse
 import dataclasses
@@ -10,6 +10,9 @@ import statistics
 import sys
 from collections.abc import Sequence
 from importlib import metadata
+from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import torch
 from rich import box
@@ -19,15 +22,23 @@ from rich.table import Table
 
 from inductor_ext._cli.usage import UsageError, output_file
 from inductor_ext.benchmarks.measure import CONTENDERS, FUSED_RIVALS, Result, measure
+from inductor_ext.benchmarks.models import table as model_table
+from inductor_ext.benchmarks.models.library import MODELS, Model
+from inductor_ext.benchmarks.models.measure import measure as measure_models
 from inductor_ext.benchmarks.sweep import sweep
-from inductor_ext.benchmarks.workloads import WORKLOADS
+from inductor_ext.benchmarks.workloads import WORKLOADS, Workload
 
 REPORT_VERSION = 1
 _CPU_ELEMENTS = 4_000_000
+_TITLE = "{device}, torch {torch}"
+
+Setting = dict[str, str | bool]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prefixes", nargs="*", metavar="PREFIX", help="run the workloads whose names start so")
+    parser.add_argument("prefixes", nargs="*", metavar="PREFIX", help="run those whose names start so")
+    parser.add_argument("--models", action="store_true", help="run whole models in place of the workloads")
+    parser.add_argument("--jobs", type=int, default=1, metavar="N", help="compile N of the models at a time")
     parser.add_argument(
         "--device", choices=["cuda", "xpu", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
@@ -41,49 +52,88 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sweep", type=int, metavar="N", help="run N random workloads in place of the fixed ones")
     parser.add_argument("--seed", type=int, default=0, help="of the sweep")
     parser.add_argument("--scale", type=int, default=1, metavar="N", help="multiply each batch by N")
-    parser.add_argument("--json", type=output_file, metavar="FILE", help="also save the results, after each workload")
-    parser.add_argument("--plot", type=output_file, metavar="FILE", help="also draw them against the copy: .png, .svg")
+    parser.add_argument("--json", type=output_file, metavar="FILE", help="also save the results, after each one")
+    parser.add_argument("--plot", type=output_file, metavar="FILE", help="also draw them: .png, .svg")
 
 
 def run(args: argparse.Namespace) -> int:
-    for flag, count in (("--scale", args.scale), ("--sweep", args.sweep)):
+    for flag, count in (("--scale", args.scale), ("--sweep", args.sweep), ("--jobs", args.jobs)):
         if count is not None and count < 1:
             raise UsageError(f"{flag} must be 1 or more, not {count}")
-    offered = sweep(args.sweep, args.seed) if args.sweep else WORKLOADS
+    of_workloads = {"--dynamic": args.dynamic, "--sweep": args.sweep, "--scale": args.scale > 1}
+    of_workloads["--target"] = args.target != "auto"
+    if args.models and (unused := [flag for flag, is_given in of_workloads.items() if is_given]):
+        raise UsageError(f"{unused[0]} does not apply to --models")
+    if args.jobs > 1 and not args.models:
+        raise UsageError("--jobs applies only to --models")
+    offered = MODELS if args.models else sweep(args.sweep, args.seed) if args.sweep else WORKLOADS
     for prefix in args.prefixes:
         if not any(each.name.startswith(prefix) for each in offered):
-            raise UsageError(f"no workload starts with {prefix!r}; they are {', '.join(each.name for each in offered)}")
+            kind, names = "model" if args.models else "workload", ", ".join(each.name for each in offered)
+            raise UsageError(f"no {kind} starts with {prefix!r}; they are {names}")
     device = torch.device(args.device)
     if not torch.get_device_module(device).is_available():
         raise UsageError(f"torch sees no {device} device")
     if args.plot:
         if not importlib.util.find_spec("matplotlib"):
             raise UsageError("--plot needs matplotlib, which the bench extra installs")
-        from inductor_ext.benchmarks import plot
-
-        if args.plot.suffix[1:].lower() not in plot.formats():
-            raise UsageError(f"--plot needs a file that ends in one of {', '.join(plot.formats())}, not {args.plot}")
-
-    chosen = [each for each in offered if each.name.startswith(tuple(args.prefixes or [""]))]
+        if args.plot.suffix[1:].lower() not in (formats := _plots().formats()):
+            raise UsageError(f"--plot needs a file that ends in one of {', '.join(formats)}, not {args.plot}")
+    chosen: list[Any] = [each for each in offered if each.name.startswith(tuple(args.prefixes or [""]))]
     setting = _setting(device, args.dynamic) | {"target": args.target}
+    return (_run_models if args.models else _run_workloads)(args, chosen, device, setting)
+
+
+def _run_workloads(args: argparse.Namespace, chosen: Sequence[Workload], device: torch.device, setting: Setting) -> int:
     results = []
     for workload in track(chosen, description="Measuring", console=Console(stderr=True)):
         sized = workload.shrunk(_CPU_ELEMENTS) if device.type == "cpu" else workload
         sized = dataclasses.replace(sized, shape=(sized.shape[0] * args.scale, *sized.shape[1:]))
         results.append(measure(sized, device, args.dynamic, args.target))
-        if args.json:
-            report = {"version": REPORT_VERSION, **setting, "results": [dataclasses.asdict(each) for each in results]}
-            args.json.write_text(json.dumps(report, indent=1) + "\n")
-
-    console = Console(width=None if sys.stdout.isatty() else 160)
-    console.print(", ".join(f"{name}: {value}" for name, value in setting.items()), markup=False)
-    console.print(_times(results), _means(results))
+        _save(args.json, setting, results=results)
+    _print(setting, _times(results), _means(results))
     if args.plot:
-        plot.plot(results, f"{setting['device']}, torch {setting['torch']}", args.plot)
+        _plots().plot(results, _TITLE.format_map(setting), args.plot)
     return int(any("ours" in result.wrong for result in results))
 
 
-def _setting(device: torch.device, dynamic: bool) -> dict[str, str | bool]:
+def _run_models(args: argparse.Namespace, chosen: Sequence[Model], device: torch.device, setting: Setting) -> int:
+    if missing := sorted({each.library for each in chosen if not importlib.util.find_spec(each.library)}):
+        raise UsageError(f"these models need libraries that are not installed; run pip install {' '.join(missing)}")
+    batches = (chosen[start : start + args.jobs] for start in range(0, len(chosen), args.jobs))
+    measured = (result for batch in batches for result in measure_models(batch, device))
+    results = []
+    for result in track(measured, description="Measuring", total=len(chosen), console=Console(stderr=True)):
+        results.append(result)
+        _save(args.json, setting, results=[], models=results)
+    heading, *rows = model_table.rows(results)
+    table = _table(*heading)
+    for row in rows:
+        table.add_row(*row)
+    _print(setting, table)
+    if args.plot:
+        _plots().plot_models(results, _TITLE.format_map(setting), args.plot)
+    return int(any(result.ours.is_wrong for result in results))
+
+
+def _plots() -> ModuleType:
+    """Imports the module that draws, which needs matplotlib."""
+    return importlib.import_module("inductor_ext.benchmarks.plot")
+
+
+def _save(path: Path | None, setting: Setting, **lists: Sequence[Any]) -> None:
+    if path:
+        saved = {name: list(map(dataclasses.asdict, results)) for name, results in lists.items()}
+        path.write_text(json.dumps({"version": REPORT_VERSION, **setting, **saved}, indent=1) + "\n")
+
+
+def _print(setting: Setting, *tables: Table) -> None:
+    console = Console(width=None if sys.stdout.isatty() else 160)
+    console.print(", ".join(f"{name}: {value}" for name, value in setting.items()), markup=False)
+    console.print(*tables)
+
+
+def _setting(device: torch.device, dynamic: bool) -> Setting:
     on_cpu = device.type == "cpu"
     cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     return {

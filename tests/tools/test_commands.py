@@ -11,6 +11,7 @@ from inductor_ext._cli.main import main
 from inductor_ext._measure.accuracy import Difference
 from inductor_ext._reports import probes
 from inductor_ext.benchmarks.measure import bytes_of
+from inductor_ext.benchmarks.models.measure import Figures, ModelResult
 from inductor_ext.benchmarks.sweep import sweep
 from inductor_ext.lowerings.pool import portable as pool_portable
 from tests.support.harness import python
@@ -33,6 +34,42 @@ def test_benchmark_names_an_unknown_workload():
     done = python("-m", "benchmarks", "nonesuch", check=False)
     assert done.returncode == 2
     assert "no workload starts with 'nonesuch'" in done.stderr
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_models_checks_times_saves_and_plots(tmp_path):
+    files = "--json", tmp_path / "models.json", "--plot", tmp_path / "models.svg"
+    done = python("-m", "benchmarks", "--models", "deberta", "--device", "cpu", *files)
+    report = json.loads((tmp_path / "models.json").read_text())
+    (result,) = map(ModelResult.from_json, report["models"])
+    assert (report["version"], report["results"], result.name) == (1, [], "deberta")
+    assert 0 < result.ours.errors[0] < 1e-5 and result.ours.compile_seconds > result.ours.wall_seconds > 0
+    assert "| DeBERTa-v2 " in done.stdout and "Device ms" not in done.stdout
+    assert ">DeBERTa-v2<" in (tmp_path / "models.svg").read_text()
+
+
+def test_a_model_is_wrong_if_it_is_far_beyond_eagers_error():
+    def is_wrong(*errors):
+        return Figures(1, 1, None, None, list(errors), eager_errors=[0.01, 0.02]).is_wrong
+
+    assert not is_wrong(0.015, 0.035)
+    assert is_wrong(0.025, 0.01) and is_wrong(0.01, 0.05) and is_wrong(float("nan"), 0.01)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--models", "nonesuch"], "no model starts with 'nonesuch'; they are vit, "),
+        (["--models", "--dynamic"], "--dynamic does not apply to --models"),
+        (["--models", "--jobs", "0"], "--jobs must be 1 or more"),
+        (["--jobs", "2"], "--jobs applies only to --models"),
+        (["--models", "resnet", "gpt2"], "run pip install timm\n"),
+    ],
+)
+def test_the_benchmark_of_models_names_what_is_wrong_with_its_arguments(arguments, message, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    assert main(["bench", *arguments]) == 2
+    assert message in capsys.readouterr().err
 
 
 def test_a_sweep_repeats_and_varies():
@@ -145,3 +182,4 @@ def test_demo_reports_both_models():
     assert output.count("inductor_ext") == 2
     assert "Pyramid pooling head" in output
     assert "Transformer" in output
+    assert ("ms per call" in output) == torch.cuda.is_available() != ("nothing was timed" in output)
