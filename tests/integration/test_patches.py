@@ -163,7 +163,8 @@ REACHED_BY = {
         reference_gpu_generation bfloat16_counts_as_supported triton_counts_as_usable no_hash_of_triton
         shapes_from_the_cpu constant_with_its_values node_with_higher_limits""",
     cpp_graph: """range_of_sum stride_in_a_loop reduction_with_a_tail one_vector_axis
-        position_within_a_tile reference_vectors reference_instruction_set reference_compiler""",
+        position_within_a_tile masked_scalar_stays_a_scalar
+        reference_vectors reference_instruction_set reference_compiler""",
     frozen_vulkan_graph: "freezing_without_packing splits_for_a_gpu transfers",
     size_that_a_later_op_fixes: "arithmetic_on_sizes",
     fused_foreach_op: "loops_of_a_foreach_op",

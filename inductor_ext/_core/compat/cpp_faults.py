@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import sympy
+import torch
 from torch._inductor.codegen import cpp
 from torch._inductor.utils import sympy_subs
 from torch.utils._sympy.functions import FloorDiv, Mod, ModularIndexing, PythonMod
@@ -87,3 +88,26 @@ def position_within_a_tile(stock: Callable[..., Any], kernel: Any, *args: Any, *
     if kwargs.get("index") is not None:
         kwargs["index"] = kernel.transform_indexing(kwargs["index"])
     return stock(kernel, *args, **kwargs)
+
+
+@CPP_MENDS.wraps(
+    "torch._inductor.codegen.cpp.CppVecOverrides.masked",
+    is_needed=torch.__version__ < "2.14",
+    until="torch 2.13 is no longer supported",
+)
+def masked_scalar_stays_a_scalar(stock: Callable[..., Any], mask: Any, body: Callable[[], Any], other: Any) -> Any:
+    """Keeps a scalar that is read under a vector of masks from counting as a vector in its other uses.
+
+    Torch 2.11 marks the scalar in place of the result. If the kernel uses that scalar again, its C++ does not build.
+    """
+    seen = []
+
+    def watched_body() -> Any:
+        value = body()
+        seen.append((value, value.is_vec))
+        return value
+
+    result = stock(mask, watched_body, other)
+    for value, was_vector in seen:
+        value.is_vec = was_vector
+    return result
