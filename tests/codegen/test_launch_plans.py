@@ -131,7 +131,7 @@ def test_convolutions_build_for_sm90(triton, tmp_path):
     x, *rest = conv_operands((2, 8, 64), (8, 1, 11), torch.bfloat16)
     dense = conv_operands((1, 16, 40), (16, 16, 3), torch.float16)
     run = triton.run(fn, [x, *rest], [channels_last(x), *rest], dense, grad=True)
-    assert len(set(run.tile_kernels)) == 3
+    assert set(run.tile_kernels) == {"conv1d", "conv1d as a matrix product", "conv1d weight gradient", "depthwise"}
     build_for_sm90(run, tmp_path)
 
 

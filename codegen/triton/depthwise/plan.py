@@ -19,7 +19,7 @@ Candidates = Iterator[tuple[DepthwisePlan, Estimate]]
 Planner = Callable[[DepthwiseShape], tuple[DepthwisePlan, float]]
 
 MOST_OUTPUTS = 64  # A thread computes at most this many outputs, in all of its lanes.
-# These bound the multiply-adds and loaded values of a kernel, and its lines of loads. Triton then needs up to 7 s.
+# These bound the multiply-adds and loaded values of a kernel, and its lines of loads. Triton then needs a few seconds.
 _MOST_OPERATIONS, _MOST_LINES = 2000, 36
 _MOST_REGISTERS = 200
 _SMALL_FILTER = 9  # A kernel with up to this many taps reads its weights where they are, and so is one launch.
