@@ -38,7 +38,7 @@ def cpp_graph(tmp_path):
     def fn(scores, values, x, weight, bias):
         torch._assert_async((x.bfloat16().masked_fill(x < 0, -torch.inf) < 99).all())
         terms = safe_softmax(scores, -1).transpose(1, 2).flatten(0, 1) * values.mT.flatten(0, 1)[:, None]
-        return terms.argmax(-1), F.conv1d(x, weight, bias, groups=4)
+        return terms.argmax(-1), F.conv1d(x, weight, bias, groups=4), F.pad(scores, (1, 1)).neg()
 
     operands = torch.randn(3, 21, 3, 45), torch.randn(3, 45, 3), *conv_operands((2, 4, 9), (4, 1, 3))
     inductor_ext.generated_code(fn, *operands, target="cpp")
