@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from inductor_ext._measure import timing
-from inductor_ext._measure.accuracy import Difference, ratio_of_norms
+from inductor_ext._measure.accuracy import differences_in_parts, ratio_of_norms
 from inductor_ext.benchmarks.models.library import MODELS, Inputs
 
 _CALLS_IN_A_TURN, _PROFILED_CALLS = 5, 3
-_CHUNK_ELEMENTS = 1 << 24  # Tensors are compared in parts of this size, because the comparison is in float64.
+_CHUNK_ELEMENTS = 1 << 24  # Tensors are compared on their own device, in parts of this size.
 
 # A forward gives one group, which holds its output. Training gives a second, with the gradients of all parameters.
 Groups = list[Sequence[Tensor]]
@@ -109,8 +109,8 @@ def _error(got: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
     """Returns one error for a whole group, because some gradients are zero but for rounding."""
     norms = []
     for pair in zip(got, exact, strict=True):
-        for parts in zip(*(each.flatten().split(_CHUNK_ELEMENTS) for each in pair)):
-            if not (difference := Difference(*parts)).has_same_specials:
+        for difference in differences_in_parts(*pair, _CHUNK_ELEMENTS):
+            if not difference.has_same_specials:
                 return float("inf")
             norms.append(difference.norms)
     return ratio_of_norms(norms)

@@ -30,10 +30,9 @@ class Fusion:
     def can_fuse(self, scheduler: Scheduler, first: BaseSchedulerNode, second: BaseSchedulerNode, score: int) -> bool:
         if not (_can_host_effects(first, second) and _can_host_effects(second, first)):
             return False
+        # A reduction's tiles are long and narrow, so a transposed store in it would fill little of each sector.
         if (first.is_reduction() or second.is_reduction()) and any(map(_transposes_for_the_library, (first, second))):
-            return (
-                False  # A reduction's tiles are long and narrow, so each of its stores would fill little of a sector.
-            )
+            return False
         tile = first.get_template_node()
         if isinstance(tile, LoopBuffer):
             return False
@@ -92,6 +91,7 @@ def _walks_across(node: BaseSchedulerNode) -> bool:
 
 
 def _transposes_for_the_library(node: BaseSchedulerNode) -> bool:
+    """Whether ``node`` gives an operand of a dense conv1d its channels last."""
     return any(
         any(map(library.is_operand, each.get_buffer_names())) and _walks_across(each) for each in node.get_nodes()
     )

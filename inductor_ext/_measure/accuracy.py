@@ -1,7 +1,7 @@
 """Measures how far tensors are from a reference."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -49,6 +49,11 @@ class Difference:
         step = max(limits.eps, _FINEST_STEP)
         floor = step * max(self._want.abs().mean().item(), limits.smallest_normal)
         return self.has_same_specials and torch.allclose(self._got, self._want, rtol=step, atol=floor)
+
+
+def differences_in_parts(got: Tensor, want: Tensor, elements: int) -> Iterator[Difference]:
+    """Compares ``elements`` at a time, because a large model's tensors would not fit in memory in float64."""
+    return map(Difference, *(each.to_dense().flatten().split(elements) for each in (got, want)))
 
 
 def relative_error(difference: Difference) -> float:

@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from inductor_ext._measure.accuracy import Difference, ratio_of_norms
+from inductor_ext._measure.accuracy import Difference, differences_in_parts, ratio_of_norms
 from inductor_ext._reports.contents import Existing, Form, Unchecked
 from inductor_ext._reports.state import State
 from inductor_ext._reports.subject import Results
 
 _MOST_NAMES = 3  # A message lists at most this many values.
-# Tensors are compared in parts of this size. A large model's logits and gradients would not fit in memory in float64.
-_CHUNK_ELEMENTS = 1 << 18
+_CHUNK_ELEMENTS = 1 << 18  # Tensors are compared on the CPU, in parts of this size.
 _NUMBER_TYPES = {float: torch.float64, complex: torch.complex128}
 
 
@@ -133,8 +132,8 @@ def _error(pairs: Sequence[tuple[Any, Any]]) -> tuple[float, bool]:
             raise _Incomparable(f"it is {_described(got)}, and eager's is {_described(want)}")
         if not (got.is_floating_point() or got.is_complex()):
             return Difference(got, want).unequal_share, True
-        for parts in zip(*(each.to_dense().flatten().split(_CHUNK_ELEMENTS) for each in (got, want))):
-            if not (difference := Difference(*parts)).has_same_specials:
+        for difference in differences_in_parts(got, want, _CHUNK_ELEMENTS):
+            if not difference.has_same_specials:
                 raise _Incomparable("its NaNs or infinities are not eager's")
             norms.append(difference.norms)
     return ratio_of_norms(norms), False

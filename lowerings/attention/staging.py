@@ -134,7 +134,8 @@ def _is_worth_inlining(case: KernelCase, x: ir.TensorBox, loads: Sequence[Term],
     is_read_once = len(own) == len(loads) and not any(use.is_walked for use in own)
     # A side with an element for each score is read once too. It may rearrange one tensor, as a relative shift does.
     is_as_large = len(loads) == 1 and loads[0].axes.issuperset(case.work.rows + case.work.keys)
-    is_cheap_side = not own and len(x.get_read_names()) <= is_as_large and COSTLY.isdisjoint(operations(x))
+    most_tensors = 1 if is_as_large else 0
+    is_cheap_side = not own and len(x.get_read_names()) <= most_tensors and COSTLY.isdisjoint(operations(x))
     return (is_read_once or is_cheap_side) and operation_count(x) <= _MOST_INLINED_OPERATIONS
 
 

@@ -141,7 +141,7 @@ class TightAxis(Axis):
 
 @dataclass(frozen=True)
 class Shares(TightAxis):
-    """The windows of an average's gradient. Each lists the bins that cover one element, weighed by 1 / their sizes."""
+    """The windows of an average's gradient. Each lists the bins that cover one element, with 1 / size as the weight."""
 
     dtype: torch.dtype
     is_of_shrinking_pool: bool  # In such a pool, at most two bins cover an element.

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import sympy
-from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv
 
 
@@ -29,9 +28,6 @@ class Filter:
 
     def position(self, output: sympy.Expr | int, tap: sympy.Expr | int) -> sympy.Expr:
         return output * self.stride + tap * self.dilation - self.left
-
-    def keeps_length(self, inputs: sympy.Expr, outputs: sympy.Expr) -> bool:
-        return self.stride == 1 and V.graph.sizevars.statically_known_equals(inputs, outputs)
 
     def input_channel(self, channel: sympy.Expr, member: sympy.Expr | int, channels: sympy.Expr) -> sympy.Expr:
         """Returns input channel ``member`` of the group of output ``channel``, which is one of ``channels`` outputs."""

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import sympy
 from torch._inductor import ir
-from torch._inductor.utils import sympy_product
+from torch._inductor.virtualized import V
 
-from inductor_ext.codegen.common.arithmetic import ceil_div, unravel
+from inductor_ext.codegen.common.arithmetic import ceil_div
 from inductor_ext.codegen.common.windows import Filter
 from inductor_ext.codegen.triton.conv.kernels import Conv
 from inductor_ext.codegen.triton.conv.plan import ConvPlan
@@ -30,19 +30,16 @@ class ShiftedConv(Conv):
     ) -> None:
         super().__init__(sources, size, conv, plan)
         self._input_length = sources[0].get_size()[2]
-        self._has_aligned_stores = conv.keeps_length(self._input_length, size[2])
+        keeps_length = V.graph.sizevars.statically_known_equals(self._input_length, size[2])
+        self._has_aligned_stores = conv.stride == 1 and keeps_length
         self.runs = ceil_div(size[2] + (plan.chunk - 1) // conv.stride, plan.run)
         self.stores = 1 + self._has_aligned_stores
 
     def _place(self, k: TileKernel) -> None:
-        plan, stride, work = self.plan, self.filter.stride, [*self.size[:2], self.runs]
-        flat = k.index("flat", f"program * {plan.items} + {k.arange(plan.items, 0, 2)}")
-        self.live = self.has_channel = k.below("live", flat, sympy_product(work), plan.items)
-        self.batch, self.channel, self.item = (
-            k.index(name, value if value != 0 else f"{flat} * 0")
-            for name, value in zip(("batch", "channel", "item"), unravel(flat, work, range(3)))
-        )
-        self.leader = self.channel
+        super()._place(k)
+        plan, stride = self.plan, self.filter.stride
+        # A mask finds its loads by their variables, so the batch needs a variable of its own.
+        self.batch = k.index("batch", self.batch if self.batch != 0 else f"{self.item} * 0")
         self._row = sympy.expand((self.batch * self.size[1] + self.channel) * self._input_length)
         row = k.let("row", self._row)
         self._origin = k.index("origin", f"{row} // {plan.chunk} * {plan.chunk} + {self.item} * {plan.run * stride}")

@@ -1,8 +1,9 @@
 """The Triton functions with which a depthwise kernel adds products to its sums.
 
 On NVIDIA's GPUs they hide their instructions from LLVM. It would gather the sums of a loop into long vectors, and in
-Triton 3.6 that can abort the process. One function takes several products, because Triton's build time grows with the
-number of operations that it sees.
+Triton 3.6 that can abort the process. That need ends once Triton tells LLVM's vectoriser which GPU it builds for.
+
+One function takes several products, because Triton's build time grows with the number of operations that it sees.
 """
 
 from collections.abc import Sequence
