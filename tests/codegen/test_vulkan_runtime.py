@@ -125,9 +125,12 @@ def test_threads_share_a_graph(vulkan):
     def fn(x):
         return (x @ x.T).softmax(1).sum(0)
 
-    compiled, inputs = vulkan.compile(fn, dynamic=True), [torch.randn(20 + number, 9) for number in range(40)]
+    # On torch 2.11, overlapping calls with ``dynamic=True`` or ``fullgraph=True`` would change all later compiles.
+    compiled = torch.compile(fn, backend="inductor_ext", options=vulkan.settings)
+    inputs = [torch.randn(20 + number, 9) for number in range(40)]
+    torch._dynamo.mark_dynamic(inputs[0], 0)
     compiled(inputs[0])
-    with ThreadPoolExecutor(4) as threads:
+    with torch._dynamo.config.patch(error_on_recompile=True), ThreadPoolExecutor(4) as threads:
         torch.testing.assert_close(list(threads.map(compiled, inputs)), list(map(fn, inputs)))
 
 
