@@ -129,8 +129,10 @@ class State(TorchDispatchMode):
 
     def _count_read(self, tensor: Tensor) -> None:
         if (storage := _storage(tensor)) not in self._made:
-            strides = tensor.stride() if tensor.layout == torch.strided else [1] * tensor.dim()
-            elements = math.prod(size for size, stride in zip(tensor.shape, strides) if stride)
+            if tensor.layout == torch.strided and not tensor.is_nested:
+                elements = math.prod(size for size, stride in zip(tensor.shape, tensor.stride()) if stride)
+            else:
+                elements = tensor.numel()
             self._read[storage] = max(self._read.get(storage, 0), elements * tensor.element_size())
 
     def _keep_values(self, tensor: Tensor) -> None:

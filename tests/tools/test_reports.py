@@ -253,6 +253,12 @@ HOLDERS = {  # Each puts a tensor, or a value that depends on it, at the given p
 }
 
 
+def test_an_input_may_be_a_nested_tensor():
+    x = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(4, 3)], layout=torch.jagged)
+    assert mismatch_of(lambda x: x.sin().values(), lambda x: x.sin().values(), x) is None
+    assert mismatch_of(lambda x: x.sin().values(), lambda x: x.cos().values(), x).startswith("output")
+
+
 @pytest.mark.parametrize("name", HOLDERS)
 def test_a_difference_is_found_wherever_an_output_holds_it(name):
     hold, message = HOLDERS[name]
