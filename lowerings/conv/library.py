@@ -22,12 +22,13 @@ from inductor_ext._core.dtypes import HALF_DTYPES
 from inductor_ext.codegen.common.target import VECTOR_BYTES, target_of
 from inductor_ext.lowerings.common.family import define_op
 from inductor_ext.lowerings.common.ir_builders import inlined, stored
-from inductor_ext.lowerings.common.layouts import memory_order
+from inductor_ext.lowerings.common.layouts import freeze_layout, is_channels_last, memory_order
 from inductor_ext.lowerings.common.routes import decide
 
 aten = torch.ops.aten
 
 _REASON = "it is dense, so the library computes it, and gets its channels last so that it need not transpose them"
+_PLAIN_PRODUCT = "it has one tap, so the library computes it as a matrix product, in the layout that the input has"
 _SAVED_AS_IT_IS = "it is dense, and training saves its input and its result in eager's layout"
 _IS_DIFFERENTIATED = "inductor_ext_is_differentiated"
 
@@ -51,10 +52,15 @@ def _eager(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding:
 def _lower(
     x: ir.TensorBox, weight: ir.TensorBox, bias: ir.TensorBox | None, stride: int, padding: int, dilation: int
 ) -> ir.TensorBox:
+    convolution = stock.lowerings[aten.convolution.default]
+    if weight.get_size()[2] == stride == 1 and padding == 0:
+        freeze_layout(x)
+        if not is_channels_last(x, 1):
+            decide(Choice.ATEN, _PLAIN_PRODUCT)
+            return convolution(x, weight, bias, [1], [0], [1], False, [0], 1)
     decide(Choice.ATEN, _REASON)
     geometry = [1, stride], [0, padding], [1, dilation], False, [0, 0], 1
-    result = stock.lowerings[aten.convolution.default](_as_one_row(x), _as_one_row(weight), bias, *geometry)
-    return stock.squeeze(result, 2)
+    return stock.squeeze(convolution(_as_one_row(x), _as_one_row(weight), bias, *geometry), 2)
 
 
 def is_operand(name: str) -> bool:

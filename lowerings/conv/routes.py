@@ -9,6 +9,7 @@ from torch._inductor.virtualized import V
 
 from inductor_ext._core.decisions import Choice
 from inductor_ext._core.dtypes import HALF_DTYPES
+from inductor_ext.codegen.common.target import VECTOR_BYTES
 from inductor_ext.codegen.common.windows import Filter
 from inductor_ext.codegen.triton.conv.plan import MATRIX_SIDE, UNROLLED_TAPS
 from inductor_ext.lowerings.common.convolutions import NOT_COVERED, TYPES_DIFFER
@@ -24,10 +25,13 @@ from inductor_ext.lowerings.conv.cases import (
     needs_padded_copy,
 )
 
-_MOST_GEMM_TERMS = 256  # With more products for each output, the library's faster loop makes up for its transposes.
+# With more products for each output, the library's faster loop makes up for its transposes. The limit is higher if the
+# input channels are too few for the library's tiles, or do not fill its vectors.
+_MOST_GEMM_TERMS, _MOST_GEMM_TERMS_IF_NARROW = 128, 256
 # The library takes many times as long as our matrix product on a grouped filter with this many taps and more than this
 # many inputs in a group, such as the positional embedding of wav2vec2.
 _LONG_GROUPED_FILTER, _NARROW_GROUP = 128, 32
+_HALVES_IN_A_VECTOR = VECTOR_BYTES // 2
 _MOST_SUMMED_TAPS = 2 * UNROLLED_TAPS  # A thread of the weight gradient's kernel keeps one sum for each tap.
 
 Condition = Callable[[Any], object]
@@ -43,8 +47,8 @@ _AGAINST_GEMM: dict[str, Condition] = {
     "the library's grouped kernels are faster": lambda case: (
         case.groups > 1 and (case.conv.taps < _LONG_GROUPED_FILTER or case.conv.group_inputs <= _NARROW_GROUP)
     ),
-    f"the library is faster with more than {_MOST_GEMM_TERMS} products for each output": lambda case: (
-        case.groups == 1 and case.conv.terms > _MOST_GEMM_TERMS
+    "the library is faster with {case.conv.terms} products for each output": lambda case: (
+        case.groups == 1 and case.conv.terms > _most_gemm_terms(case.conv)
     ),
 }
 # Nothing fuses with our C++ loop, so it takes a convolution only if one of these holds.
@@ -58,6 +62,11 @@ _FOR_CPP_LOOP: dict[str, Condition] = {
         and (needs_padded_copy(case.x, case.conv) or (case.conv.left > 0 and not case.has_short_rows))
     ),
 }
+
+
+def _most_gemm_terms(conv: Filter) -> int:
+    is_narrow_for_library = conv.group_inputs <= MATRIX_SIDE or conv.group_inputs % _HALVES_IN_A_VECTOR
+    return _MOST_GEMM_TERMS_IF_NARROW if is_narrow_for_library else _MOST_GEMM_TERMS
 
 
 def _if_dense(condition: Condition) -> Condition:

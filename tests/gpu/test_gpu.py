@@ -97,7 +97,8 @@ def test_dense_filters_that_the_library_gets_with_channels_last(gpu, seed):
     sizes = (draw.choice([1, 3]), 264, draw.randint(30, 500)), (40, 264, taps), (40,)
     x, *rest = (torch.randint(-1, 2, size).half() for size in sizes)  # Their sums are exact.
     run = gpu.check(fn, channels_last(x) if seed >= 4 else x, *rest)
-    assert f"stride=(1, {stride})" in run.code
+    is_plain_product = (taps, stride, padding) == (1, 1, 0) and seed < 4
+    assert (f"stride=(1, {stride})" in run.code) != is_plain_product
 
 
 @pytest.mark.parametrize("seed", range(48))

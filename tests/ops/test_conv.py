@@ -228,6 +228,20 @@ def test_a_stack_of_dense_filters_keeps_its_channels_last(triton, layout, dynami
     assert run.kernels == [5 if layout == "dense" else 4]
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_filter_of_one_tap_keeps_the_layout_of_its_input(triton, layout):
+    x, weight = (torch.randint(-1, 2, size).half() for size in [(2, 136, 9), (16, 136, 1)])
+    run = triton.check(lambda x, weight: conv(x.relu(), weight), LAYOUTS[layout](x), weight)
+    strides = re.findall(r"extern_kernels\.convolution\(.* stride=(\(.*?\))", run.code)
+    assert strides == ["(1,)" if layout == "dense" else "(1, 1)"]
+
+
+@pytest.mark.parametrize(("inputs", "taps", "is_ours"), [(32, 4, True), (64, 3, False), (16, 16, True), (50, 5, True)])
+def test_the_library_gets_medium_filters_whose_channels_suit_it(inputs, taps, is_ours):
+    code = generated_code(conv, torch.empty(4, inputs, 99).half(), torch.empty(32, inputs, taps).half())
+    assert ("conv1d as a matrix product" in code, "extern_kernels.convolution" in code) == (is_ours, not is_ours)
+
+
 def static(x):
     torch._dynamo.mark_static(x)
     return x
