@@ -21,6 +21,7 @@ from inductor_ext.codegen.common.target import SECTOR_BYTES, VECTOR_BYTES, Targe
 from inductor_ext.codegen.common.windows import Axis
 from inductor_ext.codegen.cpp.loop_buffer import is_worth_a_loop
 from inductor_ext.codegen.triton.pool.kernels import AvgPool, MaxPoolWithIndices, Pool, ShareSum
+from inductor_ext.codegen.triton.pool.plan import MANY_CHANNELS
 from inductor_ext.lowerings.common.graph_queries import all_readers_fuse
 from inductor_ext.lowerings.common.ir_builders import UNROLL_LIMIT, Index
 from inductor_ext.lowerings.common.layouts import is_channels_last, memory_order, memory_strides
@@ -132,12 +133,31 @@ class Forward(_Pooling):
     def suits_window_kernel(self) -> bool:
         """Whether its windows are so small that the pool kernel would spend most of its time on their bounds.
 
-        That holds for planes of half precision. With channels last, those bounds serve a whole vector of channels.
+        That holds in half precision, unless the bounds serve a whole vector of channels.
         """
         side = max(hint(axis.exactly_widest) for axis in self.axes)
         is_small = side <= _SMALL_SIDE if self.is_static else side < _SMALL_SIDE and self.kind is AvgPool
         is_plain = not (self.with_indices or self.is_global or self.is_even)
-        return is_small and is_plain and self.x.get_dtype() in HALF_DTYPES and not self.is_channels_last
+        return is_small and is_plain and self.x.get_dtype() in HALF_DTYPES and not self._has_vectors_of_channels
+
+    @property
+    def _has_vectors_of_channels(self) -> bool:
+        """Whether its channels are last. A static pool with a few odd channels, such as three, does not count."""
+        if not self.is_channels_last:
+            return False
+        channels = hint(self.x.get_size()[-len(self.axes) - 1])
+        return not self.is_static or channels >= MANY_CHANNELS or channels % 2 == 0
+
+    @property
+    def gains_from_whole_rows(self) -> bool:
+        """Whether the window kernel beats Inductor's on regular windows, and no neighbour would fuse with Inductor's.
+
+        Inductor loads each tap on its own. The window kernel takes the taps of a row from one vector, which an average
+        over overlapping windows does not allow.
+        """
+        is_faster = (self.is_even or self.kind is not AvgPool) and self.window != 1 and not self.is_global
+        is_alone = not is_computed(self.x) and not all_readers_fuse(self.node)
+        return self.needs_no_bin_arithmetic and is_faster and is_alone and not self.is_channels_last
 
     @property
     def can_share_a_reduction(self) -> bool:

@@ -31,6 +31,9 @@ _SYMBOLIC = "our loop looks the windows up in a table, where Inductor would divi
 _UNEVEN = "there is nothing to fuse, and our loop looks uneven windows up in a table in place of masks and divisions"
 _SMALL_WINDOWS = "its windows are small and evenly spaced, so Inductor's own kernel is as fast and fuses more freely"
 _PATCHES = "each thread computes a patch of results, which share their loads and the bounds of their windows"
+_WHOLE_ROWS = (
+    "there is nothing to fuse, and our kernel loads the taps of a row together, which Inductor does not"
+)
 _SHARED_REDUCTION = "as a plain reduction it can share a kernel with the other readers of its input"
 _SPARSE = "few elements get a gradient, so the result is zeroed and only those are written"
 
@@ -75,9 +78,13 @@ def _tiled(case: Forward) -> Sequence[ir.TensorBox]:
     return shared.results(case, siblings)
 
 
-def _gets_patches(case: Forward) -> bool:
-    """An average and a maximum over the same windows stay with the pool kernel, which gives both in one pass."""
-    return case.suits_window_kernel and sum(each.bins == case.bins for each in _pools_of_the_same_input(case)) == 1
+def _patches(reason: str, when: Callable[[Forward], bool]) -> Route:
+    """An average and a maximum over the same windows do not take this route, since the others give both in one pass."""
+
+    def applies(case: Forward) -> bool:
+        return when(case) and sum(each.bins == case.bins for each in _pools_of_the_same_input(case)) == 1
+
+    return Route(Choice.TILE_KERNEL, reason, applies, patches.forward)
 
 
 def _gets_the_pool_kernel(case: Forward) -> bool:
@@ -110,10 +117,11 @@ ROUTES = RouteTable(
             ),
             _loop(_UNEVEN, lambda case: _is_uneven(case) and not case.is_channels_last and case.has_no_producer),
             without_tile_kernels(portable.forward),
+            _patches(_WHOLE_ROWS, lambda case: case.gains_from_whole_rows),
             Route(Choice.INDUCTOR_IR, _SMALL_WINDOWS, lambda case: case.needs_no_bin_arithmetic, portable.forward),
             Route(Choice.INDUCTOR_IR, _SHARED_REDUCTION, lambda case: case.can_share_a_reduction, portable.forward),
             Route(Choice.TILE_KERNEL, "it shares the pass of an earlier pool of its input", shared.is_lowered, _tiled),
-            Route(Choice.TILE_KERNEL, _PATCHES, _gets_patches, patches.forward),
+            _patches(_PATCHES, lambda case: case.suits_window_kernel),
             Route(Choice.TILE_KERNEL, "it works out the bounds of each window once, and not per element", lower=_tiled),
         ],
         Gradient: [

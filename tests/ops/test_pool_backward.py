@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from inductor_ext.codegen.triton.pool import gradient_kernels
 from tests.support.harness import (
     FLOATS,
     avg_pool,
@@ -150,3 +151,12 @@ def test_autocast(target):
 )
 def test_the_bins_of_a_large_input_do_not_overflow_an_index(triton, shape, size, consumer):
     triton.check(lambda x: avg_pool(consumer(x), size), torch.randn(shape), grad=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("pool", [avg_pool, max_pool])
+def test_small_planes_share_a_program_and_its_last_run_may_be_short(triton, monkeypatch, pool, dynamic):
+    monkeypatch.setattr(gradient_kernels, "_FEWEST_RUNS", 1)
+    size = (3, 3) if pool is avg_pool else (6, 16)
+    run = triton.check(lambda x: pool(x, size), torch.randn(29, 3, 7, 20), grad=True, dynamic=dynamic)
+    assert "plane = first_plane + position //" in run.code

@@ -13,6 +13,11 @@ SMALL_WINDOWS = {
     "one more element than a multiple": ((2, 3, 13, 10), (6, 7)),
     "3d": ((1, 2, 4, 7, 5), (6, 3, 2)),
 }
+NEIGHBOURS = {
+    "alone": (torch.Tensor.detach, torch.flatten, True),
+    "after a producer": (torch.relu, torch.flatten, False),
+    "before a reduction": (torch.Tensor.detach, lambda x: x.amin(1), False),
+}
 GRADIENTS = {
     "channels last": (channels_last, (2, 8, 27, 13), (12, 6)),
     "channels last, enlarging": (channels_last, (2, 4, 5, 7), (14, 3)),
@@ -34,6 +39,20 @@ def test_small_windows_in_half_precision(triton, pool, name):
     shape, size = SMALL_WINDOWS[name]
     x = with_specials(torch.randn(shape, dtype=torch.float16) * 4, 0.01)
     assert checked(triton, lambda x: pool(x * 2, size).neg(), x) == [True]
+
+
+@pytest.mark.parametrize(("channels", "gets_patches"), [(3, True), (4, False), (9, False)])
+def test_a_few_odd_channels_that_are_last(triton, channels, gets_patches):
+    x = channels_last(with_specials(torch.randn(2, channels, 13, 10, dtype=torch.float16), 0.01))
+    assert checked(triton, lambda x: avg_pool(x, (8, 7)), x) == [gets_patches]
+
+
+@pytest.mark.parametrize("pool", [avg_pool, max_pool])
+@pytest.mark.parametrize("name", NEIGHBOURS)
+def test_even_windows_get_patches_only_if_nothing_would_fuse(triton, pool, name):
+    before, after, gets_patches = NEIGHBOURS[name]
+    x = with_specials(torch.randn(2, 3, 6, 16), 0.01)
+    assert checked(triton, lambda x: after(pool(before(x), (3, 4))), x) == [gets_patches]
 
 
 @pytest.mark.parametrize("name", GRADIENTS)

@@ -16,6 +16,9 @@ from inductor_ext.codegen.triton.tile.kernel import TileKernel, TileProgram, all
 
 PLANES_PER_PROGRAM = 8  # A program of the dense gradient reuses its bins for up to this many planes.
 _WARPS = 4
+_THREADS = _WARPS * WARP
+# The dense gradient lengthens its runs until at most this share of its lanes is idle, as long as this many runs remain.
+_MOST_IDLE, _FEWEST_RUNS = 0.1, 256
 _SPAN_BYTES = 4096  # A program of the sparse gradient takes at least this many bytes of pixels.
 _SPAN_BYTES_PER_BIN = 32  # It also takes this many for each bin in a row, since shorter spans would scan the same bins.
 _SHARE_BYTES = 64  # With channels last, one program of the sparse gradient takes this many bytes of channels.
@@ -46,8 +49,8 @@ class _GradientProgram(TileProgram):
 class DenseGradient(_GradientProgram):
     """Writes every element. Each lane keeps one position and steps through planes, so it finds its bins once.
 
-    Planes of an odd size are taken in groups that end on a vector boundary, which keeps the stores wide. With channels
-    last, a "plane" is a whole image with all of its channels.
+    The lanes lie over a *run* of neighbouring planes. With channels last, a "plane" is a whole image with all of its
+    channels.
     """
 
     name = "adaptive pool gradient"
@@ -58,17 +61,27 @@ class DenseGradient(_GradientProgram):
         self._outer, self._inner = order[:first_pooled], order[first_pooled:]
         self._planes = sympy_product([self.size[dim] for dim in self._outer])
         self._plane_size = sympy_product([self.size[dim] for dim in self._inner])
-        run = self.vector // math.gcd(self.vector, int(self._plane_size)) if self._plane_size.is_number else 1
-        self._run = run if hint(self._planes) >= 4 * run else 1
         if order[-1] < self.batch_rank and (self.size[order[-1]] / self.vector).is_integer:
-            per_thread, steps = self.vector, 2  # Each thread takes a whole vector of channels.
+            # Each thread takes a whole vector of channels.
+            lanes, steps, self._run = self.vector * _THREADS, 2, 1
         else:
-            per_thread, steps = 4 if len(gradient.get_reads()) <= 2 else 2, PLANES_PER_PROGRAM
+            lanes, steps = (4 if len(gradient.get_reads()) <= 2 else 2) * _THREADS, PLANES_PER_PROGRAM
+            self._run = self._planes_in_a_run(lanes)
         self._steps = min(floor_pow2(hint(self._planes) // self._run), steps)
         self.stores = self._steps
-        self._block = min(max(ceil_pow2(hint(self._run * self._plane_size)), WARP), per_thread * WARP * _WARPS)
+        self._block = min(max(ceil_pow2(hint(self._run * self._plane_size)), WARP), lanes)
         self.warps = min(self._block // WARP, _WARPS)
         self._blocks = ceil_div(self._run * self._plane_size, self._block)
+
+    def _planes_in_a_run(self, lanes: int) -> int:
+        """Returns the shortest run that fills its programs and ends on a vector boundary, so that stores are wide."""
+        size, planes = hint(self._plane_size), hint(self._planes)
+        unit = self.vector // math.gcd(self.vector, size) if self._plane_size.is_number else 1
+        for run in range(unit, planes // _FEWEST_RUNS + 1, unit):
+            idle = -(run * size) % lanes
+            if idle <= _MOST_IDLE * run * size:
+                return run
+        return unit if planes >= 4 * unit else 1
 
     def programs(self) -> sympy.Expr:
         return self._blocks * ceil_div(self._planes, self._run * self._steps)

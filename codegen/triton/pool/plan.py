@@ -20,7 +20,7 @@ UNROLL = 40
 _UNROLL_OF_ROW_VECTORS, _UNROLL_OF_CHANNEL_VECTORS = 16, 24
 _UNROLL_IF_SYMBOLIC, _UNROLL_OF_SYMBOLIC_LOOP = 24, 12
 
-_MANY_CHANNELS = 8  # This many channels are worth loading side by side even when they are not aligned.
+MANY_CHANNELS = 8  # This many channels are worth loading side by side even when they are not aligned.
 _FEW_RESULTS = 3  # With more results for each window, combining the lanes takes much of the time.
 _SMALL_WINDOW = 16  # In a window of up to this many elements, working out symbolic bounds takes much of the time.
 _SHORT_ROW = 64  # A thread gets too little work from a window that is one row of up to this length.
@@ -65,7 +65,7 @@ class PoolShape:
     @property
     def spans_channels(self) -> bool:
         """Whether threads should take neighbouring channels. A few unaligned channels are treated as a strided row."""
-        return self.run > 1 and (self.run >= _MANY_CHANNELS or self.aligned > 1)
+        return self.run > 1 and (self.run >= MANY_CHANNELS or self.aligned > 1)
 
     @property
     def resident(self) -> int:
@@ -112,6 +112,8 @@ def _for_symbolic_sizes(shape: PoolShape, plan: PoolPlan) -> PoolPlan:
             plan = _with_half_the_lanes(plan)
         while _can_spare_lanes(shape, plan.lanes):
             plan = _with_half_the_lanes(plan)
+        if has_plenty and _is_light(shape, plan.block):
+            plan = replace(plan, block=2 * plan.block)
     unrolls_more = _steps(shape, plan.lanes) <= _UNROLL_IF_SYMBOLIC or len(shape.axes) == 3
     return replace(plan, unroll=_UNROLL_IF_SYMBOLIC if unrolls_more else _UNROLL_OF_SYMBOLIC_LOOP)
 
@@ -121,6 +123,12 @@ def _can_spare_lanes(shape: PoolShape, lanes: int) -> bool:
     if lanes == 1 or shape.width > 2 * lanes or shape.outputs * lanes < _PLENTY * shape.resident:
         return False
     return not _steps(shape, lanes) <= _UNROLL_IF_SYMBOLIC < _steps(shape, lanes // 2)
+
+
+def _is_light(shape: PoolShape, block: int) -> bool:
+    """Whether a program with ``block`` windows moves too few bytes to keep the memory busy."""
+    elements = math.prod(hint(each.size) / max(hint(each.bins), 1) for each in shape.axes)
+    return block * (shape.itemsize * elements + shape.output_bytes) < _PROGRAM_BYTES
 
 
 def _steps(shape: PoolShape, lanes: int) -> int:
@@ -140,9 +148,8 @@ def _along_rows(shape: PoolShape) -> PoolPlan:
     while shape.outputs * threads < shape.resident // 2 and threads < most:
         threads *= 2
     block = max(_THREADS // threads, 1)
-    elements = math.prod(hint(each.size) / max(hint(each.bins), 1) for each in shape.axes)
-    is_light = block * (shape.itemsize * elements + shape.output_bytes) < _PROGRAM_BYTES
-    if shape.outputs * threads >= _PLENTY * shape.resident and (is_light or shape.window == shape.width <= _SHORT_ROW):
+    has_little_work = _is_light(shape, block) or shape.window == shape.width <= _SHORT_ROW
+    if shape.outputs * threads >= _PLENTY * shape.resident and has_little_work:
         block *= 2
     # A warp whose threads each walk a long row of their own touches many cache lines with every load. So up to four
     # threads share a row, as long as each keeps four of its elements.
