@@ -23,6 +23,8 @@ from inductor_ext.lowerings.common.layouts import is_channels_last, is_flat_in_v
 from inductor_ext.lowerings.common.producers import operation_count
 
 _MOST_DIRECT_TERMS = 64  # With more products for each output, matrix instructions beat plain multiply-adds.
+# In float32, the library's forward is ahead earlier if a group has so many outputs that it fills their tiles.
+_MOST_TERMS_IF_WIDE, _WIDE_GROUP = 48, 32
 
 # On a CPU, oneDNN is ahead only on an input with at least this many elements and channels.
 _ONEDNN_ELEMENTS, _ONEDNN_CHANNELS = 1 << 17, 32
@@ -74,6 +76,9 @@ class TracedForward(TracedCall):
         If each output reads many input channels, that holds only where a tile of output channels shares those inputs.
         """
         conv = self.conv
+        is_large = conv.group_inputs > 1 and conv.terms > _MOST_TERMS_IF_WIDE and conv.group_outputs >= _WIDE_GROUP
+        if is_large and self.dtype == torch.float32 and self.target.has_matrix_units:
+            return False
         fills_tiles = self.groups == 1 or conv.group_outputs % SHARING_CHANNELS == 0
         shares_inputs = conv.group_outputs >= SHARING_CHANNELS and fills_tiles
         return is_narrow(conv) and (shares_inputs or conv.group_inputs == 1 or conv.terms <= MATRIX_SIDE)

@@ -31,9 +31,7 @@ _SYMBOLIC = "our loop looks the windows up in a table, where Inductor would divi
 _UNEVEN = "there is nothing to fuse, and our loop looks uneven windows up in a table in place of masks and divisions"
 _SMALL_WINDOWS = "its windows are small and evenly spaced, so Inductor's own kernel is as fast and fuses more freely"
 _PATCHES = "each thread computes a patch of results, which share their loads and the bounds of their windows"
-_WHOLE_ROWS = (
-    "there is nothing to fuse, and our kernel loads the taps of a row together, which Inductor does not"
-)
+_WHOLE_ROWS = "there is nothing to fuse, and our kernel loads the taps of a row together, which Inductor does not"
 _SHARED_REDUCTION = "as a plain reduction it can share a kernel with the other readers of its input"
 _SPARSE = "few elements get a gradient, so the result is zeroed and only those are written"
 

@@ -1,6 +1,7 @@
 """The Triton kernels of our graphs are built around faults of ptxas and of Triton, and no other kernel is."""
 
 import re
+import subprocess
 
 import pytest
 import torch
@@ -49,6 +50,19 @@ def ptx_of(sources, folder):
 def marked_and_unmarked():
     settings = "@triton_heuristics.template(\n{'signature': {'a': '*i32', 'b': '*i32', 'out': '*i32'}}\n)\n@triton.jit"
     return [packing_kernel("add.s16x2", is_marked).replace("@triton.jit", settings) for is_marked in (True, False)]
+
+
+def test_a_dense_filter_keeps_its_sums_in_registers(triton, tmp_path):
+    """With more positions for each thread, this kernel spills registers, and takes three times as long as stock."""
+    from triton import knobs
+
+    def fn(x, weight):
+        return F.gelu(F.conv1d(x, weight, padding=1))
+
+    code = "\n".join(get_code(triton.compile(fn), *triton.place(torch.empty(2, 16, 4096), torch.empty(64, 16, 3))))
+    sm90_builds(sm90.tile_kernels(code), tmp_path)
+    usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "0.cubin"], text=True)
+    assert "STACK:0 " in usage
 
 
 def test_only_a_marked_kernel_is_unpacked(triton, tmp_path):

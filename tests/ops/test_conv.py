@@ -242,6 +242,12 @@ def test_the_library_gets_medium_filters_whose_channels_suit_it(inputs, taps, is
     assert ("conv1d as a matrix product" in code, "extern_kernels.convolution" in code) == (is_ours, not is_ours)
 
 
+@pytest.mark.parametrize(("inputs", "outputs", "is_ours"), [(12, 64, True), (16, 16, True), (16, 32, False)])
+def test_the_library_gets_wide_float32_filters_of_many_terms(inputs, outputs, is_ours):
+    code = generated_code(conv, torch.empty(4, inputs, 99), torch.empty(outputs, inputs, 4))
+    assert ("extern_kernels.convolution" in code) != is_ours
+
+
 def static(x):
     torch._dynamo.mark_static(x)
     return x

@@ -159,11 +159,15 @@ def _transposing(shape: ConvShape) -> ConvPlan:
 
 
 def _sharing_inputs(shape: ConvShape) -> ConvPlan:
-    """Each thread loads every weight of the tile, so the tile has one warp, and several positions for each thread."""
+    """Each thread loads every weight of the tile, so the tile has one warp, and several positions for each thread.
+
+    With more than two positions, the inputs and sums of most filters no longer fit a thread's registers.
+    """
     conv, wide = shape.filter, 2 * SHARING_CHANNELS
     would_span_groups = shape.channels > conv.group_outputs and conv.group_outputs % wide
     channels = min(ceil_pow2(shape.channels), SHARING_CHANNELS if would_span_groups else wide)
-    positions_per_thread = 8 if conv.terms <= _MEDIUM_FILTER else 4
+    is_short_stem = conv.group_inputs == 1 and conv.stride > 1 and conv.taps <= _MEDIUM_FILTER
+    positions_per_thread = 8 if is_short_stem else 2
     return ConvPlan(items=min(ceil_pow2(shape.length), positions_per_thread * WARP), channels=channels, warps=1)
 
 
@@ -217,11 +221,11 @@ def plan_weight_gradient(shape: ConvShape) -> ConvPlan:
 
 
 def plan_gemm(shape: ConvShape) -> GemmPlan:
-    """Takes the largest tile that the convolution fills, except that both of its sides are never the largest."""
+    """Takes as many channels as the convolution fills. A tile of many has fewer positions, to spare registers."""
 
     def side(size: int, most: int) -> int:
         return min(max(ceil_pow2(size), MATRIX_SIDE), most)
 
     channels = side(shape.filter.group_outputs, _LARGEST_MATRIX_SIDE)
-    positions = side(shape.length, _LARGEST_MATRIX_SIDE // (2 if channels == _LARGEST_MATRIX_SIDE else 1))
+    positions = side(shape.length, _LARGEST_MATRIX_SIDE // (2 if 2 * channels >= _LARGEST_MATRIX_SIDE else 1))
     return GemmPlan(channels, positions, side(shape.filter.terms, _MOST_MATRIX_TERMS), _THREADS // WARP, stages=3)

@@ -27,6 +27,7 @@ _SHORT_ROW = 64  # A thread gets too little work from a window that is one row o
 # Along rows, a thread makes about this many scalar loads, or this many vector loads.
 _SCALAR_LOADS, _VECTOR_LOADS = 24, 8
 _MOST_THREADS_PER_ROW = 256
+_THREADS_OF_A_LONG_ROW = 8  # With fewer, each scalar load of a warp would touch a cache line for every few threads.
 # Across channels, a thread takes at most this many channels. Each index takes a register of its own.
 _CHANNELS_PER_THREAD, _CHANNELS_WITH_INDICES = 8, 2
 _MOST_LANES_ACROSS_CHANNELS = 128
@@ -143,6 +144,8 @@ def _along_rows(shape: PoolShape) -> PoolPlan:
     across = ceil_pow2(math.ceil(shape.width / vector))
     loads_per_thread = _SCALAR_LOADS if vector == 1 else _VECTOR_LOADS
     threads = min(ceil_pow2(math.ceil(shape.window / (vector * loads_per_thread))), across, WARP)
+    if vector == 1 and shape.width >= _SHORT_ROW:
+        threads = max(threads, _THREADS_OF_A_LONG_ROW)
     # With few windows, latency decides, so more threads share each. Beyond one warp, each keeps four loads in a row.
     most = max(min(across, WARP), min(across // 4, _MOST_THREADS_PER_ROW))
     while shape.outputs * threads < shape.resident // 2 and threads < most:
