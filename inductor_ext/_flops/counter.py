@@ -68,7 +68,8 @@ class FlopCounter(FlopCounterMode):
         self, stock: Any, op: Any, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         """Runs a higher-order op that torch's counter would reject. It is listed as uncounted if it has no formula."""
-        if (result := stock(op, types, args, kwargs)) is not NotImplemented:
+        # Torch 2.16 would count FlexAttention itself, with the hooks on modules that its backward cannot take.
+        if op.name() not in _FLEX_ATTENTION and (result := stock(op, types, args, kwargs)) is not NotImplemented:
             return result
         with self.mod_tracker.paused():
             result = op(*args, **kwargs)
