@@ -75,10 +75,24 @@ def test_types(any_target, dtype):
     any_target.check(fn, x, channels_last(x), grad=True)
 
 
-@pytest.mark.parametrize("mode", ["linear", "nearest", "nearest-exact"])
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
 def test_the_sources_of_a_long_axis_are_those_of_eager(any_target, mode):
-    """Rounding a source differently would move a weight by 1e-4 here."""
     check(any_target, lambda x: F.interpolate(x, 5003, mode=mode), torch.randn(1, 1, 3001))
+
+
+def test_the_linear_sources_of_a_long_axis_are_rounded_once(any_target):
+    """Rounding a source twice would move a weight by 1e-4 here.
+
+    The reference is eager's kernel for channels last, because in torch 2.16 the CPU's other kernel does round twice.
+    """
+
+    def with_channels_last(x):
+        return F.interpolate(channels_last(x[:, :, None].expand(1, 8, 1, -1)), (1, 5003), mode="bilinear")[:, :1, 0]
+
+    x = torch.randn(1, 1, 3001)
+    run = any_target.run(lambda x: F.interpolate(x, 5003, mode="linear"), x, grad=True)
+    expected = evaluate(with_channels_last, [x], grad=True)
+    torch.testing.assert_close([each.cpu() for each in run.outputs], expected, atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

@@ -198,6 +198,7 @@ def _check_memory(interpreter):
 
     def store(self, pointers, value, mask, *rest):
         check(pointers, mask)
+        mask.data = mask.data.astype(bool)  # Triton 3.9 makes integers of a comparison of scalars that is broadcast.
         return stock_store(self, pointers, value, mask, *rest)
 
     executor._init_args_hst, builder.create_masked_load, builder.create_masked_store = prepare, load, store

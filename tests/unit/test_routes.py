@@ -32,7 +32,7 @@ def test_the_first_route_that_applies_gives_the_reason():
 
 def test_the_reason_of_a_tile_kernel_shows_its_plan():
     with collecting_decisions() as decisions:
-        generated_code(lambda x: (avg_pool(x, (3, 4)), avg_pool(x, (10, 9))), torch.randn(2, 3, 20, 27))
+        generated_code(lambda x: (avg_pool(x, (3, 4)), avg_pool(x, (10, 9)).sin()), torch.randn(2, 3, 20, 27))
     assert [(each.choice, "; PoolPlan(" in each.reason) for each in decisions] == [
         (Choice.TILE_KERNEL, True),
         (Choice.INDUCTOR_IR, False),
