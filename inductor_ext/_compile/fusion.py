@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import sympy
 from torch._inductor import config, ir
+from torch._inductor.codegen.simd import SIMDKernel
 from torch._inductor.dependencies import MemoryDep
-from torch._inductor.scheduler import BaseSchedulerNode, Scheduler
+from torch._inductor.scheduler import BaseSchedulerNode, Scheduler, SchedulerNode
+from torch._inductor.utils import sympy_product
 
 from inductor_ext._core.compat.single_objects import PART_OF_A_CAT
 from inductor_ext._core.nodes import storage_of
@@ -19,7 +22,7 @@ _OWN_STEP = BuildCost(3, 20)  # A tile kernel's own code costs about this much f
 
 
 class Fusion:
-    """Wraps Inductor's fusion heuristics, ``V.choices``. It changes their answers only for our kernels and asserts."""
+    """Wraps Inductor's fusion heuristics, ``V.choices``. It refuses more fusions, mostly of our own nodes."""
 
     def __init__(self, stock: Any) -> None:
         self._stock = stock
@@ -32,6 +35,8 @@ class Fusion:
             return False
         # A reduction's tiles are long and narrow, so a transposed store in it would fill little of each sector.
         if (first.is_reduction() or second.is_reduction()) and any(map(_transposes_for_the_library, (first, second))):
+            return False
+        if not (_can_split_loops(first, second) and _can_split_loops(second, first)):
             return False
         tile = first.get_template_node()
         if isinstance(tile, LoopBuffer):
@@ -118,6 +123,21 @@ def _can_host_effects(host: BaseSchedulerNode, guest: BaseSchedulerNode) -> bool
     tile = None if host.is_foreach() else host.get_template_node()
     has_trap = any(isinstance(effect, Trap) for effect in effects)
     return isinstance(tile, TileBuffer) and not tile.program.stores_twice and not has_trap
+
+
+def _can_split_loops(host: BaseSchedulerNode, guest: BaseSchedulerNode) -> bool:
+    """Whether Inductor can spread the pointwise nodes of ``guest`` over the rows of ``host``, if that is a reduction.
+
+    Stock asks that before it merges a node's loops. It then crashes on the merged loop, unless it can prove that a
+    symbolic row has more than one element.
+    """
+    if not (host.is_reduction() and host.is_gpu() and all(isinstance(each, sympy.Expr) for each in host.group[1])):
+        return True
+    elements = sympy_product(sides := host.group[1])
+    if elements.is_number or SIMDKernel.is_compatible(sides, [[elements], []]):
+        return True
+    spread = (node for node in guest.get_nodes() if isinstance(node, SchedulerNode) and node.group[1] == (elements, 1))
+    return all(SIMDKernel.is_compatible(sides, node._body.merge_loops().sizes) for node in spread if node._body)
 
 
 def _checks_input(first: BaseSchedulerNode, second: BaseSchedulerNode) -> bool:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from inductor_ext import generated_code
 from tests.support.harness import POOLS, avg_pool, channels_last, indexed_max_pool, safe_softmax
 
 OPS = {
@@ -129,3 +130,14 @@ def test_a_pool_follows_the_layout_that_inductor_gives_a_convolution(target):
         target.check(
             fn, torch.randn(2, 8, 30, 33), torch.randn(8, 8, 3, 3) / 8, options={"force_layout_optimization": True}
         )
+
+
+def test_a_check_stays_out_of_a_reduction_whose_symbolic_rows_may_have_one_element(triton):
+    """The check would take the reduction's loops and merge them, and Inductor could not split them again."""
+
+    def fn(x, index):
+        return x[..., ::9][:, :, index].sum(-1)
+
+    x, index = channels_last(torch.randn(2, 23, 1, 90)), torch.zeros(1, dtype=torch.long)
+    assert "tl.sum(" in generated_code(fn, x, index, dynamic=True)  # Only the code for a GPU had the fault.
+    triton.check(fn, x, index, dynamic=True)
