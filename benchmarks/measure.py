@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from inductor_ext._measure.accuracy import Difference, in_float64, relative_error
+from inductor_ext._measure.caches import without_graph_caches
 from inductor_ext._measure.timing import microseconds_per_call
 from inductor_ext.benchmarks.attention import with_backward
 from inductor_ext.benchmarks.windows import Resize
@@ -44,7 +45,9 @@ class Result:
         return self.microseconds["ours"] / min(self.microseconds["eager"], self.microseconds["stock"])
 
 
+@without_graph_caches()
 def measure(workload: Workload, device: torch.device, dynamic: bool, target: str) -> Result:
+    """The graph caches are off, because a cached symbolic graph has the plan for another workload's sizes."""
     torch.manual_seed(0)
     torch.compiler.reset()
     fn, make = workload.build(device)

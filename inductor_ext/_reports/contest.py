@@ -14,10 +14,11 @@ from inductor_ext._core.compat.watching import watching_codegen
 from inductor_ext._core.decisions import Choice, collecting_decisions
 from inductor_ext._core.settings import OPTION_PREFIX
 from inductor_ext._flops.counter import FlopCounter
+from inductor_ext._measure.caches import without_graph_caches
 from inductor_ext._reports import usage, verdict
 from inductor_ext._reports.contents import float_types_of_arrays
 from inductor_ext._reports.leftovers import lowered_nodes
-from inductor_ext._reports.subject import Results, Subject, cause_of, without_graph_caches
+from inductor_ext._reports.subject import Results, Subject, cause_of
 
 OURS = "inductor_ext"
 WITHOUT = "without "  # A contender that has one family switched off is named by this prefix and the family.

@@ -13,10 +13,11 @@ from inductor_ext._core.blame import users_line
 from inductor_ext._core.compat.watching import FusedGroup, watching_codegen, watching_graph_breaks
 from inductor_ext._core.decisions import Choice, Decision, collecting_decisions
 from inductor_ext._core.settings import Settings
+from inductor_ext._measure.caches import without_graph_caches
 from inductor_ext._reports.leftovers import LeftOp, left_ops, names_of
 from inductor_ext._reports.module_text import kernel_sources
 from inductor_ext._reports.report import Report, one_line, plain, some_of
-from inductor_ext._reports.subject import Subject, keyword_inputs, without_graph_caches
+from inductor_ext._reports.subject import Subject, keyword_inputs
 from inductor_ext.lowerings import FAMILIES
 
 Item = TypeVar("Item")

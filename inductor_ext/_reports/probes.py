@@ -9,8 +9,9 @@ import torch
 from inductor_ext._core.compat.watching import watching_codegen
 from inductor_ext._core.decisions import Choice, collecting_decisions
 from inductor_ext._core.families import family_of
+from inductor_ext._measure.caches import without_graph_caches
 from inductor_ext._reports import verdict
-from inductor_ext._reports.subject import Subject, cause_of, without_graph_caches
+from inductor_ext._reports.subject import Subject, cause_of
 from inductor_ext.lowerings import FAMILIES
 
 PROBES = {name: probe for family in FAMILIES.values() for name, probe in family.probes.items()}

@@ -12,8 +12,9 @@ from inductor_ext._compile.driver import compile_graph, compile_whole, read_opti
 from inductor_ext._core.compat import reference_machine
 from inductor_ext._core.nodes import graph_modules
 from inductor_ext._core.settings import Settings
+from inductor_ext._measure.caches import without_graph_caches
 from inductor_ext._reports.stable_text import Module, stable_text
-from inductor_ext._reports.subject import Subject, keyword_inputs, without_graph_caches
+from inductor_ext._reports.subject import Subject, keyword_inputs
 
 _OPTIONS_OF_TARGET: dict[str, dict[str, Any]] = {
     "triton": {"ext.target": "auto", "cpu_backend": "triton"},

@@ -149,16 +149,6 @@ def keyword_inputs(inputs: Mapping[str, Any], kwargs: Mapping[str, Any] | None) 
     return {**inputs, **(kwargs or {})}
 
 
-@contextlib.contextmanager
-def without_graph_caches() -> Iterator[None]:
-    """Turns the graph caches off, since a cached graph makes no decisions. Kernels still come from their caches."""
-    with (
-        torch._inductor.config.patch(fx_graph_cache=False, fx_graph_remote_cache=False),
-        torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
-    ):
-        yield
-
-
 def cause_of(error: Exception) -> str:
     """Describes an error, without the exception in which Dynamo wraps the errors of a backend."""
     cause = error.inner_exception if isinstance(error, BackendCompilerFailed) else error

@@ -1,5 +1,6 @@
 """The commands and the demo, run as their users run them. ``test_trace.py`` has the ``trace`` command."""
 
+import dataclasses
 import json
 import re
 import sys
@@ -8,11 +9,13 @@ import pytest
 import torch
 
 from inductor_ext._cli.main import main
+from inductor_ext._core.decisions import collecting_decisions
 from inductor_ext._measure.accuracy import Difference
 from inductor_ext._reports import probes
-from inductor_ext.benchmarks.measure import bytes_of
+from inductor_ext.benchmarks.measure import bytes_of, measure
 from inductor_ext.benchmarks.models.measure import Figures, ModelResult
 from inductor_ext.benchmarks.sweep import sweep
+from inductor_ext.benchmarks.workloads import WORKLOADS
 from inductor_ext.lowerings.pool import portable as pool_portable
 from tests.support.harness import python
 
@@ -28,6 +31,15 @@ def test_benchmark_checks_times_saves_and_plots(tmp_path):
     assert "ours" not in result["wrong"]
     assert "avg_small_odd" in done.stdout
     assert ">avg_small_odd<" in (tmp_path / "times.svg").read_text()
+
+
+@pytest.mark.slow
+def test_a_symbolic_workload_is_planned_for_its_own_sizes():
+    workload = next(each for each in WORKLOADS if each.name == "softmax_128")
+    with torch._inductor.config.patch(fx_graph_cache=True), collecting_decisions() as decisions:
+        for length in (399, 64):
+            measure(dataclasses.replace(workload, shape=(2, 3, 5, length)), torch.device("cpu"), True, "auto")
+    assert len(decisions) == 2  # A graph from the cache makes no decision.
 
 
 def test_benchmark_names_an_unknown_workload():
