@@ -47,7 +47,10 @@ class Result:
 
 @without_graph_caches()
 def measure(workload: Workload, device: torch.device, dynamic: bool, target: str) -> Result:
-    """The graph caches are off, because a cached symbolic graph has the plan for another workload's sizes."""
+    """Checks and times each contender on ``workload``.
+
+    The graph caches are off, because a cached symbolic graph may have the plan for another workload's sizes.
+    """
     torch.manual_seed(0)
     torch.compiler.reset()
     fn, make = workload.build(device)

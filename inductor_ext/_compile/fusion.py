@@ -22,7 +22,7 @@ _OWN_STEP = BuildCost(3, 20)  # A tile kernel's own code costs about this much f
 
 
 class Fusion:
-    """Wraps Inductor's fusion heuristics, ``V.choices``. It refuses more fusions, mostly of our own nodes."""
+    """Wraps Inductor's fusion heuristics, ``V.choices``. It rules on our nodes, and on fusions that would crash."""
 
     def __init__(self, stock: Any) -> None:
         self._stock = stock

@@ -23,7 +23,7 @@ from inductor_ext.lowerings.common.layouts import is_channels_last, is_flat_in_v
 from inductor_ext.lowerings.common.producers import operation_count
 
 _MOST_DIRECT_TERMS = 64  # With more products for each output, matrix instructions beat plain multiply-adds.
-# In float32, the library's forward is ahead earlier if a group has so many outputs that it fills their tiles.
+# In float32 on a GPU, the library is faster above the first number of terms, if a group has the second of outputs.
 _MOST_TERMS_IF_WIDE, _WIDE_GROUP = 48, 32
 
 # On a CPU, oneDNN is ahead only on an input with at least this many elements and channels.

@@ -142,7 +142,7 @@ class Forward(_Pooling):
 
     @property
     def _has_vectors_of_channels(self) -> bool:
-        """Whether its channels are last. A static pool with a few odd channels, such as three, does not count."""
+        """Whether its channels are last, unless it is a static pool of a small, odd number of channels."""
         if not self.is_channels_last:
             return False
         channels = hint(self.x.get_size()[-len(self.axes) - 1])

@@ -221,7 +221,7 @@ def plan_weight_gradient(shape: ConvShape) -> ConvPlan:
 
 
 def plan_gemm(shape: ConvShape) -> GemmPlan:
-    """Takes as many channels as the convolution fills. A tile of many has fewer positions, to spare registers."""
+    """Takes the largest tile that the convolution fills. Many channels halve its positions, to spare registers."""
 
     def side(size: int, most: int) -> int:
         return min(max(ceil_pow2(size), MATRIX_SIDE), most)

@@ -49,8 +49,8 @@ class _GradientProgram(TileProgram):
 class DenseGradient(_GradientProgram):
     """Writes every element. Each lane keeps one position and steps through planes, so it finds its bins once.
 
-    The lanes lie over a *run* of neighbouring planes. With channels last, a "plane" is a whole image with all of its
-    channels.
+    A *run* is a few neighbouring planes whose positions are spread over the lanes together, so that a small plane
+    leaves few lanes idle. With channels last, a "plane" is a whole image with all of its channels.
     """
 
     name = "adaptive pool gradient"
